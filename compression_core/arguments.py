@@ -1,0 +1,119 @@
+"""Turning a command line, a JSON file or keyword arguments into options."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from compression_core.errors import InputError
+from compression_core.options import Options, suggestion
+
+AnyOptions = TypeVar("AnyOptions", bound=Options)
+
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0"), False
+)
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are ours, and which takes no abbreviations."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; --help lists the options")
+
+
+def parse_options(kind: type[AnyOptions], argv: Sequence[str], description: str | None = None) -> AnyOptions:
+    """Return the options on a command line, which may start with a JSON file that the rest overrides."""
+    parser = Parser(
+        description=description,
+        usage="%(prog)s [OPTIONS.json] --model_name_or_path MODEL --train_file FILE --output_dir FOLDER ...",
+        argument_default=argparse.SUPPRESS,
+    )
+    hints = typing.get_type_hints(kind)
+    for declared in fields(kind):
+        _add_argument(parser, declared, hints[declared.name])
+    stored: dict[str, Any] = {}
+    if argv and argv[0].endswith(".json") and not argv[0].startswith("-"):
+        stored, argv = _read_json(Path(argv[0])), argv[1:]
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].split("=")[0]
+        parser.error(f"unknown option {word}{suggestion(word, [f'--{name}' for name in hints])}")
+    values = vars(given)
+    if "strategy" in values:
+        values["strategy"] = " ".join(values["strategy"])
+    return make_options(kind, stored | values)
+
+
+def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOptions:
+    """Return options from loosely typed values. None, or an empty list, means the default."""
+    hints = typing.get_type_hints(kind)
+    converted = {}
+    for name, value in values.items():
+        if name not in hints:
+            raise InputError(f"unknown option {name}{suggestion(name, hints)}")
+        if value is not None and (typed := _convert(name, value, hints[name])) != ():
+            converted[name] = typed
+    return kind(**converted)
+
+
+def _add_argument(parser: Parser, declared: Any, hint: Any) -> None:
+    name, default = declared.name, declared.default
+    text = declared.metadata.get("help", "")
+    if len(choices := declared.metadata.get("choices", ())) > 1:
+        text += f": {', '.join(map(str, choices))}"
+    if default not in (None, "", ()) and default is not False:
+        text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    text = text.replace("%", "%%")
+    if hint is bool:
+        parser.add_argument(f"--{name}", nargs="?", const=True, metavar="BOOL", help=text)
+        if default:
+            parser.add_argument(f"--no_{name}", action="store_false", dest=name, help=f"--{name} false")
+    elif typing.get_origin(hint) is tuple or name == "strategy":
+        parser.add_argument(f"--{name}", nargs="+", metavar="X", help=text)
+    else:
+        parser.add_argument(f"--{name}", metavar="X", help=text)
+
+
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    entry_kind = next(iter(typing.get_args(hint)), hint)  # of `int | None` and `tuple[int, ...]` alike
+    if typing.get_origin(hint) is not tuple:
+        return _convert_entry(name, value, entry_kind)
+    entries = value if isinstance(value, list | tuple) else [value]
+    if not name.endswith("_columns"):  # a column's name may hold spaces, or be "None"
+        words = [word for entry in entries for word in str(entry).split()]
+        if name == "batch_num_list":
+            words = ["0" if word == "None" else word for word in words]
+        entries = [] if words == ["None"] else words
+    return tuple(_convert_entry(name, entry, entry_kind) for entry in entries)
+
+
+def _convert_entry(name: str, value: Any, kind: type) -> Any:
+    try:
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise ValueError(value)
+        return _TRUTHS[str(value).lower()] if kind is bool else kind(str(value))
+    except (KeyError, ValueError):
+        raise InputError(f"--{name} is {value!r}; it must be {_KINDS[kind]}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the options file ({error.strerror}); check the path") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error}); fix it or give the options as flags") from None
+    if not isinstance(values, dict):
+        raise InputError(f'{path}: an options file holds one JSON object, as in {{"strategy": "ptq"}}')
+    return values

@@ -1,0 +1,81 @@
+"""Padding features into batches, and running any model over features, with NumPy alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compression_core.task import IGNORED, Feature, Output
+
+Arrays = Mapping[str, np.ndarray]
+
+Runner = Callable[[Arrays], Sequence[np.ndarray]]
+"""A model in any runtime: named inputs in, one array for each output out."""
+
+Logits = list[tuple[np.ndarray, ...]]
+"""For each feature, each output without its padding."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Features padded to the longest of them."""
+
+    inputs: dict[str, np.ndarray]
+    targets: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model takes and gives."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[Output, ...]
+    pad_token_id: int
+
+    def collate(self, features: Sequence[Feature]) -> Batch:
+        """Return the features as one batch, padded on the right."""
+        inputs = {}
+        for name in self.inputs:
+            if name == "attention_mask":
+                rows: list[Sequence[int]] = [[1] * length(feature) for feature in features]
+            else:
+                rows = [feature.inputs.get(name, [0] * length(feature)) for feature in features]
+            inputs[name] = _padded(rows, self.pad_token_id if name == "input_ids" else 0)
+        kinds = {output.name: output.kind for output in self.outputs}
+        targets = {}
+        for name in features[0].targets:
+            values = [feature.targets[name] for feature in features]
+            targets[name] = _padded(values, IGNORED) if kinds.get(name) == "token" else np.asarray(values)
+        return Batch(inputs, targets)
+
+    def sorted_batches(self, features: Sequence[Feature], size: int) -> Iterator[tuple[list[int], Batch]]:
+        """Yield batches of features of like length, each with its features' indices."""
+        order = sorted(range(len(features)), key=lambda index: length(features[index]))
+        for start in range(0, len(order), size):
+            indices = order[start : start + size]
+            yield indices, self.collate([features[index] for index in indices])
+
+    def run(self, runner: Runner, features: Sequence[Feature], size: int) -> Logits:
+        """Return the logits of every feature, in the features' order."""
+        logits: Logits = [()] * len(features)
+        for indices, batch in self.sorted_batches(features, size):
+            arrays = runner(batch.inputs)
+            for row, index in enumerate(indices):
+                logits[index] = tuple(
+                    array[row, : length(features[index])] if output.per_position else array[row]
+                    for output, array in zip(self.outputs, arrays, strict=True)
+                )
+        return logits
+
+
+def length(feature: Feature) -> int:
+    return len(feature.inputs["input_ids"])
+
+
+def _padded(rows: Sequence[Sequence[int]], filler: int) -> np.ndarray:
+    array = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array

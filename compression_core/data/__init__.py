@@ -1,0 +1,1 @@
+"""Reading the files that tasks share. Nothing here imports Paddle."""

@@ -1,0 +1,9 @@
+"""The two errors that end a run with a message in place of a traceback."""
+
+
+class InputError(ValueError):
+    """The user's options, data or model are wrong. The message names the cause and the remedy."""
+
+
+class CheckError(RuntimeError):
+    """A model failed one of our own checks, so the run stops rather than hand it over."""

@@ -1,0 +1,1 @@
+"""Paddle inference graphs, ONNX graphs, and the checks on both."""

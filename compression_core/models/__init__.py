@@ -1,0 +1,1 @@
+"""Model families, loading and saving, and the encoder stack that replaces theirs."""

@@ -1,0 +1,230 @@
+"""Our encoder stack, which takes the place of any family's own.
+
+It has a head count and an FFN size for each layer, either of which may be zero. Its parameters keep
+the names of Paddle's `TransformerEncoder`. Padding is dropped on the way in, so that every linear
+layer sees a matrix of real tokens: no time is spent on padding, and no statistic is skewed by it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from compression_core.models.shape import StackShape
+
+MASKED = -1e4
+"""Added to the attention scores of padded keys."""
+
+
+def empty_linear(inputs: int, outputs: int) -> nn.Layer:
+    """Return a linear layer of zeros, which is quicker to make than a random one."""
+    if inputs == 0:
+        return Bias(outputs)
+    return nn.Linear(inputs, outputs, weight_attr=nn.initializer.Constant(0.0))
+
+
+class Bias(nn.Layer):
+    """What is left of an output projection when its sublayer has no heads or neurons."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.bias = self.create_parameter([size], is_bias=True)
+
+
+class Packing:
+    """Moves values between the padded layout [batch, length, ...] and rows of real tokens."""
+
+    def __init__(self, real: Tensor) -> None:
+        flat = real.reshape([-1])
+        self.rows = paddle.nonzero(flat).reshape([-1])
+        # A padded position borrows the row before it. It is a masked key, and nothing reads its output.
+        self.slots = paddle.clip(paddle.cumsum(flat.astype("int64")) - 1, min=0).reshape(paddle.shape(real))
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return paddle.gather(padded.flatten(0, 1), self.rows)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        return functional.embedding(self.slots, packed)
+
+    def first(self, packed: Tensor) -> Tensor:
+        return paddle.gather(packed, self.slots[:, 0])
+
+
+@dataclass
+class Attended:
+    """What one layer's attention leaves besides its output."""
+
+    probabilities: Tensor | None = None
+    keys_and_values: tuple[Tensor, Tensor] | None = None
+
+
+class Attention(nn.Layer):
+    """Self-attention with as many heads as its projections give."""
+
+    def __init__(self, shape: StackShape, heads: int) -> None:
+        super().__init__()
+        self.heads, self.head_size, self.dropout = heads, shape.head_size, shape.attention_dropout
+        size = heads * shape.head_size
+        if heads:
+            self.q_proj = empty_linear(shape.hidden_size, size)
+            self.k_proj = empty_linear(shape.hidden_size, size)
+            self.v_proj = empty_linear(shape.hidden_size, size)
+        self.out_proj = empty_linear(size, shape.hidden_size)
+
+    def forward(
+        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
+    ) -> tuple[Tensor, Attended]:
+        if not self.heads:
+            return self.out_proj.bias, Attended()
+        keys, values = (self._split(packing.pad(project(tokens))) for project in (self.k_proj, self.v_proj))
+        if first:
+            queries, mask = self.q_proj(packing.first(tokens)).unsqueeze(1), mask[:, :, :1]
+        else:
+            queries = packing.pad(self.q_proj(tokens))
+        if past is not None:
+            keys, values = paddle.concat([past[0], keys], axis=2), paddle.concat([past[1], values], axis=2)
+        scores = paddle.matmul(self._split(queries) * self.head_size**-0.5, keys, transpose_y=True)
+        probabilities = _dropout(functional.softmax(scores + mask), self.dropout, self.training)
+        if gates is not None:
+            probabilities = probabilities * gates[: keys.shape[1]].reshape([1, -1, 1, 1])
+        context = paddle.matmul(probabilities, values).transpose([0, 2, 1, 3]).flatten(2)
+        context = context[:, 0] if first else packing.pack(context)
+        return self.out_proj(context), Attended(probabilities, (keys, values))
+
+    def _split(self, padded: Tensor) -> Tensor:
+        """[batch, length, heads × head size] to [batch, heads, length, head size]."""
+        heads = padded.shape[-1] // self.head_size
+        return padded.reshape([0, 0, heads, self.head_size]).transpose([0, 2, 1, 3])
+
+
+class Block(nn.Layer):
+    """One layer: attention, then the feed-forward network (FFN), each with its residual sum and norm."""
+
+    def __init__(self, shape: StackShape, heads: int, neurons: int) -> None:
+        super().__init__()
+        self.stack_shape, self.neurons = shape, neurons
+        self.self_attn = Attention(shape, heads)
+        if neurons:
+            self.linear1 = empty_linear(shape.hidden_size, neurons)
+        self.linear2 = empty_linear(neurons, shape.hidden_size)
+        self.norm1 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
+        self.norm2 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
+
+    def forward(
+        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
+    ) -> tuple[Tensor, Attended]:
+        pre_norm = self.stack_shape.pre_norm
+        update, attended = self.self_attn(
+            self.norm1(tokens) if pre_norm else tokens, packing, mask, gates, past, first
+        )
+        tokens = self._add(packing.first(tokens) if first else tokens, update, self.norm1)
+        if self.neurons:
+            inner = self.linear1(self.norm2(tokens) if pre_norm else tokens)
+            update = self.linear2(_activate(inner, self.stack_shape.activation))
+        else:
+            update = self.linear2.bias
+        return self._add(tokens, update, self.norm2), attended
+
+    def _add(self, tokens: Tensor, update: Tensor, norm: nn.Layer) -> Tensor:
+        total = tokens + _dropout(update, self.stack_shape.dropout, self.training)
+        return total if self.stack_shape.pre_norm else norm(total)
+
+
+class Encoder(nn.Layer):
+    """The stack. PaddleNLP's models call it exactly as they call their own."""
+
+    def __init__(self, shape: StackShape) -> None:
+        super().__init__()
+        self.stack_shape = shape
+        sizes = zip(shape.heads, shape.neurons, strict=True)
+        self.layers = nn.LayerList([Block(shape, heads, neurons) for heads, neurons in sizes])
+        self.norm = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon) if shape.final_norm else None
+        self.first_only = False  # the last layer computes, and the stack returns, only position 0
+        self._use_cache = False  # PaddleNLP's models set this before each call
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        cache: Sequence[Any] | None = None,
+        output_attentions: bool | None = False,
+        output_hidden_states: bool | None = False,
+        return_dict: bool | None = False,
+        head_mask: Any = None,
+        record: list[Tensor] | None = None,
+    ) -> Any:
+        """Encode `src` [batch, length, hidden].
+
+        `head_mask` is [heads] for all layers, or one such for each. `record` receives the embedding
+        output and each layer's, as rows of real tokens.
+        """
+        mask = _additive(src_mask, src)
+        visible = mask.max(axis=[1, 2])
+        if cache is not None:
+            visible = visible[:, -src.shape[1] :]
+        # Measured from the maximum, so that a batch of nothing but padding still runs.
+        packing = Packing(visible > visible.max() + MASKED / 2)
+        states, attended = [packing.pack(src)], []
+        for index, block in enumerate(self.layers):
+            per_layer = head_mask is not None and (isinstance(head_mask, list) or head_mask.ndim == 2)
+            gates = head_mask[index] if per_layer else head_mask
+            first = self.first_only and index == len(self.layers) - 1
+            tokens, extra = block(states[-1], packing, mask, gates, cache[index] if cache else None, first)
+            states.append(tokens)
+            attended.append(extra)
+        if self.norm is not None:
+            states[-1] = self.norm(states[-1])
+        if record is not None:
+            record.extend(states)
+        output = states[-1].unsqueeze(1) if self.first_only else packing.pad(states[-1])
+        extras = {
+            "past_key_values": tuple(a.keys_and_values for a in attended) if self._use_cache else None,
+            "hidden_states": (*map(packing.pad, states[:-1]), output) if output_hidden_states else None,
+            "attentions": tuple(a.probabilities for a in attended) if output_attentions else None,
+        }
+        if return_dict:
+            return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, **extras)
+        asked = [extra for extra in extras.values() if extra is not None]
+        return (output, *asked) if asked else output
+
+
+def find_encoder(network: nn.Layer) -> tuple[str, Encoder]:
+    """Return the name and the layer of our stack in `network`."""
+    return next((name, layer) for name, layer in network.named_sublayers() if isinstance(layer, Encoder))
+
+
+@contextmanager
+def first_position_only(network: nn.Layer, wanted: bool = True) -> Iterator[None]:
+    """Inside the block, the last layer computes only the position that a sequence classifier reads."""
+    encoder = find_encoder(network)[1]
+    before, encoder.first_only = encoder.first_only, wanted
+    try:
+        yield
+    finally:
+        encoder.first_only = before
+
+
+def _additive(mask: Tensor | None, src: Tensor) -> Tensor:
+    """Return `mask` as [batch, heads or 1, queries or 1, keys], 0 at real keys and far below at others."""
+    if mask is None:
+        return paddle.zeros_like(src[:, :, 0]).unsqueeze([1, 2])
+    if not paddle.is_floating_point(mask):
+        mask = (1.0 - mask.astype("float32")) * MASKED
+    return mask if mask.ndim == 4 else mask.unsqueeze([1, 2] if mask.ndim == 2 else [1])
+
+
+def _activate(values: Tensor, activation: str) -> Tensor:
+    if activation == "relu":
+        return functional.relu(values)
+    return functional.gelu(values, approximate=activation == "gelu_tanh")
+
+
+def _dropout(values: Tensor, rate: float, training: bool) -> Tensor:
+    return functional.dropout(values, rate) if training and rate else values

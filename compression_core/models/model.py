@@ -1,0 +1,112 @@
+"""A network together with what it takes to run, copy and save it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from compression_core.batches import Arrays
+from compression_core.errors import CheckError
+from compression_core.models.encoder import Encoder, find_encoder, first_position_only
+from compression_core.models.shape import StackShape
+from compression_core.task import Head
+
+Weights = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A PaddleNLP model, or a user's own, whose encoder stack is ours. Stages never change one in place."""
+
+    network: nn.Layer
+    head: Head
+    source: Any  # the `Source` that it came from: config, tokenizer and input names
+
+    @property
+    def encoder(self) -> Encoder:
+        return find_encoder(self.network)[1]
+
+    @property
+    def shape(self) -> StackShape:
+        return self.encoder.stack_shape
+
+    def forward(self, inputs: Arrays) -> tuple[Tensor, ...]:
+        """Return the network's outputs, in its current mode and with gradients."""
+        return as_outputs(self.network(**{name: paddle.to_tensor(array) for name, array in inputs.items()}))
+
+    def __call__(self, inputs: Arrays) -> list[np.ndarray]:
+        """Return the outputs as they are served: no dropout, and only what the head reads is computed."""
+        with paddle.no_grad(), self.as_served():
+            return [output.numpy() for output in self.forward(inputs)]
+
+    @contextmanager
+    def as_served(self) -> Iterator[None]:
+        with evaluation_mode(self.network), first_position_only(self.network, self.head.reads == "first"):
+            yield
+
+    def copy(self, *, share_weights: bool = False) -> Model:
+        """Return a copy. One that shares the weights may have its layers replaced, but not be trained."""
+        shared = (
+            {id(tensor): tensor for tensor in self.network.state_dict().values()} if share_weights else {}
+        )
+        return replace(self, network=copy.deepcopy(self.network, shared))
+
+    def with_stack(self, shape: StackShape, weights: Weights) -> Model:
+        """Return a copy with another stack."""
+        stack = Encoder(shape)
+        load_weights(stack, weights)
+        stack.train() if self.network.training else stack.eval()
+        return replace(self, network=copy.deepcopy(self.network, {id(self.encoder): stack}))
+
+
+def as_outputs(result: Any) -> tuple[Tensor, ...]:
+    """Return what a network returned as a tuple of tensors."""
+    if isinstance(result, Mapping):
+        return tuple(result.values())
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def weights_of(layer: nn.Layer) -> dict[str, np.ndarray]:
+    """Return a copy of the layer's parameters and buffers, by name."""
+    return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
+
+
+def load_weights(layer: nn.Layer, weights: Weights) -> None:
+    """Set every parameter of `layer`. A missing, extra or misshapen weight is an error."""
+    state = layer.state_dict()
+    if odd := sorted(state.keys() ^ weights.keys()):
+        raise CheckError(f"these weights are missing or have no place in the model: {', '.join(odd)}")
+    for name, tensor in state.items():
+        if tuple(tensor.shape) != weights[name].shape:
+            raise CheckError(f"{name} has the shape {weights[name].shape}, not {tuple(tensor.shape)}")
+        tensor.set_value(np.ascontiguousarray(weights[name]))
+
+
+def replace_sublayer(root: nn.Layer, name: str, layer: nn.Layer) -> nn.Layer:
+    """Put `layer` at the dotted `name` under `root`, and return the layer that was there."""
+    *path, last = name.split(".")
+    parent = root
+    for step in path:
+        parent = parent._sub_layers[step]
+    before, parent._sub_layers[last] = parent._sub_layers[last], layer
+    return before
+
+
+@contextmanager
+def evaluation_mode(network: nn.Layer) -> Iterator[None]:
+    """Turn dropout off inside the block, then give each layer back the mode that it had."""
+    modes = [(layer, layer.training) for layer in network.sublayers(include_self=True)]
+    try:
+        for layer, _ in modes:
+            layer.training = False
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training

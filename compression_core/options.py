@@ -1,0 +1,190 @@
+"""The options of a run, checked when they are made and never changed afterwards."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from typing import Any
+
+from compression_core.errors import InputError
+
+STAGES = ("dynabert", "ptq", "embeddings")
+SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
+
+
+def option(
+    default: Any,
+    text: str,
+    *,
+    choices: Sequence[Any] = (),
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """Declare an option with its help text and the values that it, or each of its entries, may take."""
+    limits = {"at least": least, "above": above, "at most": most, "below": below}
+    bounds = {words: bound for words, bound in limits.items() if bound is not None}
+    return field(default=default, metadata={"help": text, "choices": tuple(choices), "bounds": bounds})
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that every task takes. A task with more of its own subclasses this."""
+
+    model_name_or_path: str = option("", "a Hugging Face or PaddleNLP name, or a checkpoint folder")
+    output_dir: str = option("", "where best/, report.json and each stage's files go")
+    overwrite_output_dir: bool = option(False, "remove what another run wrote to output_dir")
+    dry_run: bool = option(False, "read the data and the model's config, write plan.json and stop")
+
+    train_file: str | None = option(None, "training examples")
+    dev_file: str | None = option(None, "examples to score on; without it, a split of the training file")
+    test_file: str | None = option(None, "examples scored once, for the original and the winner")
+    dataset: str | None = option(None, "a hub name or folder, then optionally a subset: 'glue sst2'")
+    text_columns: tuple[str, ...] = option((), "the text column or two, by name or number from 1")
+    label_column: str | None = option(None, "the label column, by name or number from 1")
+    max_train_samples: int | None = option(None, "train on a seeded random sample", least=1)
+    max_eval_samples: int | None = option(None, "score on a seeded random sample", least=1)
+    max_seq_length: int = option(128, "the most tokens in one sequence", least=4)
+
+    strategy: str = option("dynabert+ptq", f"stages, joined by + or spaces: {', '.join(STAGES)}")
+    metric: str | None = option(None, "the score that candidates are judged by; the task has a default")
+    max_metric_drop: float = option(1.0, "points of score (0 to 100) that may be lost", least=0, most=100)
+    serve_batch_size: int = option(32, "the batch size at which candidates are scored and timed", least=1)
+    threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
+    input_dtype: str = option("int64", "type of an exported model's inputs", choices=("int32", "int64"))
+
+    width_mult_list: tuple[str, ...] = option(("3/4",), "shares of heads and FFN neurons to keep, in (0, 1]")
+
+    algo_list: tuple[str, ...] = option(
+        ("mse", "KL"), "how activation thresholds are chosen", choices=("abs_max", "mse", "KL")
+    )
+    batch_size_list: tuple[int, ...] = option((4, 8, 16), "calibration batch sizes", least=1)
+    batch_num_list: tuple[int, ...] = option((1,), "calibration batch counts; 0 is all the data", least=0)
+    weight_quantize_type: str = option(
+        "channel_wise_abs_max",
+        "a weight scale per output channel, or one per tensor",
+        choices=("channel_wise_abs_max", "abs_max"),
+    )
+    weight_limit: int = option(
+        63, "the largest integer weight; 127 gives wrong results on x86 CPUs without VNNI", choices=(63, 127)
+    )
+
+    device: str = option("cpu", "where training runs", choices=("cpu",))
+    seed: int = option(42, "seeds samples, data order and dropout", least=0, below=2**32)
+    per_device_train_batch_size: int = option(8, "examples in a training step", least=1)
+    per_device_eval_batch_size: int = option(8, "batch size of the dev evaluations during training", least=1)
+    dataloader_drop_last: bool = option(False, "leave out the short last batch of each epoch")
+    num_train_epochs: float = option(1.0, "passes over the training data; may be fractional", above=0)
+    max_steps: int = option(-1, "training steps; when positive, it wins over the epochs", least=-1)
+    logging_steps: int = option(100, "steps between log lines", least=1)
+    save_steps: int = option(100, "steps between dev evaluations; the best weights are kept", least=1)
+    optim: str = option("adamw", "the optimiser", choices=("adamw",))
+    learning_rate: float = option(5e-5, "the peak learning rate", above=0)
+    weight_decay: float = option(0.0, "AdamW's decay; biases and norms have none", least=0)
+    adam_beta1: float = option(0.9, "decay of AdamW's first moment", least=0, below=1)
+    adam_beta2: float = option(0.999, "decay of AdamW's second moment", least=0, below=1)
+    adam_epsilon: float = option(1e-8, "AdamW's epsilon", above=0)
+    max_grad_norm: float = option(1.0, "clip gradients to this global norm; 0 turns it off", least=0)
+    lr_scheduler_type: str = option("linear", "how the learning rate falls", choices=SCHEDULES)
+    warmup_ratio: float = option(0.1, "share of the steps spent warming up", least=0, most=1)
+    warmup_steps: int = option(0, "warm-up steps; when positive, it wins over the ratio", least=0)
+    num_cycles: float = option(0.5, "waves of the cosine schedule", above=0)
+    lr_end: float = option(1e-7, "final learning rate of the polynomial schedule", least=0)
+    power: float = option(1.0, "power of the polynomial schedule", above=0)
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            for entry in value if isinstance(value, tuple) else (value,):
+                if entry is not None:
+                    _check_entry(declared.name, entry, declared.metadata)
+        parse_strategy(self.strategy)
+        parse_widths(self.width_mult_list)
+        if not self.output_dir:
+            raise InputError("--output_dir is required: name a folder for the results")
+        if self.lr_scheduler_type == "polynomial" and self.lr_end >= self.learning_rate:
+            raise InputError(f"--lr_end is {self.lr_end}; it must be below --learning_rate")
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """The strategy's stages, in the order in which they run."""
+        return parse_strategy(self.strategy)
+
+    @property
+    def widths(self) -> tuple[Fraction, ...]:
+        """The distinct widths, widest first."""
+        return parse_widths(self.width_mult_list)
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return ` (did you mean X?)` where `word` looks like a slip for a known one, and otherwise nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.75)
+    return f" (did you mean {by_lower_case[close[0]]}?)" if close else ""
+
+
+def parse_strategy(strategy: str) -> tuple[str, ...]:
+    """Return the stages that `strategy` names, in the order in which they run."""
+    words = strategy.replace("+", " ").split()
+    remedy = f"join any of {', '.join(STAGES)} with + or spaces"
+    if not words:
+        raise InputError(f"--strategy is empty; {remedy}")
+    for word in words:
+        if word not in STAGES:
+            raise InputError(f"--strategy has the unknown stage {word!r}{suggestion(word, STAGES)}; {remedy}")
+    return tuple(stage for stage in STAGES if stage in words)
+
+
+def parse_widths(texts: Sequence[str]) -> tuple[Fraction, ...]:
+    """Return the distinct widths as exact fractions, widest first."""
+    by_folder: dict[str, Fraction] = {}
+    for text in texts:
+        well_formed = re.fullmatch(r"\d{1,9}/0*[1-9]\d{0,8}|\d{0,9}\.?\d{1,20}|1\.", str(text))
+        width = Fraction(str(text)) if well_formed else Fraction(0)
+        if not 0 < width <= 1:
+            raise InputError(
+                f"--width_mult_list has the width {text!r}; a width is a fraction or a decimal "
+                "above 0 and at most 1, such as 3/4 or 0.75"
+            )
+        other = by_folder.setdefault(width_folder(width), width)
+        if other != width:
+            raise InputError(
+                f"--width_mult_list has {other} and {text}, which would both be saved in "
+                f"{width_folder(width)}; keep one of them"
+            )
+    return tuple(sorted(by_folder.values(), reverse=True))
+
+
+def width_folder(width: Fraction) -> str:
+    """Return the folder that holds a width's files."""
+    return f"width_mult_{round(float(width), 2)}"
+
+
+def _check_entry(name: str, value: Any, declared: Any) -> None:
+    choices = declared.get("choices")
+    if choices and value not in choices:
+        names = [str(choice) for choice in choices]
+        raise InputError(
+            f"--{name} has {value!r}{suggestion(str(value), names)}; choose from {', '.join(names)}"
+        )
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"--{name} is {value}; it must be a finite number")
+    for words, bound in declared.get("bounds", {}).items():
+        holds = {"at least": value >= bound, "above": value > bound, "at most": value <= bound}
+        if not holds.get(words, value < bound):
+            raise InputError(f"--{name} is {value}; it must be {words} {bound}")

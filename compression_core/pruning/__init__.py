@@ -1,0 +1,1 @@
+"""Removing heads and FFN neurons."""

@@ -1,0 +1,1 @@
+"""Running and timing a saved ONNX model. Nothing here imports Paddle."""
