@@ -62,7 +62,7 @@ class Model:
         """Return a copy with another stack."""
         stack = Encoder(shape)
         load_weights(stack, weights)
-        stack.train() if self.network.training else stack.eval()
+        set_training(stack, self.network.training)
         return replace(self, network=copy.deepcopy(self.network, {id(self.encoder): stack}))
 
 
@@ -99,13 +99,18 @@ def replace_sublayer(root: nn.Layer, name: str, layer: nn.Layer) -> nn.Layer:
     return before
 
 
+def set_training(network: nn.Layer, training: bool) -> None:
+    """Set the network's mode. Paddle's own `train` and `eval` also switch a mode of the whole process."""
+    for layer in network.sublayers(include_self=True):
+        layer.training = training
+
+
 @contextmanager
 def evaluation_mode(network: nn.Layer) -> Iterator[None]:
     """Turn dropout off inside the block, then give each layer back the mode that it had."""
     modes = [(layer, layer.training) for layer in network.sublayers(include_self=True)]
     try:
-        for layer, _ in modes:
-            layer.training = False
+        set_training(network, False)
         yield
     finally:
         for layer, training in modes:

@@ -1,0 +1,1 @@
+"""One script for each tool. Installed as `slimline.tools`."""
