@@ -1,0 +1,144 @@
+"""Take in a live network: PaddleNLP's, or a user's own around Paddle's `TransformerEncoder`."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import inspect
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from paddle import nn
+from paddlenlp import __version__, transformers
+from tokenizers import Tokenizer
+
+from compression_core.errors import InputError
+from compression_core.models.config import ACTIVATIONS, DEFAULTS, normalise
+from compression_core.models.encoder import Encoder
+from compression_core.models.families import HEAD_KINDS, OWN_NETWORK, Family, find_family
+from compression_core.models.model import Model, load_weights, set_training, weights_of
+from compression_core.models.shape import StackShape
+from compression_core.models.source import Source, describe
+from compression_core.models.tokenizer import finished, read_tokenizer
+from compression_core.task import Head
+
+
+def adopt_network(
+    network: nn.Layer, head: Head, tokenizer: Any = None, input_names: Sequence[str] | None = None
+) -> Model:
+    """Return a model, in evaluation mode, on a copy of `network` whose stack is ours."""
+    name = type(network).__name__
+    stacks = [layer for layer in network.sublayers() if isinstance(layer, Encoder | nn.TransformerEncoder)]
+    if len(stacks) != 1:
+        raise InputError(
+            f"{name} has {len(stacks)} encoder stacks; it needs exactly one paddle.nn.TransformerEncoder, "
+            "as PaddleNLP's BERT, DistilBERT, RoBERTa, ERNIE and ELECTRA have"
+        )
+    stack = stacks[0]
+    ours = copy.deepcopy(stack) if isinstance(stack, Encoder) else _converted(stack, name)
+    copied = copy.deepcopy(network, {id(stack): ours})
+    for layer in copied.sublayers():
+        if isinstance(layer, nn.Embedding) and layer._padding_idx is not None:
+            # paddle2onnx cannot convert a `padding_idx`, and a row of zeros gives the same results.
+            table = layer.weight.numpy()
+            table[layer._padding_idx] = 0
+            layer.weight.set_value(table)
+            layer._padding_idx = None
+    set_training(copied, False)
+    source = _source_of(copied, ours, head, tokenizer)
+    names = tuple(input_names) if input_names else _accepted(copied, source.input_names)
+    return Model(copied, head, replace(source, input_names=names, weights_digest=_digest(copied)))
+
+
+def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
+    """Return our stack with the sizes and the weights of Paddle's."""
+    layers, first = list(stack.layers), stack.layers[0]
+    activation = getattr(first.activation, "__name__", str(first.activation))
+    if activation not in ACTIVATIONS:
+        raise InputError(f'{name}: the activation "{activation}" is not supported; use GELU or ReLU')
+    if stack.norm is not None and not isinstance(stack.norm, nn.LayerNorm):
+        raise InputError(f"{name}: the stack ends in a {type(stack.norm).__name__}; use a LayerNorm or none")
+    shape = StackShape(
+        hidden_size=first.self_attn.embed_dim,
+        head_size=first.self_attn.head_dim,
+        heads=tuple(layer.self_attn.num_heads for layer in layers),
+        neurons=tuple(layer.linear1.weight.shape[1] for layer in layers),
+        activation=ACTIVATIONS[activation],
+        norm_epsilon=first.norm1._epsilon,
+        pre_norm=first.normalize_before,
+        final_norm=stack.norm is not None,
+        dropout=first.dropout1.p,
+        attention_dropout=first.self_attn.dropout,
+    )
+    ours, weights = Encoder(shape), weights_of(stack)
+    # A stack that was made without biases gets ours, which are zeros.
+    biases = {key: tensor.numpy() for key, tensor in ours.state_dict().items() if key.endswith(".bias")}
+    if strays := sorted(weights.keys() - ours.state_dict().keys()):
+        raise InputError(f"{name}: its stack has weights that a plain one lacks, such as {strays[0]}")
+    load_weights(ours, biases | weights)
+    return ours
+
+
+def _source_of(network: nn.Layer, stack: Encoder, head: Head, tokenizer: Any) -> Source:
+    name = type(network).__name__
+    family, config = _config_of(network, stack)
+    # Only PaddleNLP's own classes can be built again from a kind. Any other goes by its own name.
+    kinds = {getattr(transformers, f"{family.classes}For{kind}", None): kind for kind in HEAD_KINDS}
+    config.update(
+        head_kind=head.kind if head.build else kinds.get(type(network), name),
+        labels=list(head.labels),
+        problem_type=head.problem_type,
+        head_settings=dict(head.settings),
+        stack=asdict(stack.stack_shape),
+    )
+    return describe(name, family, config, *_converted_tokenizer(tokenizer))
+
+
+def _config_of(network: nn.Layer, stack: Encoder) -> tuple[Family, dict[str, Any]]:
+    """Return the family and the config of the PaddleNLP model around `stack`, or what the layers show."""
+    tables = [layer for layer in network.sublayers() if isinstance(layer, nn.Embedding)]
+    shown = {"vocab_size": max((table.weight.shape[0] for table in tables), default=2**31)}
+    for layer in network.sublayers(include_self=True):
+        if isinstance(layer, transformers.PretrainedModel) and getattr(layer, "encoder", None) is stack:
+            raw = {**layer.config.to_dict(), "paddlenlp_version": __version__}
+            if family := find_family(type(layer).__name__.removesuffix("Model")):
+                # What the layers do, which is not always what PaddleNLP's config says.
+                raw["layer_norm_eps"] = layer.embeddings.layer_norm._epsilon
+                raw["vocab_size"] = layer.embeddings.word_embeddings.weight.shape[0]
+                return family, normalise(raw, family, type(layer).__name__)
+            shown |= {key: raw[key] for key in DEFAULTS if raw.get(key) is not None}
+    return OWN_NETWORK, {**DEFAULTS, **shown, "model_type": OWN_NETWORK.name}
+
+
+def _converted_tokenizer(tokenizer: Any) -> tuple[Tokenizer | None, str | None]:
+    if tokenizer is None:
+        return None, None
+    if isinstance(tokenizer, Tokenizer):
+        pad_token = (tokenizer.padding or {}).get("pad_token")
+        return finished(copy.deepcopy(tokenizer), "the tokenizer", {}), pad_token
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return read_tokenizer(Path(folder))
+
+
+def _accepted(network: nn.Layer, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return those of the usual inputs that the network's `forward` takes."""
+    parameters = inspect.signature(network.forward).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return names
+    if "input_ids" not in parameters:
+        raise InputError(f"{type(network).__name__}.forward has no `input_ids`; give its argument that name")
+    wanted = ("input_ids", "attention_mask", "token_type_ids")
+    required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    return tuple(name for name in wanted if name in parameters and (name in names or name in required))
+
+
+def _digest(network: nn.Layer) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in network.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()

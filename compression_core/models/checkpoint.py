@@ -1,0 +1,54 @@
+"""Our own checkpoints, which `open_source` and `load_model` read like any other model."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from compression_core.errors import InputError
+from compression_core.models.config import DEFAULTS, FORMAT_VERSION, SIZES, read_json, stack_shape
+from compression_core.models.encoder import find_encoder
+from compression_core.models.families import WORD_TABLE
+from compression_core.models.model import Model, load_weights, weights_of
+from compression_core.models.weights import PADDLE_WEIGHTS, read_arrays
+
+
+def save_checkpoint(model: Model, folder: Path) -> None:
+    """Write the weights, the config and the tokenizer into `folder`, which exists."""
+    source, head, weights = model.source, model.head, weights_of(model.network)
+    keys = (*SIZES, "intermediate_size", "head_act", *DEFAULTS, *source.family.defaults)
+    config = {
+        "format_version": FORMAT_VERSION,
+        "model_type": source.family.name,
+        **{key: source.config[key] for key in keys if key in source.config},
+        "pad_token_id": source.pad_token_id,
+        "stack": asdict(model.shape),
+        # A live network of the user's own class must not come back as PaddleNLP's.
+        "head_kind": source.head_kind if source.folder is None else head.kind,
+        "labels": list(head.labels),
+        "problem_type": head.problem_type,
+        "head_settings": dict(head.settings),
+    }
+    if tables := [array for name, array in weights.items() if name.endswith(WORD_TABLE)]:
+        config["vocab_size"] = len(tables[0])
+    text = json.dumps(config, indent=2, ensure_ascii=False)
+    (folder / "config.json").write_text(text + "\n", encoding="utf-8")
+    with (folder / PADDLE_WEIGHTS).open("wb") as file:
+        pickle.dump(weights, file, protocol=4)  # Paddle's own format, so `paddle.load` reads it too
+    if source.tokenizer is not None:
+        source.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+def restore_checkpoint(like: Model, folder: Path) -> Model:
+    """Return a copy of `like` with a checkpoint's stack and weights, for classes that we cannot build."""
+    config = read_json(folder / "config.json")
+    if config.get("format_version") != FORMAT_VERSION or "stack" not in config:
+        raise InputError(f"{folder} is not a checkpoint of format_version {FORMAT_VERSION}; pass one that is")
+    weights = read_arrays(folder / PADDLE_WEIGHTS)
+    prefix = find_encoder(like.network)[0] + "."
+    stack = {name.removeprefix(prefix): array for name, array in weights.items() if name.startswith(prefix)}
+    model = like.with_stack(stack_shape(config), stack)
+    load_weights(model.network, weights)
+    return replace(model, source=replace(model.source, shape=model.shape))

@@ -1,0 +1,148 @@
+"""Read a model's config, whoever wrote it, into PaddleNLP's key names."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from compression_core.errors import InputError
+from compression_core.models.families import HEAD_KINDS, Family, require_family
+from compression_core.models.shape import StackShape
+
+FORMAT_VERSION = 1
+"""Of our own checkpoints."""
+
+ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh", "relu"]] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+DEFAULTS = {
+    "hidden_act": "gelu",
+    "hidden_dropout_prob": 0.1,
+    "attention_probs_dropout_prob": 0.1,
+    "max_position_embeddings": 512,
+    "type_vocab_size": 2,
+    "initializer_range": 0.02,
+    "layer_norm_eps": 1e-12,
+    "pad_token_id": 0,
+    "pool_act": "tanh",
+    "classifier_dropout": None,
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a model's file."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as JSON ({error}); copy or download it again") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object; copy or download it again")
+    return content
+
+
+def read_config(folder: Path) -> tuple[Family, dict[str, Any]]:
+    """Return the family and the normalised config of the model in `folder`."""
+    paths = [folder / "config.json", folder / "model_config.json"]
+    path = next((path for path in paths if path.is_file()), None)
+    if path is None:
+        raise InputError(f"{folder} has no config.json; pass the folder that the model was saved to")
+    raw = _flattened(read_json(path))
+    version = raw.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, and this Slimline reads up to {FORMAT_VERSION}; "
+            "upgrade Slimline"
+        )
+    if "format_version" in raw and "stack" not in raw:
+        raise InputError(f"{folder} holds a model for serving only; pass the model that it was made from")
+    class_start = re.split(r"For[A-Z]|Model$|Discriminator$", _architecture(raw))[0]
+    family = require_family(str(raw.get("model_type") or class_start), str(path))
+    return family, normalise(raw, family, str(path))
+
+
+def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, Any]:
+    """Return the config with PaddleNLP's key names and every default, or refuse a variant that we lack."""
+    given = {family.config_names.get(key, key): value for key, value in raw.items() if value is not None}
+    config = {**DEFAULTS, **family.defaults, **given, "model_type": family.name}
+    for key in SIZES:
+        if not isinstance(config.get(key), int) or config[key] < 1:
+            raise InputError(f"{origin}: {key} is missing, or not a positive whole number; restore it")
+    config.setdefault("intermediate_size", 4 * config["hidden_size"])
+    unsupported = {
+        "position_embedding_type": config.get("position_embedding_type", "absolute") != "absolute",
+        "hidden_act": str(config["hidden_act"]) not in ACTIVATIONS,
+        "num_attention_heads": config["hidden_size"] % config["num_attention_heads"],
+        **{key: config.get(key) for key in ("pruned_heads", "is_decoder", "add_cross_attention", "fuse")},
+    }
+    if key := next((key for key, found in unsupported.items() if found), None):
+        raise InputError(
+            f"{origin}: {key} = {json.dumps(config[key])} is not supported; use a plain, unpruned encoder "
+            "with absolute positions, heads that divide the hidden size, and GELU or ReLU"
+        )
+    # ELECTRA's sequence classifier has a GELU in Hugging Face, and the stack's activation in PaddleNLP.
+    paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw
+    config.setdefault("head_act", "relu" if paddle_relu else "gelu")
+    return config
+
+
+def stack_shape(config: Mapping[str, Any]) -> StackShape:
+    """Return the sizes of the stack: as our checkpoint records them, or the same for every layer."""
+    if stack := config.get("stack"):
+        return StackShape(**{**stack, "heads": tuple(stack["heads"]), "neurons": tuple(stack["neurons"])})
+    return StackShape(
+        hidden_size=config["hidden_size"],
+        head_size=config["hidden_size"] // config["num_attention_heads"],
+        heads=(config["num_attention_heads"],) * config["num_hidden_layers"],
+        neurons=(config["intermediate_size"],) * config["num_hidden_layers"],
+        activation=ACTIVATIONS[config["hidden_act"]],
+        norm_epsilon=config["layer_norm_eps"],
+        dropout=config["hidden_dropout_prob"],
+        attention_dropout=config["attention_probs_dropout_prob"],
+    )
+
+
+def head_kind(config: Mapping[str, Any]) -> str | None:
+    """Return the kind of the trained head, or None for a bare or pretraining checkpoint."""
+    if "head_kind" in config:
+        return config["head_kind"]
+    return next((kind for kind in HEAD_KINDS if _architecture(config).endswith(f"For{kind}")), None)
+
+
+def label_names(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the trained head's labels, by id."""
+    if "labels" in config and "head_kind" in config:
+        return tuple(config["labels"])
+    if head_kind(config) in (None, "QuestionAnswering"):
+        return ()
+    names = {str(index): str(name) for index, name in config.get("id2label", {}).items()}
+    names = names or {str(index): name for name, index in config.get("label2id", {}).items()}
+    count = len(names) or config.get("num_labels") or config.get("num_classes") or 2
+    return tuple(names.get(str(index), f"LABEL_{index}") for index in range(count))
+
+
+def _architecture(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
+
+
+def _flattened(raw: dict[str, Any]) -> dict[str, Any]:
+    """Return a config of PaddleNLP's legacy kind, a record of constructor calls, as a plain one."""
+    if "init_class" not in raw:
+        return raw
+    flat: dict[str, Any] = {"paddlenlp_version": "legacy"}
+    for argument in [*raw.get("init_args", []), *raw.values()]:
+        if isinstance(argument, dict) and "init_class" in argument:  # the call that made the bare model
+            flat.update(argument)
+    counts = [argument for argument in raw.get("init_args", []) if isinstance(argument, int)]
+    if counts:
+        flat["num_classes"] = counts[0]
+    flat.update(raw, architectures=[raw["init_class"]])
+    return {key: value for key, value in flat.items() if key not in ("init_args", "init_class", "dropout")}

@@ -1,0 +1,143 @@
+"""Build a network around our stack, and fill it with a checkpoint's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddlenlp import transformers
+
+from compression_core.errors import InputError
+from compression_core.models.adoption import adopt_network
+from compression_core.models.config import DEFAULTS, SIZES
+from compression_core.models.encoder import Encoder
+from compression_core.models.families import HEAD_KINDS
+from compression_core.models.model import Model, set_training
+from compression_core.models.source import Source
+from compression_core.models.weights import as_float32, read_weights
+from compression_core.task import Head
+from compression_core.terminal import warn
+
+__all__ = ["adopt_network", "load_model"]
+
+PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_", "discriminator_predictions.", "fit_dense")
+"""Fine-tuned checkpoints often still carry these."""
+
+
+def load_model(source: Source, head: Head, seed: int = 0) -> Model:
+    """Return the source's model, in evaluation mode. A head that it lacks is initialised from `seed`."""
+    files = source.weight_files()
+    stored = read_weights(files, source.family, source.shape)
+    with _seeded(seed):
+        network, prefix = _build(source, head)
+    state = network.state_dict()
+    weights = {prefix + name: array for name, array in stored.bare.items()}
+    optional = {name for name in state if name.startswith(f"{prefix}pooler.")}
+    if source.head_kind == head.kind:
+        weights |= stored.head
+        if head.kind == "SequenceClassification" or head.build:
+            optional = set()
+        if unused := [n for n in stored.head if n not in state and not n.startswith(PRETRAINING_HEADS)]:
+            warn(f"{files[0]}: a {head.kind} head does not use {_listed(unused)}, so results may differ")
+    else:
+        optional |= {name for name in state if not name.startswith(prefix)}
+        if not source.config.get("architectures") and any("classifier" in name for name in stored.head):
+            warn(
+                f'{files[0]} has a trained head; to keep it, name its class in the config\'s "architectures"'
+            )
+    essential = (f"{prefix}embeddings", f"{prefix}encoder.")
+    strays = [name for name in weights if name not in state and name.startswith(essential)]
+    _check(str(files[0]), state, weights, optional, strays)
+    for name, tensor in state.items():
+        if name in weights:
+            array = weights.pop(name)
+            tensor.set_value(as_float32(array) if paddle.is_floating_point(tensor) else np.array(array))
+    set_training(network, False)
+    return Model(network, head, source)
+
+
+def _build(source: Source, head: Head) -> tuple[nn.Layer, str]:
+    """Return the network, and the start of its bare model's weight names."""
+    if head.build is None and head.kind not in HEAD_KINDS:
+        raise InputError(f'the head "{head.kind}" needs a `build` function, or be one of {HEAD_KINDS}')
+    config = _skeleton_config(source, head)
+    if head.build is None:
+        network = getattr(transformers, f"{source.family.classes}For{head.kind}")(config)
+        bare = getattr(network, network.base_model_prefix)
+        _flesh_out(bare, source)
+    else:
+        bare = getattr(transformers, f"{source.family.classes}Model")(config)
+        _flesh_out(bare, source)
+        network = head.build(bare)
+    path = next((name for name, layer in network.named_sublayers() if layer is bare), None)
+    if path is None:
+        raise InputError(f'the head "{head.kind}" must keep the model that `build` is given as a sublayer')
+    return network, f"{path}."
+
+
+def _skeleton_config(source: Source, head: Head) -> Any:
+    """Return a config with no layers and almost no words, for which random initialisation takes no time."""
+    values = {key: source.config[key] for key in (*SIZES, *DEFAULTS, *source.family.defaults)}
+    values.update(
+        vocab_size=source.pad_token_id + 1,
+        num_hidden_layers=0,
+        intermediate_size=1,
+        hidden_act=source.config["head_act"],
+        pad_token_id=source.pad_token_id,
+        num_labels=len(head.labels) or (len(source.labels) if source.head_kind == head.kind else 0) or 1,
+    )
+    return getattr(transformers, f"{source.family.classes}Config")(**values)
+
+
+def _flesh_out(bare: nn.Layer, source: Source) -> None:
+    """Give a skeleton its word table and our stack, both of zeros."""
+    embeddings = bare.embeddings
+    size = source.config["vocab_size"], embeddings.word_embeddings.weight.shape[1]
+    # With no `padding_idx`, which paddle2onnx cannot convert. Nothing reads a padded position.
+    embeddings.word_embeddings = nn.Embedding(*size, weight_attr=nn.initializer.Constant(0.0))
+    embeddings.layer_norm._epsilon = source.config["layer_norm_eps"]
+    bare.encoder = Encoder(source.shape)
+    for name in source.family.unused_layers:
+        delattr(bare, name)
+    bare.config.update({key: source.config[key] for key in (*SIZES, "intermediate_size", "hidden_act")})
+
+
+def _check(
+    file: str,
+    state: Mapping[str, Any],
+    weights: Mapping[str, np.ndarray],
+    optional: Collection[str],
+    strays: Collection[str],
+) -> None:
+    """Stop unless every weight that matters has its place, and every place its weight."""
+    remedy = "use the config and the weights that were saved together"
+    if missing := [name for name in state if name not in weights and name not in optional]:
+        raise InputError(f"{file} lacks {_listed(missing)}; {remedy}")
+    if strays:
+        raise InputError(f"{file}: the model has no place for {_listed(strays)}; {remedy}")
+    for name in sorted(state.keys() & weights.keys()):
+        found, wanted = weights[name].shape, tuple(state[name].shape)
+        if found != wanted:
+            raise InputError(f"{file}: {name} has the shape {found}, but the model needs {wanted}; {remedy}")
+        if paddle.is_floating_point(state[name]) and weights[name].dtype.char not in "efdH":
+            raise InputError(f"{file}: {name} is stored as {weights[name].dtype}; use the unquantised model")
+
+
+def _listed(names: Collection[str], most: int = 6) -> str:
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed Paddle inside the block, then let its random numbers go on from where they were."""
+    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+    paddle.seed(seed)
+    try:
+        yield
+    finally:
+        for device, state in states.items():
+            paddle.set_rng_state(state, device)

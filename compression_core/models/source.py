@@ -1,0 +1,128 @@
+"""What is known about a model before its weights are read. Importing this does not load Paddle."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from compression_core.errors import InputError
+from compression_core.models.config import head_kind, label_names, read_config, stack_shape
+from compression_core.models.families import Family
+from compression_core.models.hub import Location, locate
+from compression_core.models.shape import StackShape
+from compression_core.models.tokenizer import padding_id, read_tokenizer, uses_token_types
+from compression_core.models.weights import weight_files
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's config, tokenizer and trained head."""
+
+    name: str
+    folder: Path | None  # a local folder or a hub's snapshot; None for a live network
+    family: Family
+    config: Mapping[str, Any] = field(repr=False)  # with PaddleNLP's key names
+    tokenizer: Tokenizer = field(repr=False)  # None only for a live network that came without one
+    input_names: tuple[str, ...]
+    pad_token_id: int
+    max_length: int  # the most tokens that the position table allows
+    head_kind: str | None  # None for a bare or pretraining checkpoint
+    labels: tuple[str, ...]
+    problem_type: str | None
+    head_settings: Mapping[str, Any]
+    shape: StackShape
+    location: Location | None = field(default=None, repr=False)
+    weights_digest: str | None = field(default=None, repr=False)  # of a live network
+
+    def weight_files(self) -> list[Path]:
+        """Return the files that hold the weights, after downloading them if need be."""
+        if self.folder is None:
+            raise InputError(f"{self.name} is a live network, with no weight files; save it first")
+        if self.location and self.location.download_weights:
+            self.location.download_weights()
+        return weight_files(self.folder)
+
+    def fingerprint(self) -> str:
+        """Return a digest that changes with the config, the tokenizer or the weights, and reads few bytes."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True, default=str).encode())
+        if self.tokenizer is not None:
+            digest.update(self.tokenizer.to_str().encode())
+        if known := self.weights_digest or (self.location and self.location.revision):
+            digest.update(known.encode())
+        else:
+            for path in self.weight_files():
+                digest.update(_sample(path))
+        return digest.hexdigest()
+
+
+def open_source(name_or_path: str) -> Source:
+    """Read a model's config and tokenizer, from a folder, the Hugging Face hub or PaddleNLP's."""
+    name = str(name_or_path)
+    location = locate(name)
+    family, config = read_config(location.folder)
+    tokenizer, pad_token = read_tokenizer(location.folder)
+    if location.download_weights is None:
+        for path in weight_files(location.folder):
+            if not path.is_file():
+                raise InputError(f"{path} is missing; copy or download the model again")
+    return describe(name, family, config, tokenizer, pad_token, location)
+
+
+def describe(
+    name: str,
+    family: Family,
+    config: Mapping[str, Any],
+    tokenizer: Tokenizer | None,
+    pad_token: str | None = None,
+    location: Location | None = None,
+) -> Source:
+    """Return the source with a normalised `config` and `tokenizer`, if the two fit each other."""
+    pad_token_id, token_types = config["pad_token_id"], config["type_vocab_size"] > 1
+    if tokenizer is not None:
+        tokens = max(tokenizer.get_vocab().values()) + 1
+        if tokens > config["vocab_size"]:
+            raise InputError(
+                f"{name}: the tokenizer has {tokens} tokens, but the embedding table only "
+                f"{config['vocab_size']}; use the tokenizer that the model was trained with"
+            )
+        token_types = token_types and uses_token_types(tokenizer)
+        # Some configs keep BERT's 0 beside another family's tokenizer. Where positions are counted from
+        # the config's id, though, that is the one to pad with.
+        if not family.positions_after_padding:
+            pad_token_id = padding_id(tokenizer, pad_token, pad_token_id)
+    first_position = config["pad_token_id"] + 1 if family.positions_after_padding else 0
+    kind, labels = head_kind(config), label_names(config)
+    one_output = kind == "SequenceClassification" and len(labels) == 1
+    return Source(
+        name=name,
+        folder=location.folder if location else None,
+        family=family,
+        config=config,
+        tokenizer=tokenizer,
+        input_names=("input_ids", "attention_mask", *(["token_type_ids"] if token_types else [])),
+        pad_token_id=pad_token_id,
+        max_length=config["max_position_embeddings"] - first_position,
+        head_kind=kind,
+        labels=labels,
+        problem_type=(config.get("problem_type") or ("regression" if one_output else None)) if kind else None,
+        head_settings=config.get("head_settings", {}),
+        shape=stack_shape(config),
+        location=location,
+    )
+
+
+def _sample(path: Path) -> bytes:
+    """Return a file's size, time of change and some evenly spread bytes, for tools that reset the time."""
+    status = path.stat()
+    blocks = [f"{path.name} {status.st_size} {status.st_mtime_ns}".encode()]
+    with path.open("rb") as file:
+        for start in range(0, status.st_size, max(4096, status.st_size // 64)):
+            file.seek(start)
+            blocks.append(file.read(4096))
+    return b"".join(blocks)
