@@ -1,0 +1,236 @@
+"""CSV, TSV and plain text: which separator, which quoting, and where the rows start."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from compression_core.data.headers import COMMON_NAMES, column_key, is_numeric, named_header, stands_out
+from compression_core.data.text import read_lines
+from compression_core.errors import InputError
+from compression_core.terminal import warn
+
+MAX_ROW_CHARACTERS = 10_000_000
+
+Lines = Iterable[tuple[int, str]]
+
+_SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma"}  # the rarest in prose first
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_SAMPLE_LINES = 300
+_MAX_LINES_A_ROW = 2000
+_FENCE = re.compile(r"```\w*\s*")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row as it was split."""
+
+    number: int
+    cells: list[str]
+    broken: bool = False  # its quotes are not CSV's, so they were left as they are
+
+    def fits(self, width: int) -> bool:
+        return len(self.cells) == width or (
+            len(self.cells) > width and not "".join(self.cells[width:]).strip()
+        )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file is split into rows and columns."""
+
+    path: Path
+    separator: str | None  # None for a single column
+    quoted: bool  # whether quotes are CSV's, or part of the text
+    start: int  # the first line that may hold a row of data
+    columns: tuple[str, ...]
+    header: list[str] | None = None
+
+    def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Yield every row that is not blank, and raise at one with too few or too many fields."""
+        for record in _records(_lines(self.path, self.start), self.separator, self.quoted):
+            if self.separator is not None and record.cells == self.header:
+                raise InputError(f"{self.path}, row {record.number}: the header again; remove this row")
+            if not record.fits(len(self.columns)):
+                raise self._ragged(record)
+            yield record.number, dict(zip(self.columns, record.cells, strict=False))
+
+    def _ragged(self, record: Record) -> InputError:
+        name = _SEPARATORS.get(self.separator or "", "separator")
+        remedy = f"put a text that holds a {name} or a line break in double quotes, and give every field"
+        if self.header is None:
+            remedy += ". If the file is plain text, one example a line, end its name with .txt"
+        return InputError(
+            f"{self.path}, row {record.number}: {len(record.cells)} {name}-separated field(s) in place of "
+            f"{len(self.columns)}, starting {record.cells[0][:40]!r}; {remedy}"
+        )
+
+
+def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
+    """Return the layout of a text file. `names` are column names that the caller expects."""
+    known = COMMON_NAMES | {column_key(name) for name in names if not name.isdecimal()}
+    sample = list(islice(_lines(path, 1), _SAMPLE_LINES))
+    separators = list(_SEPARATORS)
+    if sample and (declared := re.fullmatch(r'"?sep=(.)"?', sample[0][1])):  # Excel's hint
+        separators, sample = [declared[1]], sample[1:]
+    if not sample:
+        raise InputError(f"{path} has no rows; name a file with examples in it")
+    # The second reading is for quotes that open a text and close, by chance, many rows later.
+    readings = [
+        (separator, list(_records(sample, separator, quoted)))
+        for separator in separators
+        for quoted in (True, False)
+    ]
+    separator, records = max(readings, key=lambda reading: _fit(reading[1], known))
+    if not _is_table(path, separator, records, known):
+        return _single_column(path, sample, known)
+
+    rows = [record.cells for record in records]
+    first = named_header(rows, known)
+    has_header = first is not None
+    if first is None:
+        first = next(index for index, cells in enumerate(rows) if len(cells) > 1)
+        width = _usual_width(records)[0]
+        full = next(index for index, cells in enumerate(rows) if len(cells) == width)
+        has_header = stands_out(rows[full], rows[full + 1 :])
+        if has_header:
+            first = full
+            warn(f"{path}, row {records[first].number}: taken for column names: {', '.join(rows[first])}")
+    else:
+        width = len(rows[first])
+    if first:
+        count = f"{first} rows" if first > 1 else "a row"
+        warn(f"{path}: passed over {count} above the table, starting {rows[0][0][:40]!r}")
+    while width > 1 and not any("".join(cells[width - 1 : width]).strip() for cells in rows[first:]):
+        width -= 1  # a separator at the end of every row
+    header = rows[first] if has_header else None
+    start = records[first].number + has_header
+    columns = _column_names(header or [""] * width, width)
+    return Layout(path, separator, _is_quoted(path, start, separator, width), start, columns, header)
+
+
+def _lines(path: Path, start: int) -> Iterator[tuple[int, str]]:
+    """Yield the numbered lines from `start`, less a Markdown code fence around the whole file."""
+    fenced = False
+    for number, line in enumerate(read_lines(path, MAX_ROW_CHARACTERS), 1):
+        if (fenced or number == 1) and _FENCE.fullmatch(line):
+            fenced = True
+        elif number >= start:
+            yield number, line
+
+
+def _records(lines: Lines, separator: str | None, quoted: bool) -> Iterator[Record]:
+    """Yield the rows that are not blank."""
+    source = iter(lines)
+    ahead: deque[tuple[int, str]] = deque()  # lines that a quote which never closed has looked at
+    while entry := (ahead.popleft() if ahead else next(source, None)):
+        number, line = entry
+        cells = _unquote(line, ahead, source, separator) if quoted and '"' in line else None
+        broken = cells is None and quoted and '"' in line
+        if cells is None:
+            cells = line.split(separator) if separator else [line]
+        if "".join(cells).strip():
+            yield Record(number, cells, broken)
+
+
+def _unquote(
+    line: str, ahead: deque[tuple[int, str]], source: Iterator[tuple[int, str]], separator: str | None
+) -> list[str] | None:
+    """Return the cells of the CSV row that starts with `line` and consume its other lines, or return None."""
+
+    def following() -> Iterator[str]:
+        yield line + "\n"
+        for place in range(_MAX_LINES_A_ROW):
+            if place == len(ahead):
+                if (entry := next(source, None)) is None:
+                    return
+                ahead.append(entry)
+            yield ahead[place][1] + "\n"
+
+    reader = csv.reader(following(), delimiter=separator or "\x1f", skipinitialspace=True, strict=True)
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        return None
+    finally:
+        csv.field_size_limit(limit)
+    for _ in range(reader.line_num - 1):
+        ahead.popleft()
+    return cells
+
+
+def _usual_width(records: Sequence[Record]) -> tuple[int, int]:
+    """Return the commonest number of fields above one, and how many rows have it."""
+    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
+    return widths.most_common(1)[0] if widths else (1, 0)
+
+
+def _fit(records: Sequence[Record], known: Collection[str]) -> tuple[bool, float]:
+    """Rank a reading: one that shows a header wins, and then the one with the most even rows."""
+    header = named_header([record.cells for record in records], known)
+    return header is not None, _usual_width(records)[1] / max(1, len(records))
+
+
+def _is_table(path: Path, separator: str, records: Sequence[Record], known: Collection[str]) -> bool:
+    """Tell a table from sentences that happen to hold its separator."""
+    has_header, evenness = _fit(records, known)
+    if has_header:
+        return True
+    rows = [record.cells for record in records if len(record.cells) > 1]
+    if len(rows) <= len(records) / 2 or (
+        len(records[0].cells) == 1 and column_key(records[0].cells[0]) in known
+    ):
+        return False
+    if separator == "\t":
+        return True
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        return len(rows) >= 0.9 * len(records) or evenness > 0.6
+    # Under another name, it takes a first or last column of numbers or of a few repeated values.
+    edges = [[cells[place].strip() for cells in rows] for place in (0, -1)]
+    return (
+        evenness >= 0.9
+        and len(rows) > 2
+        and any(all(map(is_numeric, edge)) or 1 < len(set(edge)) <= len(edge) / 3 for edge in edges)
+    )
+
+
+def _single_column(path: Path, sample: Sequence[tuple[int, str]], known: Collection[str]) -> Layout:
+    number, first = next(((number, line.strip()) for number, line in sample if line.strip()), sample[0])
+    is_table = path.suffix.lower() in _TABLE_SUFFIXES
+    # In plain text, a first line such as "question" or "Review!" is an example like any other.
+    name = first.strip('"')
+    if column_key(name) in known if is_table else name.lower() in ("text", "sentence"):
+        if not is_table:
+            warn(f"{path}, row {number}: {name!r} was taken for a column name")
+        return Layout(path, None, is_table and _is_quoted(path, number, None, 1), number + 1, (name,), [name])
+    return Layout(path, None, is_table and _is_quoted(path, number, None, 1), number, ("text",))
+
+
+def _is_quoted(path: Path, start: int, separator: str | None, width: int) -> bool:
+    """Tell whether quotes are CSV's, by which reading of the whole file has fewer faults, then more rows."""
+    if not any('"' in line for _, line in _lines(path, start)):
+        return False
+
+    def rank(quoted: bool) -> tuple[int, int]:
+        faults = rows = 0
+        for record in _records(_lines(path, start), separator, quoted):
+            faults += record.broken or not record.fits(width)
+            rows += 1
+        return -faults, rows if separator else 0
+
+    return rank(True) >= rank(False)
+
+
+def _column_names(header: Sequence[str], width: int) -> tuple[str, ...]:
+    """Return distinct names. A column without one goes by its number, and a repeat gains an underscore."""
+    names: list[str] = []
+    for place, cell in enumerate(header[:width], 1):
+        name = cell.strip() or str(place)
+        names.append(name + "_" * sum(column_key(other) == column_key(name) for other in names))
+    return tuple(names)

@@ -1,0 +1,83 @@
+"""The rows of a JSON or JSON Lines file."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from compression_core.data.delimited import MAX_ROW_CHARACTERS
+from compression_core.data.text import read_lines, read_start, read_text
+from compression_core.errors import InputError
+
+Records = Iterator[tuple[int, dict[str, Any]]]
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_WRAPPERS = ("data", "rows", "records", "examples", "items")
+_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+def is_json(path: Path) -> bool:
+    """Tell whether a file is named as JSON, or starts with an object or an array of them."""
+    return path.suffix.lower() in _SUFFIXES or bool(_OPENING.match(read_start(path, 4096)))
+
+
+def parse_json(text: str, path: Path, row: int = 1) -> Any:
+    """Return the value of `text`, which starts on line `row` of `path`."""
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, row {row + error.lineno - 1}: not valid JSON ({error.msg}, at column {error.colno}, "
+            f"near {text[max(0, error.pos - 20) : error.pos + 20]!r}); fix it there"
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path}, row {row}: JSON nested hundreds of levels deep; flatten it") from None
+    except ValueError as error:  # a number with thousands of digits
+        raise InputError(f"{path}, row {row}: unreadable JSON ({error})") from None
+
+
+def json_rows(path: Path) -> Callable[[], Records]:
+    """Return a function that yields the numbered rows. JSON Lines stream; a document is held whole."""
+    if _has_a_value_a_line(path):
+        return lambda: (
+            (number, _record(parse_json(line, path, number), path, number))
+            for number, line in enumerate(read_lines(path, MAX_ROW_CHARACTERS), 1)
+            if line.strip()
+        )
+    document = parse_json(read_text(path), path)
+    if isinstance(document, dict):
+        lists = [document[key] for key in _WRAPPERS if isinstance(document.get(key), list)]
+        rows = lists[0] if len(lists) == 1 else [document]
+        if isinstance(columns := document.get("columns"), list):  # pandas' "split" layout
+            rows = [
+                dict(zip(map(str, columns), row, strict=False)) if type(row) is list else row for row in rows
+            ]
+    else:
+        rows = document if isinstance(document, list) else [document]
+    return lambda: ((number, _record(value, path, number)) for number, value in enumerate(rows, 1))
+
+
+def _has_a_value_a_line(path: Path) -> bool:
+    first, _, rest = read_start(path, MAX_ROW_CHARACTERS).strip().partition("\n")
+    if not rest:
+        return False
+    try:
+        json.loads(first, strict=False)
+    except (ValueError, RecursionError):
+        return False  # as a document, it gets the same message about its first line
+    return True
+
+
+def _record(value: Any, path: Path, number: int) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list) and len(value) <= 100:
+        return {str(place): cell for place, cell in enumerate(value, 1)}
+    raise InputError(
+        f'{path}, row {number}: {str(value)[:40]} is not a row; write objects, as in {{"text": "a"}}'
+    )

@@ -1,0 +1,131 @@
+"""One view of a table, whether it is CSV, TSV, JSON, JSON Lines, Parquet or plain text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from compression_core.data.delimited import find_layout
+from compression_core.data.headers import column_key
+from compression_core.data.json_rows import is_json, json_rows
+from compression_core.data.text import check_file
+from compression_core.errors import InputError
+from compression_core.options import suggestion
+
+NumberedRows = Iterator[tuple[int, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Iterating, as often as needed, yields each row's number and its value for every column.
+
+    The number is the line on which the row starts or, in Parquet and JSON arrays, its place from 1.
+    """
+
+    path: Path
+    columns: tuple[str, ...]  # "1", "2", ... without a header; "text" alone for plain text
+    rows: Callable[[], NumberedRows]
+    has_header: bool = True
+    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # what numbers stand for
+
+    def __iter__(self) -> NumberedRows:
+        return self.rows()
+
+    def first_values(self, count: int = 500) -> dict[str, list[Any]]:
+        """Return each column's values in the first rows."""
+        rows = [row for _, row in islice(self, count)]
+        return {column: [row[column] for row in rows] for column in self.columns}
+
+    def find(self, name: str) -> str | None:
+        """Return the column called `name`, whatever its letter case and punctuation, if there is one."""
+        if name in self.columns:
+            return name
+        matches = [column for column in self.columns if column_key(column) == column_key(name)]
+        if len(matches) > 1:
+            raise InputError(f"{self.path}: the columns {' and '.join(matches)} have one name; rename one")
+        return matches[0] if matches else None
+
+    def column(self, wanted: str, option: str) -> str:
+        """Return the column that the user named, or numbered from 1, in `option`."""
+        if (found := self.find(wanted)) is not None:
+            return found
+        if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
+            return self.columns[int(wanted) - 1]
+        has = f"has {', '.join(self.columns)}" if self.has_header else "has no header"
+        raise InputError(
+            f"{self.path}: no column {wanted!r}{suggestion(wanted, self.columns)}; the file {has}. "
+            f"Give {option} a name, or a number from 1 to {len(self.columns)}"
+        )
+
+
+def read_table(path: str | Path, names: Collection[str] = ()) -> Table:
+    """Return the table in a file, going by its content more than by its name.
+
+    `names` are column names that the caller expects. They help to tell a header from a row of data.
+    """
+    path = Path(path)
+    check_file(path)
+    with path.open("rb") as stream:
+        if stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
+            return _parquet_table(path)
+    if is_json(path):
+        return _json_table(path)
+    layout = find_layout(path, names)
+    return Table(path, layout.columns, layout.rows, layout.header is not None)
+
+
+def _json_table(path: Path) -> Table:
+    records = json_rows(path)
+    columns = tuple({key: None for _, record in records() for key in record})
+    if not columns:
+        raise InputError(f"{path} has no rows; name a file with examples in it")
+
+    def rows() -> NumberedRows:
+        for number, record in records():
+            yield number, {column: record.get(column) for column in columns}
+
+    return Table(path, columns, rows, has_header=not all(column.isdecimal() for column in columns))
+
+
+def _parquet_table(path: Path) -> Table:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise InputError(f"{path}: reading Parquet needs pyarrow; run `pip install pyarrow`") from None
+
+    def damaged(error: Exception) -> InputError:
+        return InputError(f"{path}: not a whole Parquet file ({error}); download or export it again")
+
+    def rows() -> NumberedRows:
+        try:
+            with parquet.ParquetFile(path) as file:
+                batches = file.iter_batches(batch_size=1000)
+                yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise damaged(error) from None
+
+    try:
+        schema = parquet.read_schema(path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise damaged(error) from None
+    features = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+    class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
+    return Table(path, tuple(schema.names), rows, class_names=class_names)
+
+
+def _class_names(feature: Any) -> tuple[str, ...]:
+    """Return the names of a `datasets` ClassLabel, alone or in any of that library's kinds of list."""
+    if isinstance(feature, list):
+        return _class_names(feature[0]) if feature else ()
+    if not isinstance(feature, dict):
+        return ()
+    if feature.get("_type") == "ClassLabel":
+        return tuple(map(str, feature.get("names", ())))
+    return _class_names(feature.get("feature"))

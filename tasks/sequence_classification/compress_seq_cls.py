@@ -1,0 +1,60 @@
+"""Compress a sequence classifier: one label, several labels or a number, for one text or a pair."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from compression_core import Head, Options, Output, Task, folder_package, option, run_script
+
+if TYPE_CHECKING:
+    from compression_core.models.source import Source
+
+
+@dataclass(frozen=True)
+class ClassificationOptions(Options):
+    problem_type: str | None = option(
+        None,
+        "needed only where neither the model nor the labels show it",
+        choices=("single_label_classification", "multi_label_classification", "regression"),
+    )
+    label_names_file: str | None = option(None, "the labels' names, one a line, starting with label 0")
+    multi_label_threshold: float = option(0.5, "the probability at which a label is given", above=0, below=1)
+
+
+OPTIONS = ClassificationOptions
+
+
+def build_task(options: ClassificationOptions, source: Source) -> Task:
+    from .data import read_data
+    from .evaluator import Evaluator
+
+    splits, problem = read_data(options, source)
+    settings = {
+        "task": Path(__file__).resolve().parent.name,
+        **problem,
+        "max_seq_length": min(options.max_seq_length, source.max_length),
+    }
+    evaluator = Evaluator(settings, source.tokenizer)
+    return Task(
+        splits=splits,
+        head=Head("SequenceClassification", evaluator.labels, settings["problem_type"], reads="first"),
+        outputs=(Output("logits", evaluator.kind),),
+        evaluator=evaluator,
+        metrics=evaluator.metrics,
+        settings=settings,
+        label_counts=evaluator.label_counts,
+        chance=evaluator.chance,
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_script(build_task, argv, description=__doc__, options=OPTIONS)
+
+
+if __name__ == "__main__":
+    __package__ = folder_package(__file__)
+    sys.exit(main())
