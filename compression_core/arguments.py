@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from compression_core.errors import InputError
-from compression_core.options import Options, suggestion
+from compression_core.options import Options, suggestion, usable_cores
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
@@ -30,6 +30,23 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; --help lists the options")
+
+
+def positive(text: str) -> int:
+    """An argument type: a whole number above zero."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_serving_arguments(parser: Parser) -> None:
+    """Add the arguments of every tool that runs a served folder."""
+    parser.add_argument(
+        "--text_columns", nargs="+", default=(), help="the text columns, where a file is ambiguous"
+    )
+    parser.add_argument("--batch_size", type=positive, default=32, help="sequences in a batch (default: 32)")
+    parser.add_argument("--threads", type=positive, default=usable_cores(), help="default: all usable cores")
+    parser.add_argument("--task_folder", type=Path, help="the task's folder, if it is one of your own")
 
 
 def parse_options(kind: type[AnyOptions], argv: Sequence[str], description: str | None = None) -> AnyOptions:
@@ -64,6 +81,8 @@ def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOption
             raise InputError(f"unknown option {name}{suggestion(name, hints)}")
         if value is not None and (typed := _convert(name, value, hints[name])) != ():
             converted[name] = typed
+    if "strategy" in converted:  # naming a strategy asks for it to be run
+        converted.setdefault("do_compress", True)
     return kind(**converted)
 
 

@@ -74,6 +74,26 @@ def length(feature: Feature) -> int:
     return len(feature.inputs["input_ids"])
 
 
+def by_output(logits: Logits, outputs: Sequence[Output]) -> list[np.ndarray]:
+    """Return each output as one matrix, with a row for each feature or each real position."""
+    matrices = []
+    for index, output in enumerate(outputs):
+        parts = [feature[index] for feature in logits]
+        rows = np.concatenate(parts) if output.per_position else np.stack(parts)
+        matrices.append(rows.reshape(len(rows), -1))
+    return matrices
+
+
+def relative_error(found: Logits, expected: Logits, outputs: Sequence[Output]) -> float:
+    """Return the root mean square difference of the logits, as a share of how much they vary.
+
+    They vary between the labels of one row as well as between rows, so a sample that holds only one
+    class still has a scale. With several outputs, the worst counts.
+    """
+    pairs = zip(by_output(found, outputs), by_output(expected, outputs), strict=True)
+    return float(np.max([np.sqrt(np.mean((a - b) ** 2)) / max(b.std(), 1e-6) for a, b in pairs]))
+
+
 def _padded(rows: Sequence[Sequence[int]], filler: int) -> np.ndarray:
     array = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
     for index, row in enumerate(rows):

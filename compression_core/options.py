@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any
 from compression_core.errors import InputError
 
 STAGES = ("dynabert", "ptq", "embeddings")
+RUN_TIME = "dynamic"  # the PTQ candidate whose activation scales are taken at run time
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
 
 
@@ -41,6 +43,11 @@ class Options:
     output_dir: str = option("", "where best/, report.json and each stage's files go")
     overwrite_output_dir: bool = option(False, "remove what another run wrote to output_dir")
     dry_run: bool = option(False, "read the data and the model's config, write plan.json and stop")
+    do_train: bool = option(False, "fine-tune on the labels first")
+    do_eval: bool = option(False, "score the model; by itself, do nothing else")
+    do_export: bool = option(False, "write the float model, ready to serve, to export_model_dir")
+    do_compress: bool = option(False, "compress; implied by --strategy, and by giving no other --do_ option")
+    export_model_dir: str = option("./best_models", "where --do_export writes")
 
     train_file: str | None = option(None, "training examples")
     dev_file: str | None = option(None, "examples to score on; without it, a split of the training file")
@@ -73,6 +80,11 @@ class Options:
     )
     weight_limit: int = option(
         63, "the largest integer weight; 127 gives wrong results on x86 CPUs without VNNI", choices=(63, 127)
+    )
+    max_logit_error: float | None = option(
+        None,
+        "relative error of the logits past which products are spared INT8; follows max_metric_drop",
+        above=0,
     )
 
     device: str = option("cpu", "where training runs", choices=("cpu",))
@@ -120,6 +132,16 @@ class Options:
     def widths(self) -> tuple[Fraction, ...]:
         """The distinct widths, widest first."""
         return parse_widths(self.width_mult_list)
+
+    @property
+    def grid(self) -> dict[str, tuple[str, int, int]]:
+        """The algorithm, batch size and batch count of each PTQ candidate, by the name of its folder."""
+        cells = itertools.product(self.algo_list, self.batch_size_list, self.batch_num_list)
+        return {f"{algorithm}{size}_{count}": (algorithm, size, count) for algorithm, size, count in cells}
+
+    @property
+    def compresses(self) -> bool:
+        return self.do_compress or not (self.do_train or self.do_eval or self.do_export)
 
     @property
     def thread_count(self) -> int:

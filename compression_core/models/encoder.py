@@ -45,16 +45,17 @@ class Packing:
         flat = real.reshape([-1])
         self.rows = paddle.nonzero(flat).reshape([-1])
         # A padded position borrows the row before it. It is a masked key, and nothing reads its output.
-        self.slots = paddle.clip(paddle.cumsum(flat.astype("int64")) - 1, min=0).reshape(paddle.shape(real))
+        self.slots = paddle.clip(paddle.cumsum(flat.astype("int64")) - 1, min=0)
+        self.size = list(real.shape) if paddle.in_dynamic_mode() else list(paddle.shape(real).unbind())
 
     def pack(self, padded: Tensor) -> Tensor:
         return paddle.gather(padded.flatten(0, 1), self.rows)
 
     def pad(self, packed: Tensor) -> Tensor:
-        return functional.embedding(self.slots, packed)
+        return paddle.gather(packed, self.slots).reshape([*self.size, packed.shape[-1]])
 
     def first(self, packed: Tensor) -> Tensor:
-        return paddle.gather(packed, self.slots[:, 0])
+        return paddle.gather(packed, self.slots.reshape(self.size)[:, 0])
 
 
 @dataclass
@@ -165,12 +166,8 @@ class Encoder(nn.Layer):
         `head_mask` is [heads] for all layers, or one such for each. `record` receives the embedding
         output and each layer's, as rows of real tokens.
         """
-        mask = _additive(src_mask, src)
-        visible = mask.max(axis=[1, 2])
-        if cache is not None:
-            visible = visible[:, -src.shape[1] :]
-        # Measured from the maximum, so that a batch of nothing but padding still runs.
-        packing = Packing(visible > visible.max() + MASKED / 2)
+        mask = additive_mask(src_mask, src)
+        packing = Packing(real_positions(mask if cache is None else mask[..., -src.shape[1] :]))
         states, attended = [packing.pack(src)], []
         for index, block in enumerate(self.layers):
             per_layer = head_mask is not None and (isinstance(head_mask, list) or head_mask.ndim == 2)
@@ -211,13 +208,20 @@ def first_position_only(network: nn.Layer, wanted: bool = True) -> Iterator[None
         encoder.first_only = before
 
 
-def _additive(mask: Tensor | None, src: Tensor) -> Tensor:
+def additive_mask(mask: Tensor | None, src: Tensor) -> Tensor:
     """Return `mask` as [batch, heads or 1, queries or 1, keys], 0 at real keys and far below at others."""
     if mask is None:
         return paddle.zeros_like(src[:, :, 0]).unsqueeze([1, 2])
     if not paddle.is_floating_point(mask):
         mask = (1.0 - mask.astype("float32")) * MASKED
     return mask if mask.ndim == 4 else mask.unsqueeze([1, 2] if mask.ndim == 2 else [1])
+
+
+def real_positions(mask: Tensor) -> Tensor:
+    """Return which positions [batch, length] of an additive mask are not padding."""
+    visible = mask.max(axis=[1, 2])
+    # Measured from the maximum, so that a batch of nothing but padding, such as a warm-up call, still runs.
+    return visible > visible.max() + MASKED / 2
 
 
 def _activate(values: Tensor, activation: str) -> Tensor:

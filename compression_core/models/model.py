@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,6 +47,24 @@ class Model:
         with paddle.no_grad(), self.as_served():
             return [output.numpy() for output in self.forward(inputs)]
 
+    def at_every_position(self, inputs: Arrays) -> list[np.ndarray]:
+        """Return the outputs with no dropout and no shortcut."""
+        with paddle.no_grad(), evaluation_mode(self.network):
+            return [output.numpy() for output in self.forward(inputs)]
+
+    @contextmanager
+    def stack_arguments(self, **arguments: Any) -> Iterator[None]:
+        """Inside the block, pass the stack arguments that the network around it knows nothing of."""
+        encoder = self.encoder
+        before = vars(encoder).get("forward")
+        encoder.forward = functools.partial(encoder.forward, **arguments)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            del encoder.forward
+            if before is not None:
+                encoder.forward = before  # type: ignore[method-assign]
+
     @contextmanager
     def as_served(self) -> Iterator[None]:
         with evaluation_mode(self.network), first_position_only(self.network, self.head.reads == "first"):
@@ -57,6 +76,13 @@ class Model:
             {id(tensor): tensor for tensor in self.network.state_dict().values()} if share_weights else {}
         )
         return replace(self, network=copy.deepcopy(self.network, shared))
+
+    def frozen(self) -> Model:
+        """Return a copy for whose weights no gradients are computed."""
+        result = self.copy()
+        for parameter in result.network.parameters():
+            parameter.stop_gradient = True
+        return result
 
     def with_stack(self, shape: StackShape, weights: Weights) -> Model:
         """Return a copy with another stack."""
@@ -115,3 +141,18 @@ def evaluation_mode(network: nn.Layer) -> Iterator[None]:
     finally:
         for layer, training in modes:
             layer.training = training
+
+
+@contextmanager
+def hooked(root: nn.Layer, hooks: Mapping[str, Callable[[Tensor, Tensor], Tensor | None]]) -> Iterator[None]:
+    """Inside the block, show each named sublayer's input and output to its hook, which may replace the output."""
+    layers = dict(root.named_sublayers())
+    handles = [
+        layers[name].register_forward_post_hook(lambda _, given, result, hook=hook: hook(given[0], result))
+        for name, hook in hooks.items()
+    ]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()

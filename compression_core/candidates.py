@@ -1,0 +1,89 @@
+"""Candidates, timing them against the original, and the rule that picks the winner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compression_core.judging import Verdict
+from compression_core.serving.runtime import OnnxRunner
+from compression_core.serving.timing import Speed, Workload, time_models
+
+SPEED_TIE = 0.05
+_TIMED_TOGETHER = 6  # bounds the memory of the sessions that are open at once
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A saved ONNX file, and how it scored."""
+
+    name: str
+    path: Path  # relative to the output folder
+    size_bytes: int
+    verdict: Verdict
+    logit_error: float = 0.0  # relative to the original's logits on dev
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def score(self) -> float:
+        return self.verdict.score
+
+
+def within(floor: float, candidate: Candidate) -> bool:
+    return candidate.score >= floor - 1e-9
+
+
+def choose(candidates: Sequence[Candidate], speeds: Mapping[str, Speed], floor: float) -> Candidate:
+    """Return the fastest candidate within the floor, or the best scorer if there is none.
+
+    Of those within 5% in speed the smallest wins, and of equal sizes the one closest to the original.
+    """
+    eligible = [candidate for candidate in candidates if within(floor, candidate)]
+    if not eligible:
+        eligible = [c for c in candidates if within(max(other.score for other in candidates), c)] or [
+            *candidates
+        ]
+    fastest = max(speeds[candidate.name].throughput for candidate in eligible)
+    quick = [c for c in eligible if speeds[c.name].throughput >= (1 - SPEED_TIE) * fastest]
+    return min(quick, key=lambda candidate: (candidate.size_bytes, candidate.logit_error))
+
+
+def time_candidates(
+    folder: Path,
+    original: Candidate,
+    candidates: Sequence[Candidate],
+    floor: float,
+    workload: Workload,
+    threads: int,
+) -> dict[str, Speed]:
+    """Return everyone's speed, by name.
+
+    Candidates are timed in groups, each interleaved with the original, and the fastest of those within
+    the floor meet again in a longer final. Times are rescaled by the original's to that last run.
+    """
+    baseline = OnnxRunner(folder / original.path, threads)
+    ratios: dict[str, Speed] = {}
+
+    def race(group: Sequence[Candidate], rounds: int) -> Speed:
+        runners = {original.name: baseline} | {c.name: OnnxRunner(folder / c.path, threads) for c in group}
+        speeds = time_models(runners, workload, rounds)
+        base = speeds[original.name]
+        for name, speed in speeds.items():
+            ratios[name] = Speed(speed.latency_ms / base.latency_ms, speed.throughput / base.throughput)
+        return base
+
+    finalists = list(candidates)
+    if len(candidates) > _TIMED_TOGETHER:
+        for start in range(0, len(candidates), _TIMED_TOGETHER):
+            race(candidates[start : start + _TIMED_TOGETHER], rounds=1)
+        finalists = []
+        for _ in range(_TIMED_TOGETHER):  # the winner, then whoever would win without it, and so on
+            others = [c for c in candidates if all(c is not finalist for finalist in finalists)]
+            finalists.append(choose(others, ratios, floor))
+    base = race(finalists, rounds=5)
+    return {
+        name: Speed(ratio.latency_ms * base.latency_ms, ratio.throughput * base.throughput)
+        for name, ratio in ratios.items()
+    }

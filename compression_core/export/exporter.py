@@ -1,0 +1,55 @@
+"""Saving one float model, as it is or under a plan, in both formats, and checking what was saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from compression_core.batches import Runner
+from compression_core.export.onnx_graph import OnnxWriter
+from compression_core.export.paddle_graph import predictor_runner, save_paddle_graph
+from compression_core.export.parity import Parity
+from compression_core.job import Job
+from compression_core.models.model import Model
+from compression_core.quantization.layers import apply_plan
+from compression_core.quantization.plan import Plan
+from compression_core.serving.runtime import OnnxRunner
+
+
+@dataclass(frozen=True)
+class Saved:
+    runner: Runner  # the saved ONNX file, in the runtime that will serve it
+    differences: dict[str, float]  # by runtime: the largest difference of a logit from the eager model's
+
+
+class Exporter:
+    def __init__(self, model: Model, job: Job, parity: Parity) -> None:
+        self.model, self.job, self.parity = model, job, parity
+        self.writer = OnnxWriter(model, job.signature, job.options.input_dtype)
+
+    def runner(self, plan: Plan) -> Runner:
+        """Return the model under `plan` in ONNX Runtime, without saving it."""
+        return OnnxRunner(self.writer.fast(plan).SerializeToString(), self.job.options.thread_count)
+
+    def save(self, prefix: Path, plan: Plan, *, error: float = 0.0, plain: bool = False) -> Saved:
+        """Write `prefix` with `.json`, `.pdiparams` and `.onnx`, and check each against the eager model.
+
+        `error` is the relative error that the plan's rounding leaves in the logits. `plain` saves the
+        float model as an ordinary exporter would, to serve as the baseline.
+        """
+        options, onnx_file = self.job.options, Path(f"{prefix}.onnx")
+        eager = apply_plan(self.model, plan)
+        save_paddle_graph(eager, self.job.signature, options.input_dtype, prefix, whole=plain)
+        onnx_file.write_bytes((self.writer.plain() if plain else self.writer.fast(plan)).SerializeToString())
+        # The float model is run at every position, which also proves that its head reads no other.
+        expected = self.parity.run(eager if plan.inputs else eager.at_every_position)
+        noise = max(2 * error, 0.02) if plan.inputs else None
+        runners = {
+            "paddle_inference": predictor_runner(prefix, options.input_dtype, options.thread_count),
+            "onnxruntime": OnnxRunner(onnx_file, options.thread_count),
+        }
+        differences = {
+            runtime: self.parity.check(f"the exported {prefix.name} in {runtime}", runner, expected, noise)
+            for runtime, runner in runners.items()
+        }
+        return Saved(runners["onnxruntime"], differences)

@@ -1,0 +1,49 @@
+"""Writing ONNX nodes as function calls."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from compression_core.quantization.plan import Integers
+
+RUNTIME_DOMAIN = "com.microsoft"
+_RUNTIME_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention"}
+
+Operand = str | np.ndarray | np.generic | list[int]
+"""The name of a value, or a constant. A list is a constant of int64."""
+
+
+class Builder:
+    """Collects nodes and constants. Each is named after the current scope, so that profiles read well."""
+
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._used: Counter[str] = Counter()
+
+    def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> str:
+        """Add a node and return the name of its output."""
+        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
+        name = self._name(operator)
+        domain = RUNTIME_DOMAIN if operator in _RUNTIME_OPERATORS else None
+        self.nodes.append(helper.make_node(operator, inputs, [name], name, domain=domain, **attributes))
+        return name
+
+    def constant(self, value: np.ndarray | np.generic | list[int]) -> str:
+        array = np.asarray(value, dtype=np.int64 if isinstance(value, list) else None)
+        self.constants.append(numpy_helper.from_array(array, self._name("constant")))
+        return self.constants[-1].name
+
+    def decoded(self, matrix: Integers) -> str:
+        """Return a float matrix that is stored as bytes. The runtime decodes it once, on loading."""
+        return self("Mul", self("Cast", matrix.codes, to=TensorProto.FLOAT), matrix.steps)
+
+    def _name(self, kind: str) -> str:
+        stem = f"{self.scope}/{kind}"
+        self._used[stem] += 1
+        return f"{stem}_{self._used[stem]}"

@@ -1,0 +1,39 @@
+"""The stack as an ordinary exporter writes it. Every speed-up is measured against this form."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from compression_core.export.onnx_stack import StackWriter
+
+
+class PlainStack(StackWriter):
+    """Standard operators over padded batches, at every position of every layer."""
+
+    def write(self, embedded: str) -> str:
+        self.mask = self.additive_mask([1, 2])
+        for index in range(len(self.shape.heads)):
+            embedded = self.block(embedded, index)
+        return self.finish(embedded)
+
+    def attention(self, tokens: str, layer: str, heads: int) -> str:
+        graph, size = self.graph, self.shape.head_size
+
+        def split(part: str, order: list[int]) -> str:
+            projected = self.linear(tokens, f"{layer}.self_attn.{part}_proj")
+            return graph("Transpose", graph("Reshape", projected, [0, 0, heads, size]), perm=order)
+
+        scores = graph("MatMul", split("q", [0, 2, 1, 3]), split("k", [0, 2, 3, 1]))
+        scores = graph("Add", graph("Div", scores, np.float32(math.sqrt(size))), self.mask)
+        context = graph("MatMul", graph("Softmax", scores, axis=-1), split("v", [0, 2, 1, 3]))
+        context = graph("Reshape", graph("Transpose", context, perm=[0, 2, 1, 3]), [0, 0, heads * size])
+        return self.linear(context, f"{layer}.self_attn.out_proj")
+
+    def ffn(self, tokens: str, layer: str) -> str:
+        return self.linear(self.activate(self.linear(tokens, f"{layer}.linear1")), f"{layer}.linear2")
+
+    def linear(self, tokens: str, name: str) -> str:
+        product = self.graph("MatMul", tokens, self.weights[f"{name}.weight"])
+        return self.graph("Add", product, self.weights[f"{name}.bias"])

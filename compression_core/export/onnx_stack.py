@@ -1,0 +1,190 @@
+"""Our encoder stack as ONNX nodes, in the form that ONNX Runtime runs fastest on a CPU.
+
+Tokens travel as one matrix [real tokens, hidden], and only attention sees the padded layout. Besides
+skipping the padding, the matrix form keeps the runtime from fusing `SkipLayerNormalization` and
+`BiasGelu`, whose CPU kernels are slower than the operators that they replace.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from onnx import TensorProto
+
+from compression_core.export.onnx_builder import Builder, Operand
+from compression_core.models.encoder import MASKED
+from compression_core.models.model import Weights
+from compression_core.models.shape import StackShape
+from compression_core.quantization.plan import SMALLEST_THRESHOLD, Integers, Plan, Scaling, products
+
+
+class StackWriter:
+    """The order of operations that every form of the stack shares."""
+
+    def __init__(self, graph: Builder, shape: StackShape, weights: Weights, real: str) -> None:
+        """`real` names an int32 [batch, length] that is 0 at padding and 1 elsewhere."""
+        self.graph, self.shape, self.weights, self.real = graph, shape, weights, real
+
+    def write(self, embedded: str) -> str:
+        """Write the stack over `embedded` [batch, length, hidden], and return its output's name."""
+        raise NotImplementedError
+
+    def attention(self, tokens: str, layer: str, heads: int) -> str:
+        raise NotImplementedError
+
+    def ffn(self, tokens: str, layer: str) -> str:
+        raise NotImplementedError
+
+    def block(self, tokens: str, index: int) -> str:
+        layer, heads = f"layers.{index}", self.shape.heads[index]
+        self.graph.scope = layer
+        attend = functools.partial(self.attention, layer=layer, heads=heads)
+        tokens = self.sublayer(
+            tokens, tokens, attend if heads else None, layer, "self_attn.out_proj", "norm1"
+        )
+        return self.ffn_sublayer(tokens, index)
+
+    def ffn_sublayer(self, tokens: str, index: int) -> str:
+        layer = f"layers.{index}"
+        ffn = functools.partial(self.ffn, layer=layer) if self.shape.neurons[index] else None
+        return self.sublayer(tokens, tokens, ffn, layer, "linear2", "norm2")
+
+    def sublayer(
+        self, tokens: str, residual: str, body: Callable[[str], str] | None, layer: str, last: str, norm: str
+    ) -> str:
+        """Return `residual` plus the body's output, or plus the bias of `last` where the body is pruned away."""
+        update: Operand = self.weights[f"{layer}.{last}.bias"]
+        if body is not None:
+            update = body(self.norm(tokens, f"{layer}.{norm}") if self.shape.pre_norm else tokens)
+        total = self.graph("Add", residual, update)
+        return total if self.shape.pre_norm else self.norm(total, f"{layer}.{norm}")
+
+    def norm(self, tokens: str, name: str) -> str:
+        scale, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        return self.graph("LayerNormalization", tokens, scale, bias, axis=-1, epsilon=self.shape.norm_epsilon)
+
+    def finish(self, tokens: str) -> str:
+        return self.norm(tokens, "norm") if self.shape.final_norm else tokens
+
+    def activate(self, values: str) -> str:
+        return self.graph(
+            {"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values
+        )
+
+    def additive_mask(self, axes: list[int]) -> str:
+        padding = self.graph("Sub", np.float32(1), self.graph("Cast", self.real, to=TensorProto.FLOAT))
+        return self.graph("Unsqueeze", self.graph("Mul", padding, np.float32(MASKED)), axes)
+
+
+class FastStack(StackWriter):
+    """The stack as we serve it, with the products that `plan` names in integers."""
+
+    def __init__(
+        self, graph: Builder, shape: StackShape, weights: Weights, real: str, plan: Plan, first_only: bool
+    ) -> None:
+        super().__init__(graph, shape, weights, real)
+        self.plan, self.first_only, self.linears = plan, first_only, products(shape)
+        flat = graph("Reshape", real, [-1])
+        self.rows = graph("Reshape", graph("NonZero", flat), [-1])
+        counted = graph("Sub", graph("CumSum", flat, np.int64(0)), np.int32(1))
+        self.slots = graph("Reshape", graph("Max", counted, np.int32(0)), graph("Shape", real))
+        # With Q, K and V side by side in each row, one lookup both splits and pads each of them.
+        tripled = graph("Mul", self.slots, np.int32(3))
+        self.qkv_slots = [tripled, *(graph("Add", tripled, np.int32(part)) for part in (1, 2))]
+
+    def write(self, embedded: str) -> str:
+        tokens = self.pack(embedded, self.shape.hidden_size)
+        count = len(self.shape.heads)
+        for index in range(count - self.first_only):
+            tokens = self.block(tokens, index)
+        if self.first_only:
+            return self.graph("Unsqueeze", self.finish(self.first_position_block(tokens, count - 1)), [1])
+        return self.graph("Gather", self.finish(tokens), self.slots)
+
+    def pack(self, padded: str, size: int) -> str:
+        return self.graph("Gather", self.graph("Reshape", padded, [-1, size]), self.rows)
+
+    def first(self, tokens: str) -> str:
+        return self.graph("Gather", tokens, self.graph("Gather", self.slots, np.int64(0), axis=1))
+
+    def attention(self, tokens: str, layer: str, heads: int) -> str:
+        graph, size = self.graph, heads * self.shape.head_size
+        stacked = graph("Reshape", self.product(tokens, f"{layer}.qkv"), [-1, size])
+        parts = [graph("Gather", stacked, slots) for slots in self.qkv_slots]
+        context = graph("MultiHeadAttention", *parts, "", self.real, num_heads=heads)
+        return self.product(self.pack(context, size), f"{layer}.attention_out")
+
+    def ffn(self, tokens: str, layer: str) -> str:
+        return self.product(self.activate(self.product(tokens, f"{layer}.ffn_in")), f"{layer}.ffn_out")
+
+    def first_position_block(self, tokens: str, index: int) -> str:
+        layer, heads = f"layers.{index}", self.shape.heads[index]
+        self.graph.scope = layer
+        attend = functools.partial(self.first_position_attention, layer=layer, heads=heads) if heads else None
+        first = self.sublayer(tokens, self.first(tokens), attend, layer, "self_attn.out_proj", "norm1")
+        return self.ffn_sublayer(first, index)
+
+    def first_position_attention(self, tokens: str, layer: str, heads: int) -> str:
+        """Attend from position 0 without forming keys or values: q·(XW_k)ᵀ = (W_k q)·Xᵀ, p·(XW_v) = (pX)·W_v.
+
+        The key bias adds the same to every score, so softmax ignores it. The value bias passes through
+        whole, because the probabilities sum to 1.
+        """
+        graph, size = self.graph, self.shape.head_size
+        query_name, key_name, value_name = self.linears[f"{layer}.qkv"]
+
+        def swap(values: str) -> str:  # between [batch, heads, ...] and [heads, batch, ...]
+            return graph("Transpose", values, perm=[1, 0, 2])
+
+        queries = self.product(self.first(tokens), f"{layer}.qkv", (query_name,))
+        queries = swap(graph("Reshape", queries, [-1, heads, size]))
+        probes = swap(graph("MatMul", queries, self.by_head(key_name, heads, (1, 2, 0))))
+        padded = graph("Gather", tokens, self.slots)
+        scores = graph("FusedMatMul", probes, padded, transB=1, alpha=size**-0.5)
+        probabilities = graph("Softmax", graph("Add", scores, self.additive_mask([1])), axis=-1)
+        mixed = swap(graph("MatMul", probabilities, padded))
+        context = swap(graph("MatMul", mixed, self.by_head(value_name, heads, (1, 0, 2))))
+        context = graph(
+            "Add", graph("Reshape", context, [-1, heads * size]), self.weights[f"{value_name}.bias"]
+        )
+        return self.product(context, f"{layer}.attention_out")
+
+    def by_head(self, linear: str, heads: int, order: tuple[int, int, int]) -> Operand:
+        """Return a projection's weights as [hidden, heads, head size], with the axes put in `order`."""
+
+        def arranged(matrix: np.ndarray) -> np.ndarray:
+            columns = np.broadcast_to(matrix, (len(matrix), heads * self.shape.head_size))
+            return columns.reshape(len(matrix), heads, -1).transpose(order)
+
+        if (stored := self.plan.weights.get(linear)) is None:
+            return arranged(self.weights[f"{linear}.weight"])
+        return self.graph.decoded(Integers(arranged(stored.codes), arranged(stored.steps)))
+
+    def product(self, tokens: str, name: str, linears: tuple[str, ...] = ()) -> str:
+        """Return the outputs of a product's linear layers, or of some of them, side by side."""
+        graph, linears = self.graph, linears or self.linears[name]
+        bias = np.concatenate([self.weights[f"{linear}.bias"] for linear in linears])
+        if (scaling := self.plan.inputs.get(name)) is None:
+            return graph("Gemm", tokens, np.hstack([self.weights[f"{n}.weight"] for n in linears]), bias)
+        stored = [self.plan.weights[linear] for linear in linears]
+        codes = np.hstack([part.codes for part in stored])
+        steps = np.concatenate([np.broadcast_to(part.steps[0], part.codes.shape[1]) for part in stored])
+        zero = graph.constant(np.uint8(scaling.zero_point))
+        if scaling.threshold is not None:
+            step = graph.constant(scaling.step)
+            rounded = graph("QuantizeLinear", tokens, step, zero)
+            return graph("MatMulIntegerToFloat", rounded, codes, step, steps, zero, "", bias)
+        step = self.step_of_each_token(tokens, scaling)
+        rounded = graph("QuantizeLinear", tokens, step, graph("Expand", zero, graph("Shape", step)), axis=0)
+        result = graph("MatMulIntegerToFloat", rounded, codes, np.float32(1), steps, zero)
+        # A bias of rank 2 is not fused into `BiasGelu`.
+        return graph("Add", graph("Mul", result, graph("Unsqueeze", step, [1])), bias[None])
+
+    def step_of_each_token(self, tokens: str, scaling: Scaling) -> str:
+        needed = [
+            self.graph("Mul", self.graph(extreme, tokens, axes=[1], keepdims=0), reach)
+            for extreme, reach in zip(("ReduceMin", "ReduceMax"), scaling.reaches, strict=True)
+        ]
+        return self.graph("Max", *needed, np.float32(SMALLEST_THRESHOLD))

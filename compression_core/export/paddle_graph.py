@@ -1,0 +1,92 @@
+"""Saving a model as a Paddle inference graph, and the three ways to run one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.static import InputSpec
+
+from compression_core.batches import Arrays, Runner, Signature
+from compression_core.models.model import Model, as_outputs
+
+Forward = Callable[[dict[str, Tensor]], tuple[Tensor, ...]]
+
+
+def input_specs(signature: Signature, dtype: str) -> list[InputSpec]:
+    """Return the model's named inputs, with free batch and length axes."""
+    return [InputSpec([None, None], dtype, name) for name in signature.inputs]
+
+
+def save_paddle_graph(
+    model: Model, signature: Signature, input_dtype: str, prefix: Path, *, whole: bool = False
+) -> None:
+    """Write `prefix.json` and `prefix.pdiparams`. With `whole`, the last layer computes every position."""
+    model = model.copy(share_weights=True)
+    model.encoder.first_only = model.head.reads == "first" and not whole
+    network = model.network
+    save_traced(
+        network, lambda inputs: as_outputs(network(**inputs)), input_specs(signature, input_dtype), prefix
+    )
+
+
+def save_traced(network: nn.Layer, forward: Forward, specs: Sequence[InputSpec], prefix: Path) -> None:
+    """Save `forward`, which gets its inputs by name and uses the weights of `network`."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    was_training = tracer._train_mode
+    try:
+        traced = _Traced(network, forward, [spec.name for spec in specs])
+        traced.eval()
+        paddle.jit.save(paddle.jit.to_static(traced, input_spec=[list(specs)], full_graph=True), str(prefix))
+    finally:
+        tracer._train_mode = was_training  # `eval` switches this mode for the whole process
+    Path(f"{prefix}.pdiparams.info").unlink(missing_ok=True)
+
+
+class _Traced(nn.Layer):
+    def __init__(self, network: nn.Layer, body: Forward, names: list[str]) -> None:
+        super().__init__()
+        self.network, self.body, self.names = network, body, names
+
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        return self.trace(tensors)
+
+    @paddle.jit.not_to_static  # run as it is: Paddle's rewriting of Python source is slow, and trips on much of it
+    def trace(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        # Models are written for int64 ids, whatever the graph takes.
+        widened = [t.astype("int64") if "int32" in str(t.dtype).lower() else t for t in tensors]
+        return self.body(dict(zip(self.names, widened, strict=True)))
+
+
+def predictor_runner(prefix: Path, input_dtype: str, threads: int, *, onednn: bool = False) -> Runner:
+    """Return the saved graph in the Paddle Inference predictor."""
+    config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+    config.disable_gpu()
+    config.disable_glog_info()
+    config.set_cpu_math_library_num_threads(threads)
+    config.enable_onednn() if onednn else config.disable_onednn()
+    predictor = paddle.inference.create_predictor(config)
+
+    def run(inputs: Arrays) -> list[np.ndarray]:
+        for name in predictor.get_input_names():
+            predictor.get_input_handle(name).copy_from_cpu(inputs[name].astype(input_dtype))
+        predictor.run()
+        return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
+
+    return run
+
+
+def jit_runner(prefix: Path, input_dtype: str, names: Sequence[str]) -> Runner:
+    """Return the saved graph as `paddle.jit.load` reloads it. That binds inputs by position."""
+    layer = paddle.jit.load(str(prefix))
+    layer._is_test = True
+
+    def run(inputs: Arrays) -> list[np.ndarray]:
+        with paddle.no_grad():
+            results = layer(*(paddle.to_tensor(inputs[name].astype(input_dtype)) for name in names))
+        return [result.numpy() for result in as_outputs(results)]
+
+    return run

@@ -1,0 +1,61 @@
+"""Checking a saved model against the model that it came from."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from compression_core.batches import Logits, Runner, Signature, by_output, length
+from compression_core.errors import CheckError
+from compression_core.task import Feature
+
+TOLERANCE = 1e-5
+"""Relative to the largest logit, and absolute as well, since logits pass through zero."""
+
+_LENGTHS = ((11,), (4, 19, 7), (33, 12, 40, 26))
+
+
+class Parity:
+    """Compares runners on three small batches of different sizes and lengths, two of them padded."""
+
+    def __init__(self, signature: Signature, features: Sequence[Feature]) -> None:
+        self.signature = signature
+        longest = itertools.cycle(sorted(features, key=length, reverse=True)[:8])
+        self.groups = [[_cut(next(longest), size) for size in sizes] for sizes in _LENGTHS]
+
+    def run(self, runner: Runner) -> Logits:
+        return [logits for group in self.groups for logits in self.signature.run(runner, group, len(group))]
+
+    def check(
+        self, what: str, runner: Runner, expected: Logits, rounding_noise: float | None = None
+    ) -> float:
+        """Return the largest difference from `expected`, and raise if the runner is not the same model.
+
+        Where activations are rounded, a last-bit difference can move a value by a whole step. Then the
+        typical row may differ by `rounding_noise`, as a share of how much the logits vary.
+        """
+        outputs = self.signature.outputs
+        try:
+            found = self.run(runner)
+        except Exception as error:
+            raise CheckError(f"{what} does not run as the model that it came from does: {error}") from error
+        largest = 0.0
+        for ours, theirs in zip(by_output(found, outputs), by_output(expected, outputs), strict=True):
+            if ours.shape != theirs.shape:
+                raise CheckError(f"{what} gives logits of shape {ours.shape}, not {theirs.shape}")
+            differences = np.abs(ours - theirs).max(axis=1)
+            close = differences.max() <= TOLERANCE * (1 + np.abs(theirs).max())
+            if rounding_noise is not None and np.isfinite(differences).all():
+                close = close or np.median(differences) <= rounding_noise * theirs.std()
+            if not close:
+                raise CheckError(
+                    f"{what} differs from the model that it came from, by up to {differences.max():.3g} in a logit"
+                )
+            largest = max(largest, float(differences.max()))
+        return largest
+
+
+def _cut(feature: Feature, size: int) -> Feature:
+    return Feature(0, {name: values[:size] for name, values in feature.inputs.items()})

@@ -1,0 +1,84 @@
+"""A task under one set of options, and the seeded streams of its training data that stages draw on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from compression_core.batches import Batch, Signature, length
+from compression_core.errors import InputError
+from compression_core.options import Options, suggestion
+from compression_core.task import Feature, Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every stage is given. Rows are tokenised as they are drawn, so a sample costs only its size."""
+
+    task: Task
+    options: Options
+    signature: Signature
+
+    def __post_init__(self) -> None:
+        if self.metric not in self.task.metrics:
+            raise InputError(
+                f"--metric is {self.metric!r}{suggestion(self.metric, self.task.metrics)}; "
+                f"this task has {', '.join(self.task.metrics)}"
+            )
+
+    @property
+    def metric(self) -> str:
+        return self.options.metric or self.task.metrics[0]
+
+    def _order(self, purpose: str) -> np.ndarray:
+        random = np.random.default_rng([self.options.seed, zlib.crc32(purpose.encode())])
+        return random.permutation(len(self.task.splits.train))
+
+    def _encode(self, indices: np.ndarray) -> list[Feature]:
+        return self.task.evaluator.encode(self.task.splits.train.take(indices))
+
+    def _features(self, purpose: str) -> Iterator[Feature]:
+        order = self._order(purpose)
+        for start in range(0, len(order), 16):
+            yield from self._encode(order[start : start + 16])
+
+    def training_sample(self, purpose: str, *, tokens: int, least: int) -> list[Feature]:
+        """Return random training features: at least `least`, then more until they hold `tokens` tokens."""
+        sample: list[Feature] = []
+        for feature in self._features(purpose):
+            if tokens <= 0 and len(sample) >= least:
+                break
+            sample.append(feature)
+            tokens -= length(feature)
+        return sample
+
+    def calibration_batches(self, size: int, count: int) -> Iterator[Batch]:
+        """Yield `count` random batches of training data, or all of it for 0. A short last batch is kept."""
+        features = itertools.islice(self._features("calibration"), size * count or None)
+        while group := list(itertools.islice(features, size)):
+            yield self.signature.collate(group)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        rows, size = len(self.task.splits.train), self.options.per_device_train_batch_size
+        return rows // size if self.options.dataloader_drop_last else math.ceil(rows / size)
+
+    @property
+    def training_steps(self) -> int:
+        if self.options.max_steps > 0:
+            return self.options.max_steps
+        return math.ceil(round(self.steps_per_epoch * self.options.num_train_epochs, 6))
+
+    def training_batches(self) -> Iterator[list[Batch]]:
+        """Yield each step's examples without end, in several batches where long ones gave several features."""
+        size = self.options.per_device_train_batch_size
+        for epoch in itertools.count():
+            order = self._order(f"epoch {epoch}")
+            for step in range(self.steps_per_epoch):
+                features = self._encode(order[step * size : (step + 1) * size])
+                yield [batch for _, batch in self.signature.sorted_batches(features, size)]

@@ -1,0 +1,90 @@
+"""The task loss and the distillation loss of each kind of output. Padding counts in none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from compression_core.batches import Batch
+from compression_core.models.encoder import MASKED
+from compression_core.task import IGNORED, Output, Task
+
+HIDDEN_WEIGHT = 0.1
+
+
+def task_loss(task: Task, logits: Sequence[Tensor], batch: Batch) -> Tensor:
+    """Return the mean, over the outputs, of the loss against the batch's labels."""
+    if task.loss is not None:
+        return task.loss(logits, batch)
+    pairs = zip(task.outputs, logits, strict=True)
+    return sum(_hard(output, values, batch.targets[output.name], batch) for output, values in pairs) / len(
+        logits
+    )
+
+
+def self_labelled_loss(outputs: Sequence[Output], logits: Sequence[Tensor], batch: Batch) -> Tensor:
+    """Return the task loss with the model's own answers as labels, for text that has none."""
+    total = 0
+    for output, values in zip(outputs, logits, strict=True):
+        own = _over_real_positions(output, values, batch).numpy()
+        if output.kind == "regression":
+            target = own + 1  # its own answer has no gradient; an error of one unit weighs all rows alike
+        else:
+            target = own > 0 if output.kind == "multi_label" else own.argmax(axis=-1)
+        if output.kind == "token":
+            target = np.where(batch.inputs["attention_mask"] == 1, target, IGNORED)
+        total += _hard(output, values, target, batch)
+    return total / len(outputs)
+
+
+def distillation_loss(
+    outputs: Sequence[Output], student: Sequence[Tensor], teacher: Sequence[Tensor], batch: Batch
+) -> Tensor:
+    """Return the mean, over the outputs, of the loss against the teacher's logits."""
+    return sum(_soft(*parts, batch) for parts in zip(outputs, student, teacher, strict=True)) / len(outputs)
+
+
+def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+    """Return the weighted sum of the layers' mean squared errors. The states hold only real tokens."""
+    return HIDDEN_WEIGHT * sum(functional.mse_loss(*pair) for pair in zip(student, teacher, strict=True))
+
+
+def _hard(output: Output, logits: Tensor, target: np.ndarray, batch: Batch) -> Tensor:
+    if output.kind in ("regression", "multi_label"):
+        wanted = paddle.to_tensor(target.astype(np.float32)).reshape(logits.shape)
+        loss = (
+            functional.mse_loss
+            if output.kind == "regression"
+            else functional.binary_cross_entropy_with_logits
+        )
+        return loss(logits, wanted)
+    rows = _over_real_positions(output, logits, batch).reshape([-1, logits.shape[-1]])
+    labels = target.astype(np.int64).reshape(-1)
+    total = functional.cross_entropy(rows, paddle.to_tensor(labels), ignore_index=IGNORED, reduction="sum")
+    return total / max(1, int((labels != IGNORED).sum()))
+
+
+def _soft(output: Output, student: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+    if output.kind == "regression":
+        return functional.mse_loss(student, teacher)
+    if output.kind == "multi_label":
+        return functional.binary_cross_entropy_with_logits(student, functional.sigmoid(teacher))
+    student, teacher = (_over_real_positions(output, logits, batch) for logits in (student, teacher))
+    losses = -(functional.softmax(teacher) * functional.log_softmax(student)).sum(axis=-1)
+    if output.kind == "token":
+        real = _real(batch)
+        return (losses * real).sum() / real.sum()
+    return losses.mean()
+
+
+def _over_real_positions(output: Output, logits: Tensor, batch: Batch) -> Tensor:
+    """Return the logits, with padding out of reach where the softmax runs over positions."""
+    return logits + (1 - _real(batch)) * MASKED if output.kind == "position" else logits
+
+
+def _real(batch: Batch) -> Tensor:
+    return paddle.to_tensor(batch.inputs["attention_mask"].astype(np.float32))

@@ -1,0 +1,61 @@
+"""The machine: how to make Paddle use it well, and how to describe it in a report."""
+
+from __future__ import annotations
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from compression_core.options import usable_cores
+
+
+def _processor() -> dict[str, str]:
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+        return {
+            key.strip(): value.strip()
+            for key, _, value in (line.partition(":") for line in first.splitlines())
+        }
+    return {}
+
+
+def prepare_for_paddle(threads: int) -> None:
+    """Set the variables that Paddle reads when it is imported, unless the user has set them.
+
+    Without them it uses one thread, and its MKL takes a path on AMD that is about half as fast.
+    """
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    # Paddle's idle threads would otherwise spin for 200 ms on the cores that ONNX Runtime is about to use.
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
+    processor = _processor()
+    if processor.get("vendor_id") == "AuthenticAMD" and "avx2" in processor.get("flags", "").split():
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+
+
+def describe_hardware() -> dict[str, Any]:
+    processor = _processor()
+    return {
+        "cpu": processor.get("model name", platform.machine()),
+        "cores": usable_cores(),
+        "vnni": bool({"avx512_vnni", "avx_vnni"} & set(processor.get("flags", "").split())),
+        "system": platform.system(),
+    }
+
+
+def describe_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in (
+        "slimline",
+        "paddlepaddle",
+        "paddlenlp",
+        "paddleslim",
+        "onnx",
+        "onnxruntime",
+        "tokenizers",
+    ):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

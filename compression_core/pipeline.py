@@ -1,0 +1,136 @@
+"""A whole run: model, stages, candidates, measurement, then `best/` and the report."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from compression_core.candidates import Candidate, choose, time_candidates, within
+from compression_core.job import Job
+from compression_core.judging import Judge
+from compression_core.models.model import Model
+from compression_core.quantization.plan import Plan
+from compression_core.report.content import describe_candidate, describe_run
+from compression_core.results import OutputFolder, make_folder, write_json
+from compression_core.serving.folder import write_served
+from compression_core.serving.runtime import OnnxRunner
+from compression_core.serving.timing import sample_workload
+from compression_core.stages import Stages, Stopwatch
+from compression_core.terminal import say, warn
+from compression_core.training import fine_tune
+
+TIMING_TOKENS = 4000
+BATCH_EFFECT_FEATURES = 64
+
+
+def run_pipeline(
+    model: Model, job: Job, judge: Judge, folder: OutputFolder, *, train_first: bool, warnings: list[str]
+) -> dict[str, Any]:
+    """Do what the options ask with `model`, which is left as it was. Write the report, and return it."""
+    options, stopwatch = job.options, Stopwatch()
+    stages = Stages(job, judge, folder, stopwatch)
+    if train_first:
+        with tempfile.TemporaryDirectory() as trial:  # an export that fails should fail before the training
+            stages.exporter(model).save(Path(trial) / "model", Plan())
+        with stopwatch("fine_tuning"):
+            model = fine_tune(model, job, judge)
+        stages.save_trainable(model, Path())
+    exporter = stages.exporter(model)
+    stages.save_original(exporter)
+    original = stages.original
+    _warn_near_chance(job, original, train_first)
+    if options.do_export:
+        with stopwatch("export"):
+            _export_float(stages, exporter)
+    if options.compresses:
+        stages.run(exporter)
+    del exporter
+
+    floor = original.score - options.max_metric_drop
+    with stopwatch("timing"):
+        workload = sample_workload(job.signature, judge.features, options.serve_batch_size, TIMING_TOKENS)
+        speeds = time_candidates(
+            folder.path, original, stages.candidates, floor, workload, options.thread_count
+        )
+    report: dict[str, Any] = {
+        "original": describe_candidate(original, original, speeds),
+        "best": None,
+        "candidates": [describe_candidate(candidate, original, speeds) for candidate in stages.candidates],
+    }
+    winner = choose(stages.candidates, speeds, floor) if stages.candidates else None
+    with stopwatch("scoring"):
+        if winner is not None:
+            report["best"] = describe_candidate(winner, original, speeds) | {
+                "met": within(floor, winner),
+                "drop_interval": judge.drop_interval(original.verdict, winner.verdict, options.seed),
+                "agreement": judge.agreement(winner.verdict.answers, original.verdict.answers),
+                "batch_effect": _batch_effect(job, judge, folder.path / winner.path),
+            }
+        if job.task.splits.test is not None:
+            report["test"] = _score_test(job, folder.path, original, winner)
+    if winner is not None:
+        with folder.writing("best", as_a_whole=True) as staged:
+            write_served(staged, folder.path / winner.path, job, model.source.tokenizer)
+    report = describe_run(job, stopwatch.seconds, warnings) | report
+    with folder.writing() as staged:
+        write_json(staged / "report.json", report)
+    return report
+
+
+def _warn_near_chance(job: Job, original: Candidate, just_trained: bool) -> None:
+    dev = job.task.splits.dev
+    chance = job.task.chance(dev).get(job.metric) if job.task.chance and dev.labelled else None
+    # A tenth of the way from a trivial guess to a perfect score is about what luck gives on a small dev set.
+    if chance is None or chance >= 100 or original.score > chance + (100 - chance) / 10:
+        return
+    cause = (
+        "train for longer, or at another --learning_rate"
+        if just_trained
+        else f"the labels in {dev.source} are probably mismatched with the model's"
+    )
+    warn(f"the original's {job.metric} is {original.score:.2f}, and chance gives {chance:.2f}; {cause}")
+
+
+def _export_float(stages: Stages, exporter: Any) -> None:
+    """Write the float model, in both formats and ready to serve, to `export_model_dir`."""
+    target = Path(stages.job.options.export_model_dir)
+    make_folder(target, "--export_model_dir")
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=target) as name:
+        staged = Path(name)
+        exporter.save(staged / "model", Plan())
+        write_served(staged, None, stages.job, exporter.model.source.tokenizer)
+        for file in sorted(staged.iterdir()):
+            file.replace(target / file.name)
+    say(f"exported the float model to {target}")
+
+
+def _batch_effect(job: Job, judge: Judge, path: Path) -> float:
+    """Return the largest change in a logit between running sequences alone and padded into batches."""
+    runner = OnnxRunner(path, job.options.thread_count)
+    features = judge.features[:: max(1, len(judge.features) // BATCH_EFFECT_FEATURES)][:BATCH_EFFECT_FEATURES]
+    alone, together = (job.signature.run(runner, features, size) for size in (1, 16))
+    pairs = zip(alone, together, strict=True)
+    return max(float(abs(a - b).max()) for first, second in pairs for a, b in zip(first, second, strict=True))
+
+
+def _score_test(job: Job, folder: Path, original: Candidate, winner: Candidate | None) -> dict[str, Any]:
+    """Score the original and the winner on the test file, which has had no say in anything."""
+    options, split = job.options, job.task.splits.test
+    assert split is not None
+    judge = Judge(job.task.evaluator, job.signature, split, job.metric)
+    before = judge(OnnxRunner(folder / original.path, options.thread_count), options.serve_batch_size)
+    result: dict[str, Any] = {"rows": len(split), "labelled": split.labelled, "original": before.score}
+    if winner is not None:
+        after = judge(OnnxRunner(folder / winner.path, options.thread_count), options.serve_batch_size)
+        drop = before.score - after.score
+        result |= {
+            "best": after.score,
+            "drop": drop,
+            "drop_interval": judge.drop_interval(before, after, options.seed),
+        }
+        if drop > options.max_metric_drop + 1e-9:
+            warn(
+                f"on {split.source} the winner loses {drop:.2f} points, more than --max_metric_drop allows on dev"
+            )
+    return result

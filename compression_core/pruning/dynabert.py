@@ -1,0 +1,77 @@
+"""DynaBERT: order the units by importance, then distil the original into several widths at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from fractions import Fraction
+
+import paddle
+from paddle import Tensor, nn
+
+from compression_core.batches import Batch
+from compression_core.job import Job
+from compression_core.judging import Judge
+from compression_core.losses import distillation_loss, hidden_loss, self_labelled_loss, task_loss
+from compression_core.models.model import Model, evaluation_mode, set_training
+from compression_core.pruning.importance import measure_importance
+from compression_core.pruning.supernet import elastic
+from compression_core.pruning.surgery import reorder, sub_model
+from compression_core.terminal import progress, say
+from compression_core.training import BestSoFar, train
+
+IMPORTANCE_TOKENS, IMPORTANCE_EXAMPLES = 16_000, 64
+
+
+def dynabert(teacher: Model, job: Job, judge: Judge) -> dict[Fraction, Model]:
+    """Return a smaller model for each width, each with the weights at which it scored best on dev."""
+    student = by_importance(teacher, job)
+    best: dict[Fraction, BestSoFar[Model]] = {width: BestSoFar() for width in job.options.widths}
+
+    def losses(batch: Batch) -> Iterator[Tensor]:
+        with paddle.no_grad(), evaluation_mode(teacher.network):
+            taught, taught_states = _with_states(teacher, batch)
+        for width in best:
+            with elastic(student, width):
+                logits, states = _with_states(student, batch)
+            yield distillation_loss(job.task.outputs, logits, taught, batch) + hidden_loss(
+                states, taught_states
+            )
+
+    def evaluate(step: int) -> None:
+        for width, holder in best.items():
+            narrow = sub_model(student, width)
+            score = judge(narrow, job.options.per_device_eval_batch_size).score
+            say(f"dynabert: step {step}, width {width}, dev {job.metric} {score:.2f}")
+            holder.offer(score, lambda narrow=narrow: narrow)  # type: ignore[misc]
+
+    # The tables lose nothing to pruning, and updating them would take a large share of each step.
+    _freeze_tables(student, True)
+    set_training(student.network, False)
+    train(student.network, job, "dynabert", losses, evaluate)
+    for holder in best.values():
+        _freeze_tables(holder.kept, False)
+    return {width: holder.kept for width, holder in best.items()}
+
+
+def by_importance(model: Model, job: Job) -> Model:
+    """Return the model reordered by importance on a bounded sample of training data."""
+    sample = job.training_sample("importance", tokens=IMPORTANCE_TOKENS, least=IMPORTANCE_EXAMPLES)
+    batches = [batch for _, batch in job.signature.sorted_batches(sample, 8)]
+    if job.task.splits.train.labelled:
+        loss = functools.partial(task_loss, job.task)
+    else:
+        loss = functools.partial(self_labelled_loss, job.task.outputs)
+    return reorder(model, measure_importance(model, progress(batches, "importance"), loss))
+
+
+def _with_states(model: Model, batch: Batch) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    states: list[Tensor] = []
+    with model.stack_arguments(record=states):
+        return model.forward(batch.inputs), states
+
+
+def _freeze_tables(model: Model, frozen: bool) -> None:
+    for layer in model.network.sublayers():
+        if isinstance(layer, nn.Embedding):
+            layer.weight.stop_gradient = frozen

@@ -1,0 +1,68 @@
+"""Building a physically different model from chosen heads and neurons of another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from compression_core.models.model import Model, weights_of
+from compression_core.models.shape import StackShape
+from compression_core.pruning.importance import Importance
+
+
+def ranking(scores: np.ndarray) -> np.ndarray:
+    """Return the indices by falling score, with ties in their own order."""
+    return np.argsort(-scores, kind="stable")
+
+
+def head_columns(heads: np.ndarray, head_size: int) -> np.ndarray:
+    """Return the columns of a projection that belong to `heads`."""
+    return (heads[:, None] * head_size + np.arange(head_size)).reshape(-1)
+
+
+def at_width(shape: StackShape, width: Fraction) -> StackShape:
+    """Return the shape that keeps `width` of each layer, rounded down but never to nothing."""
+
+    def narrowed(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(min(size, max(1, math.floor(width * size))) for size in sizes)
+
+    return replace(shape, heads=narrowed(shape.heads), neurons=narrowed(shape.neurons))
+
+
+def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray]) -> Model:
+    """Return a copy whose layers have just these heads and neurons, in this order. A list may be empty."""
+    weights = weights_of(model.encoder)
+
+    def select(makers: Sequence[str], reader: str, kept: np.ndarray) -> None:
+        """Keep the outputs `kept` of the layers that make a sublayer's units, and those inputs of their reader."""
+        axes = {f"{name}.{part}": -1 for name in makers for part in ("weight", "bias")} | {
+            f"{reader}.weight": 0
+        }
+        for name, axis in axes.items():
+            if len(kept):
+                weights[name] = weights[name].take(kept, axis)
+            else:
+                weights.pop(name, None)
+
+    for index, (kept_heads, kept_neurons) in enumerate(zip(heads, neurons, strict=True)):
+        layer = f"layers.{index}"
+        columns = head_columns(np.asarray(kept_heads, dtype=int), model.shape.head_size)
+        select([f"{layer}.self_attn.{part}_proj" for part in "qkv"], f"{layer}.self_attn.out_proj", columns)
+        select([f"{layer}.linear1"], f"{layer}.linear2", np.asarray(kept_neurons, dtype=int))
+    shape = replace(model.shape, heads=tuple(map(len, heads)), neurons=tuple(map(len, neurons)))
+    return model.with_stack(shape, weights)
+
+
+def reorder(model: Model, importance: Importance) -> Model:
+    """Return an equal model with the most important units first, so that every width is a leading slice."""
+    return keep(model, [ranking(s) for s in importance.heads], [ranking(s) for s in importance.neurons])
+
+
+def sub_model(model: Model, width: Fraction) -> Model:
+    """Return an ordinary, trainable model made of the leading slices at `width`."""
+    shape = at_width(model.shape, width)
+    return keep(model, [np.arange(n) for n in shape.heads], [np.arange(n) for n in shape.neurons])

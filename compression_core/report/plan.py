@@ -1,0 +1,78 @@
+"""What a run understood and what it will do: `plan.json`, and the lines that open a run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compression_core.formats import FORMAT_VERSION
+from compression_core.job import Job
+from compression_core.models.source import Source
+from compression_core.options import RUN_TIME, Options, width_folder
+from compression_core.terminal import say
+
+_SHOWN_LABELS = 12
+
+
+def describe_plan(job: Job, source: Source, train_first: bool) -> dict[str, Any]:
+    options, task = job.options, job.task
+    stages = [*(["fine_tune"] if train_first else []), *(options.stages if options.compresses else ())]
+    plan: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "task": task.settings["task"],
+        "problem_type": task.settings.get("problem_type"),
+        "metric": job.metric,
+        "model": {"name": source.name, "family": source.family.name, "layers": len(source.shape.heads)},
+        "stages": stages,
+    }
+    if train_first or "dynabert" in stages:
+        plan["training_steps"] = job.training_steps
+    if "dynabert" in stages:
+        plan["widths"] = [str(width) for width in options.widths]
+    if "ptq" in stages:
+        plan["ptq"] = [RUN_TIME, *options.grid]
+    for name in ("train", "dev", "test"):
+        if (split := getattr(task.splits, name)) is not None:
+            counts = task.label_counts(split) if split.labelled and len(split) else {}
+            plan[name] = {
+                "source": split.source,
+                "rows": len(split),
+                "labelled": split.labelled,
+                "label_counts": counts,
+            }
+    return plan
+
+
+def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
+    model = plan["model"]
+    say(f"model: {model['name']} ({model['family']}, {model['layers']} layers)")
+    for name in ("train", "dev", "test"):
+        if (split := plan.get(name)) and split["rows"]:
+            say(
+                f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}"
+            )
+            if in_full and (
+                counts := [f"{label} {count:,}" for label, count in split["label_counts"].items()]
+            ):
+                more = f", and {len(counts) - _SHOWN_LABELS} more" if len(counts) > _SHOWN_LABELS else ""
+                say(f"  {', '.join(counts[:_SHOWN_LABELS])}{more}")
+    agreement = "" if plan["dev"]["labelled"] else ", as agreement with the original"
+    say(f"stages: {', '.join(plan['stages']) or 'none'}; scored by {plan['metric']}{agreement}")
+    if "training_steps" in plan:
+        say(f"training: {plan['training_steps']:,} steps a stage")
+    for name in ("widths", "ptq") if in_full else ():
+        if name in plan:
+            say(f"{name}: {', '.join(plan[name])}")
+
+
+def written_names(options: Options, train_first: bool) -> list[str]:
+    """Return the files and folders that the run will write at the top of its output folder."""
+    stages = options.stages if options.compresses else ()
+    prefixes = ["model", *(["quant_emb"] if "embeddings" in stages and "ptq" not in stages else [])]
+    names = ["report.json", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
+    if train_first:
+        names += ["model_state.pdparams", "config.json", "tokenizer.json"]
+    if "dynabert" in stages:
+        names += map(width_folder, options.widths)
+    if "ptq" in stages:
+        names += [RUN_TIME, *(() if "dynabert" in stages else options.grid)]
+    return [*names, "best"] if stages else names

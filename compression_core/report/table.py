@@ -1,0 +1,77 @@
+"""The table and the lines that close a run in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from compression_core.terminal import say
+
+
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Show a table with its first column on the left and the others on the right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for first, *others in (header, ["-" * width for width in widths], *rows):
+        cells = [first.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(others, widths[1:], strict=True))]
+        say("  ".join(cells).rstrip())
+
+
+def show_report(report: dict[str, Any], folder: Path) -> None:
+    options, best, metric = report["options"], report["best"], report["metric"]
+    allowed = options["max_metric_drop"]
+
+    def row(model: dict[str, Any]) -> list[str]:
+        mark = (
+            "*" if best and model["name"] == best["name"] else " " if model["drop"] <= allowed + 1e-9 else "x"
+        )
+        return [
+            f"{mark} {model['name']}",
+            f"{model['score']:.2f}",
+            f"{model['drop']:.2f}",
+            f"{model['size_bytes'] / 1e6:.1f}",
+            f"{model['latency_ms']:.1f}",
+            f"{model['throughput']:.0f}",
+            f"{model['speedup']:.2f}x",
+        ]
+
+    say()
+    header = [
+        "  model",
+        metric,
+        "drop",
+        "MB",
+        "ms at 1",
+        f"per s at {options['serve_batch_size']}",
+        "speed-up",
+    ]
+    show_table(header, [row(model) for model in (report["original"], *report["candidates"])])
+    if best:
+        say(f"  * the winner    x loses more than {allowed:g}")
+    say()
+    if report["scored_against"] != "labels":
+        say("The dev data has no labels, so each score is agreement with the original.")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")
+    if test := report.get("test"):
+        winner = f", and the winner {test['best']:.2f}" if best else ""
+        say(f"On the {test['rows']:,} test rows, the original scores {test['original']:.2f}{winner}.")
+    say(f"The report is {folder / 'report.json'}.")
+    if best:
+        _show_winner(report, folder)
+
+
+def _show_winner(report: dict[str, Any], folder: Path) -> None:
+    best, allowed = report["best"], report["options"]["max_metric_drop"]
+    interval = best["drop_interval"]
+    say(
+        f"{folder / 'best'} is {best['name']}: {best['speedup']:.2f}x as fast as the original and "
+        f"{report['original']['size_bytes'] / best['size_bytes']:.1f}x smaller, with a drop of {best['drop']:.2f}"
+        + (f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})." if interval else ".")
+    )
+    if not best["met"]:
+        strategy = report["options"]["strategy"]
+        ideas = ["a wider --width_mult_list or more --max_steps"] if "dynabert" in strategy else []
+        ideas.append("a lower --max_logit_error" if "ptq" in strategy else "--strategy ptq")
+        say(f"NOT MET: no candidate is within {allowed:g} of the original, so best/ is the best scorer.")
+        say(f"Try {', or '.join(ideas)}, or allow more with --max_metric_drop.")

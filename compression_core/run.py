@@ -1,0 +1,159 @@
+"""The start of a run: every check on the user's input comes before Paddle is imported and work begins."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from compression_core.batches import Signature
+from compression_core.errors import InputError
+from compression_core.job import Job
+from compression_core.judging import Judge
+from compression_core.machine import prepare_for_paddle
+from compression_core.models.source import Source, open_source
+from compression_core.options import Options
+from compression_core.report.plan import describe_plan, show_plan, written_names
+from compression_core.report.table import show_report
+from compression_core.results import OutputFolder, make_folder, write_json
+from compression_core.task import Task
+from compression_core.terminal import collected_warnings, noise_to, say
+
+LOG = "framework.log"
+
+
+def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str, Any]:
+    """Run a task from its files to its report, and return the report, or a dry run's plan."""
+    _check_paths(options)
+    prepare_for_paddle(options.thread_count)
+    with collected_warnings() as warnings, quietly(Path(options.output_dir)):
+        source = open_source(options.model_name_or_path)
+        if options.max_seq_length > source.max_length:
+            raise InputError(
+                f"--max_seq_length is {options.max_seq_length}, but {source.name} takes at most "
+                f"{source.max_length} tokens; lower it"
+            )
+        task = build_task(options, source)
+        job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
+        untrained = source.head_kind != task.head.kind
+        train_first = untrained or options.do_train
+        check_data(job, train_first)
+        plan = describe_plan(job, source, train_first)
+        show_plan(plan, in_full=options.dry_run)
+        if untrained:
+            say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
+        if options.dry_run:
+            make_folder(Path(options.output_dir))
+            write_json(Path(options.output_dir) / "plan.json", plan)
+            return plan
+        folder = output_folder(job, source.fingerprint(), train_first)
+        _check_libraries()
+        from compression_core.models.loading import load_model
+        from compression_core.pipeline import run_pipeline
+
+        model = load_model(source, task.head, options.seed)
+        judge = Judge(task.evaluator, job.signature, task.splits.dev, job.metric)
+        with folder.claimed():
+            report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+        show_report(report, folder.path)
+        return report
+
+
+@contextmanager
+def quietly(output_dir: Path) -> Iterator[None]:
+    """Keep the frameworks' noise out of the terminal, and leave it beside the results, if there are any."""
+    with tempfile.TemporaryDirectory() as scratch:
+        log = Path(scratch) / LOG
+        try:
+            with noise_to(log):
+                yield
+        except InputError:
+            log.unlink(missing_ok=True)  # a refused run leaves the folder as it was
+            raise
+        finally:
+            if log.exists() and log.stat().st_size and output_dir.is_dir():
+                shutil.copyfile(log, output_dir / LOG)
+
+
+def check_data(job: Job, train_first: bool) -> None:
+    """Check that the splits are enough for what the run will do."""
+    options, splits = job.options, job.task.splits
+    stages = options.stages if options.compresses else ()
+    trains = train_first or "dynabert" in stages
+    if (trains or "ptq" in stages) and not len(splits.train):
+        raise InputError("this run needs training text; give --train_file, with or without labels")
+    if trains and not job.steps_per_epoch:
+        raise InputError(
+            f"{splits.train.source} has {len(splits.train)} rows, fewer than one batch, and "
+            "--dataloader_drop_last would leave none; lower --per_device_train_batch_size"
+        )
+    for split in (splits.train, splits.dev) if train_first else ():
+        if not split.labelled:
+            raise InputError(
+                f"{split.source} has no labels, which fine-tuning needs; add them, or name a fine-tuned model"
+            )
+
+
+def output_folder(job: Job, model_fingerprint: str, train_first: bool) -> OutputFolder:
+    """Return the run's folder, if it is free or holds an earlier try at the very same run."""
+    options = job.options
+    settings = {name: value for name, value in asdict(options).items() if "output_dir" not in name}
+    digest = hashlib.sha256(
+        json.dumps([settings, job.task.settings, model_fingerprint], sort_keys=True).encode()
+    )
+    for path in _data_paths(options).values():
+        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+            if file.is_file():
+                with file.open("rb") as content:
+                    digest.update(hashlib.file_digest(content, "sha256").digest())
+    names = written_names(options, train_first)
+    folder = OutputFolder(Path(options.output_dir), digest.hexdigest(), names, options.overwrite_output_dir)
+    make_folder(folder.path)
+    return folder
+
+
+def _data_paths(options: Options) -> dict[str, Path]:
+    names = ("train_file", "dev_file", "test_file")
+    return {name: Path(getattr(options, name)) for name in names if getattr(options, name)}
+
+
+def _check_paths(options: Options) -> None:
+    if not options.model_name_or_path:
+        raise InputError("--model_name_or_path is required: name a model or a checkpoint folder")
+    for name, path in _data_paths(options).items():
+        if not path.exists():
+            raise InputError(f"{path}: no such file; check --{name}")
+    source, output = Path(options.model_name_or_path).resolve(), Path(options.output_dir).resolve()
+    export = Path(options.export_model_dir).resolve()
+    for name, target in {
+        "output_dir": output,
+        **({"export_model_dir": export} if options.do_export else {}),
+    }.items():
+        if source.is_dir() and target.is_relative_to(source):
+            raise InputError(
+                f"--{name} lies in the model's folder {source}, which is never written to; choose another"
+            )
+    if source.is_dir() and source.is_relative_to(output) and (output / "manifest.json").exists():
+        raise InputError(
+            f"--output_dir holds the run that made {source}, and would replace it; choose another"
+        )
+    if options.do_export and export in (output, output / "best"):
+        raise InputError("--export_model_dir must be a folder of its own, not --output_dir or its best/")
+
+
+def _check_libraries() -> None:
+    try:
+        import paddle  # noqa: F401
+    except ImportError as error:
+        remedy = (
+            "install libgomp (libgomp1 on Debian and Ubuntu)"
+            if "gomp" in str(error)
+            else "install requirements.txt"
+        )
+        raise InputError(f"Paddle cannot be imported ({error}); {remedy}") from None

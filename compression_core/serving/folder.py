@@ -1,0 +1,100 @@
+"""A folder that is ready to serve: `model.onnx`, `tokenizer.json` and `config.json`."""
+
+from __future__ import annotations
+
+import importlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from compression_core.batches import Runner, Signature
+from compression_core.errors import InputError
+from compression_core.formats import FORMAT_VERSION, read_versioned
+from compression_core.job import Job
+from compression_core.results import write_json
+from compression_core.script import folder_package
+from compression_core.serving.runtime import LEAST_RUNTIME
+from compression_core.task import Answer, Evaluator, Output, Row
+
+
+def write_served(folder: Path, graph: Path | None, job: Job, tokenizer: Tokenizer | None) -> None:
+    """Write the config and the tokenizer, and a copy of `graph` unless the folder has its own."""
+    if graph is not None:
+        shutil.copyfile(graph, folder / "model.onnx")
+    if tokenizer is not None:
+        tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "format_version": FORMAT_VERSION,
+        **job.task.settings,
+        "metric": job.metric,
+        "pad_token_id": job.signature.pad_token_id,
+        "inputs": list(job.signature.inputs),
+        "input_dtype": job.options.input_dtype,
+        "outputs": {output.name: output.kind for output in job.signature.outputs},
+        "min_onnxruntime_version": LEAST_RUNTIME,
+    }
+    write_json(folder / "config.json", config)
+
+
+@dataclass(frozen=True)
+class Served:
+    """A served folder, with the task folder whose code turns text into its inputs and logits into answers."""
+
+    folder: Path
+    config: dict[str, Any]
+    task_folder: Path
+
+    @property
+    def graph(self) -> Path:
+        return self.folder / "model.onnx"
+
+    @property
+    def signature(self) -> Signature:
+        outputs = tuple(Output(name, kind) for name, kind in self.config["outputs"].items())
+        return Signature(tuple(self.config["inputs"]), outputs, self.config["pad_token_id"])
+
+    @property
+    def data(self) -> ModuleType:
+        """The task's `data.py`."""
+        return importlib.import_module(f"{folder_package(self.task_folder)}.data")
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        path = self.folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # `tokenizers` raises nothing more specific
+            raise InputError(f"{path}: cannot be read ({error}); copy the whole folder again") from None
+        module = importlib.import_module(f"{folder_package(self.task_folder)}.evaluator")
+        return module.Evaluator(self.config, tokenizer)
+
+    def answers(self, runner: Runner, rows: Sequence[Row], batch_size: int) -> list[Answer]:
+        features = self.evaluator.encode(rows)
+        return self.evaluator.decode(rows, features, self.signature.run(runner, features, batch_size))
+
+
+def open_served(folder: Path, tasks: Path, task_folder: Path | None = None) -> Served:
+    """Open a served folder, or the `best/` in a run's folder. Its task is looked for under `tasks`."""
+    if (folder / "best" / "config.json").is_file():
+        folder = folder / "best"
+    for name in ("config.json", "model.onnx", "tokenizer.json"):
+        if not (folder / name).is_file():
+            raise InputError(f"{folder}: has no {name}; name the best/ folder of a finished run")
+    config = read_versioned(folder / "config.json")
+    if missing := [key for key in ("task", "inputs", "outputs", "pad_token_id") if key not in config]:
+        raise InputError(
+            f"{folder / 'config.json'}: has no {missing[0]!r}; name the best/ folder of a finished run"
+        )
+    # Only the name is taken from the config, so that a model folder cannot point at code.
+    task_folder = task_folder or tasks / Path(str(config["task"])).name
+    if not (task_folder / "evaluator.py").is_file():
+        raise InputError(
+            f"{folder} is for the task {config['task']!r}, which is not in {task_folder.parent}; give --task_folder"
+        )
+    return Served(folder, config, task_folder)

@@ -1,0 +1,47 @@
+"""An ONNX graph in ONNX Runtime."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from compression_core.batches import Arrays
+from compression_core.errors import InputError
+
+LEAST_RUNTIME = "1.17.0"
+"""The oldest ONNX Runtime on which our graphs have been checked."""
+
+
+class OnnxRunner:
+    """Runs a graph on the CPU, feeding it the inputs that it names, in the type that it takes."""
+
+    def __init__(self, graph: Path | bytes, threads: int, *, profile_to: Path | None = None) -> None:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads
+        settings.log_severity_level = 4  # errors arrive as exceptions
+        # Otherwise one session's idle threads spin on the cores that the next one is timed on.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if profile_to is not None:
+            settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
+        self.session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
+        self.types = {
+            given.name: np.int32 if given.type == "tensor(int32)" else np.int64
+            for given in self.session.get_inputs()
+        }
+
+    def __call__(self, inputs: Arrays) -> list[np.ndarray]:
+        feed = {name: inputs[name].astype(kind, copy=False) for name, kind in self.types.items()}
+        return self.session.run(None, feed)
+
+
+def open_graph(path: Path, threads: int) -> OnnxRunner:
+    """Return a runner for a file that the user named."""
+    try:
+        return OnnxRunner(path, threads)
+    except Exception as error:  # the runtime's exceptions have no common base
+        raise InputError(
+            f"{path}: ONNX Runtime {onnxruntime.__version__} cannot load it ({str(error).strip()}); "
+            f"copy the file again, and check that the runtime is {LEAST_RUNTIME} or later"
+        ) from None

@@ -1,0 +1,67 @@
+"""Timing models against each other. They take turns on each batch, so that drift hits all alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compression_core.batches import Batch, Runner, Signature, length
+from compression_core.task import Feature
+from compression_core.terminal import progress
+
+
+@dataclass(frozen=True)
+class Speed:
+    latency_ms: float  # the mean for one sequence at batch 1
+    throughput: float  # sequences a second, at the serving batch size
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A fixed sample of length-sorted batches, and of single sequences."""
+
+    batches: Sequence[Batch]
+    singles: Sequence[Batch]
+
+
+def sample_workload(
+    signature: Signature, features: Sequence[Feature], batch_size: int, tokens: int | None
+) -> Workload:
+    """Return batches of about `tokens` tokens in all, spread evenly over the lengths. None takes them all."""
+    ordered = sorted(features, key=length)
+
+    def spread(size: int, budget: int | None, least: int) -> list[Batch]:
+        # A short batch would flatter or punish the throughput, so the shortest rows that make one are left out.
+        groups = [ordered[i : i + size] for i in range(len(ordered) % size, len(ordered), size)] or [ordered]
+        share = 1.0 if budget is None else budget / sum(map(length, ordered))
+        count = min(len(groups), max(least, round(share * len(groups))))
+        return [signature.collate(groups[(2 * i + 1) * len(groups) // (2 * count)]) for i in range(count)]
+
+    return Workload(spread(batch_size, tokens, 2), spread(1, (tokens or 16_000) // 8, 8))
+
+
+def time_models(runners: Mapping[str, Runner], workload: Workload, rounds: int) -> dict[str, Speed]:
+    """Return each model's speed, from the median over the rounds of each batch's time."""
+    # At batch 1 a model runs all its sequences in a row, as a server would, with its weights in the cache.
+    turns = [*([batch] for batch in workload.batches), workload.singles]
+    seconds = {name: np.zeros((rounds, len(turns))) for name in runners}
+    for runner in runners.values():
+        runner(workload.batches[-1].inputs)  # the longest batch makes the runtime set its memory aside
+    names = list(runners)
+    for step in progress(range(rounds * len(turns)), "timing"):
+        number, turn = divmod(step, len(turns))
+        shift = step % len(names)
+        for name in names[shift:] + names[:shift]:
+            start = time.perf_counter()
+            for batch in turns[turn]:
+                runners[name](batch.inputs)
+            seconds[name][number, turn] = time.perf_counter() - start
+    sequences = sum(len(batch.inputs["input_ids"]) for batch in workload.batches)
+    medians = {name: np.median(times, axis=0) for name, times in seconds.items()}
+    return {
+        name: Speed(float(1000 * times[-1] / len(workload.singles)), float(sequences / times[:-1].sum()))
+        for name, times in medians.items()
+    }

@@ -1,0 +1,65 @@
+"""Score and time models side by side, in one interleaved run, at batch 1 and at the serving batch size.
+
+Where the first folder belongs to a run, that run's original and its baselines join in: the original on
+ONNX Runtime and on Paddle Inference, and ONNX Runtime's own dynamic and static INT8.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from compression_core.arguments import Parser, add_serving_arguments, positive
+from compression_core.script import exit_status
+
+TASKS = Path(__file__).resolve().parent.parent / "tasks"
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    parser = Parser(description=__doc__)
+    parser.add_argument(
+        "models", nargs="+", type=Path, metavar="MODEL",
+        help="a run's folder or a best/ folder; after the first, also .onnx files with the same inputs",
+    )  # fmt: skip
+    parser.add_argument("--dev_file", type=Path, required=True, help="examples to score and time on")
+    parser.add_argument(
+        "--train_file", type=Path, help="calibrates the static baseline (default: the dev file)"
+    )
+    parser.add_argument("--label_column", help="the label column, where the file is ambiguous")
+    parser.add_argument(
+        "--max_eval_samples", type=positive, help="use a seeded random sample of the dev file"
+    )
+    parser.add_argument("--seed", type=int, default=42, help="seeds that sample (default: 42)")
+    parser.add_argument(
+        "--rounds", type=positive, default=5, help="times that each batch is run (default: 5)"
+    )
+    parser.add_argument(
+        "--timing_tokens", type=positive, default=12_000, help="size of the timed sample (default: 12000)"
+    )
+    parser.add_argument("--no_baselines", action="store_true", help="measure only the models that are named")
+    parser.add_argument("--profile", action="store_true", help="also show each ONNX model's time by operator")
+    parser.add_argument("--output_file", type=Path, help="also write the results there, as JSON")
+    add_serving_arguments(parser)
+    return parser.parse_args(argv)
+
+
+def benchmark(arguments: Namespace) -> None:
+    from compression_core.machine import prepare_for_paddle
+
+    prepare_for_paddle(arguments.threads)
+    from compression_core.benchmarking.comparison import compare
+    from compression_core.terminal import noise_to
+
+    with tempfile.TemporaryDirectory() as scratch, noise_to(Path(scratch) / "framework.log"):
+        compare(arguments, TASKS, Path(scratch))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: benchmark(parse(argv)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+"""Run a best/ folder on text or on a file, and print one JSON answer a line. Paddle is not needed."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from compression_core.arguments import Parser, add_serving_arguments
+from compression_core.errors import InputError
+from compression_core.script import exit_status
+
+TASKS = Path(__file__).resolve().parent.parent / "tasks"
+ROWS_AT_A_TIME = 2048
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    parser = Parser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a best/ folder, or the output folder that holds one")
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument(
+        "--text", nargs="+", action="append",
+        help="one example: a text, two for a pair, or a question and its context; may be repeated",
+    )  # fmt: skip
+    given.add_argument(
+        "--file", type=Path, help="examples in any format that the task reads; labels are ignored"
+    )
+    add_serving_arguments(parser)
+    return parser.parse_args(argv)
+
+
+def predict(arguments: Namespace) -> None:
+    from compression_core.serving.folder import open_served
+    from compression_core.serving.runtime import open_graph
+    from compression_core.task import Split
+
+    served = open_served(arguments.folder, TASKS, arguments.task_folder)
+    with redirect_stdout(sys.stderr):  # notes on the file must not get among the answers
+        if arguments.file:
+            columns = tuple(arguments.text_columns)
+            split = served.data.read_split(arguments.file, served.config, text_columns=columns, labels=False)
+        elif arguments.text_columns:
+            raise InputError("--text_columns names columns of a file; give --file, or leave it out")
+        else:
+            split = Split(
+                "--text", [served.data.row_from_text(parts, served.config) for parts in arguments.text]
+            )
+    runner = open_graph(served.graph, arguments.threads)
+    for start in range(0, len(split), ROWS_AT_A_TIME):
+        rows = split.take(range(start, min(start + ROWS_AT_A_TIME, len(split))))
+        for answer in served.answers(runner, rows, arguments.batch_size):
+            print(json.dumps(answer, ensure_ascii=False))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: predict(parse(argv)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
