@@ -40,8 +40,9 @@ def measure_importance(
     result = Importance([np.zeros(n) for n in shape.heads], [np.zeros(n) for n in shape.neurons])
     for block, neurons in zip(model.encoder.layers, result.neurons, strict=True):
         if len(neurons):  # these hooks are on our own copy, and go with it
-            block.linear1.register_forward_post_hook(lambda _, __, out, gate=gate_for(neurons): out * gate)
-            block.linear2.register_forward_pre_hook(lambda _, given, gate=gate_for(neurons): given[0] * gate)
+            before, after = gate_for(neurons), gate_for(neurons)
+            block.linear1.register_forward_post_hook(lambda _, __, result, gate=before: result * gate)
+            block.linear2.register_forward_pre_hook(lambda _, given, gate=after: given[0] * gate)
     head_mask = [gate_for(heads) if len(heads) else None for heads in result.heads]
     with model.as_served(), model.stack_arguments(head_mask=head_mask):
         for batch in batches if gates else ():
