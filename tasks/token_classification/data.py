@@ -1,0 +1,172 @@
+"""Tagged or plain sentences from any supported file, with their tags matched to the model's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compression_core.data.chunks import TagSet, looks_like_tag, translate_tags
+from compression_core.data.json_rows import is_json
+from compression_core.data.label_lists import LabelList, lists_beside
+from compression_core.data.labels import are_placeholders, label_key, shown
+from compression_core.data.store import column_values, store_rows
+from compression_core.data.text import check_file, read_lines
+from compression_core.data.words import text_row
+from compression_core.errors import InputError
+from compression_core.task import Row, Split
+from compression_core.terminal import say, warn
+
+from .conll import read_conll
+from .evaluator import tag_set
+from .records import PADDLE_SEPARATOR, find_tag_column, open_table, paddle_table, read_records
+from .sentence import Request, Sentence
+
+_NAME_THEM = "list the tags, one a line in the order of their ids, in a file given as --label_names_file"
+
+
+@dataclass
+class Reader:
+    """Reads the files of one run, and remembers what a new head and `predict` need to know of them."""
+
+    model: TagSet | None  # None where the head is yet to be trained
+    text_columns: Sequence[str] = ()
+    label_column: str | None = None
+    listed: LabelList | None = None  # the user's own list of what numbers stand for
+    labels: bool = True
+    unit: str = "word"
+    tags: set[str] = field(default_factory=set)  # every standard tag that was read
+    by_character: set[bool] = field(default_factory=set)  # of each labelled file
+
+    def read(self, path: Path) -> Split:
+        """Return one row for each sentence of a file."""
+        sentences = list(self._sentences(self._request(path)))
+        places: dict[str, str] = {}
+        for sentence in sentences:
+            for tag, number in zip(sentence.tags or (), sentence.numbers, strict=True):
+                if tag not in places:
+                    places[tag] = f"{path}, row {number}"
+        if places.keys() <= {"", "-1"}:  # benchmarks hide their test labels so
+            return Split(str(path), store_rows(sentence.row for sentence in sentences), labelled=False)
+        names = self._names(path, places)
+        standard = translate_tags({names[tag]: place for tag, place in places.items()}, self.model, self.tags)
+        self.tags.update(standard.values())
+        self.by_character.add(all(map(_is_by_character, sentences)))
+        rows = (
+            sentence.row | {"tags": [standard[names[tag]] for tag in sentence.tags or ()]} for sentence in sentences
+        )
+        return Split(str(path), store_rows(rows))
+
+    def named_labels(self, labels: Sequence[str], paths: Sequence[Path]) -> Sequence[str]:
+        """Return a model's labels or, where those are only `LABEL_0` and so on, a list of as many names."""
+        if are_placeholders(labels):
+            for listed in (listed for path in paths for listed in self._label_lists(path)):
+                if len(listed.names) == len(labels):
+                    say(f"The model's labels have no names, so they take those of {listed.source}, in order.")
+                    return list(listed.names.values())
+        return labels
+
+    def _label_lists(self, path: Path) -> list[LabelList]:
+        """Return the lists that may say what a file's numbers stand for, the most trusted first."""
+        lists = [self.listed] if self.listed else []
+        if _is_parquet(path):
+            table = open_table(request := self._request(path))
+            if names := table.class_names.get(find_tag_column(request, table) or ""):
+                lists.append(LabelList.numbered(str(path), names))
+        return lists + lists_beside(path)
+
+    def _request(self, path: Path) -> Request:
+        if len(self.text_columns) > 1:
+            raise InputError("--text_columns names several columns, but tagging reads one: that of the words")
+        known = frozenset(label.lower() for label in self.model.labels) if self.model else frozenset()
+        return Request(path, next(iter(self.text_columns), None), self.label_column, self.labels, known, self.unit)
+
+    def _sentences(self, request: Request) -> Iterator[Sentence]:
+        path = request.path
+        if _is_parquet(path) or is_json(path):
+            return read_records(request, open_table(request))
+        lines = list(read_lines(path))
+        if any(PADDLE_SEPARATOR in line for line in lines):
+            return read_records(request, paddle_table(request, lines))
+        if (sentences := read_conll(request, lines)) is not None:
+            return sentences
+        table = open_table(request)
+        is_plain = not table.has_header and len(table.columns) == 1
+        if is_plain and self.labels:
+            ends = [line.split()[-1] for line in lines if line.strip()]
+            if sum(map(looks_like_tag, ends)) > len(ends) / 2:
+                raise InputError(
+                    f"{path}: its lines end in tags, but do not form columns; write a word and its tag on "
+                    "each line, or a sentence, a tab and its tags"
+                )
+        return read_records(request, table)
+
+    def _names(self, path: Path, places: Mapping[str, str]) -> dict[str, str]:
+        """Return the name of each tag of a file, which may give numbers in their place."""
+        if "" in places:
+            raise InputError(f"{places['']}: a word has no tag; give it one, such as O")
+        if self.model and are_placeholders(self.model.labels):
+            raise InputError(
+                f"the model's {len(self.model.labels)} labels have no names, so the tags of {path} cannot be "
+                f"matched to them; {_NAME_THEM}"
+            )
+        if not all(label_key(tag).lstrip("-").isdecimal() for tag in places):
+            return {tag: tag for tag in places}
+        if lists := self._label_lists(path):
+            listed = lists[0]
+            if listed is not self.listed and listed.source != str(path):
+                say(f"{path}: its tags are numbers, named by {listed.source}")
+        elif self.model:
+            listed = LabelList.numbered("the model", self.model.labels)
+            warn(
+                f"{path}: its tags are numbers, and were taken for the model's ids "
+                f"({shown(self.model.labels, 5)}). If the data numbers them otherwise, {_NAME_THEM}"
+            )
+        else:
+            raise InputError(f"{path}: its tags are numbers, which do not show the chunks; {_NAME_THEM}")
+        for tag, place in places.items():
+            if label_key(tag) not in listed.names:
+                raise InputError(
+                    f"{place}: the tag {tag} is not among the {len(listed.names)} of {listed.source}; "
+                    f"fix it, or {_NAME_THEM}"
+                )
+        return {tag: listed.names[label_key(tag)] for tag in places}
+
+
+def read_split(
+    path: str | Path,
+    settings: Mapping[str, Any],
+    *,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    labels: bool = True,
+) -> Split:
+    """Return a file's sentences, in order, for the model that `settings` describes."""
+    reader = Reader(tag_set(settings), text_columns, label_column, labels=labels, unit=settings["word_unit"])
+    return reader.read(Path(path))
+
+
+def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
+    """Return the row of one raw text."""
+    if len(parts) != 1:
+        raise InputError(f"a tagger reads one text at a time, not {len(parts)}")
+    return text_row(parts[0], settings["word_unit"])
+
+
+def label_counts(split: Split, tags: TagSet) -> dict[str, int]:
+    """Return how many words have each of the model's labels."""
+    sentences = column_values(split.rows, "tags") if split.labelled else ()
+    counts = Counter(index for sentence in sentences for index in tags.label_ids(sentence))
+    return {tags.labels[index]: counts[index] for index in sorted(counts)}
+
+
+def _is_parquet(path: Path) -> bool:
+    check_file(path)
+    with path.open("rb") as stream:
+        return stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+
+
+def _is_by_character(sentence: Sentence) -> bool:
+    return all(end - start <= 1 for start, end in zip(sentence.row["starts"], sentence.row["ends"], strict=True))

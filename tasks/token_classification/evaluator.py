@@ -1,0 +1,51 @@
+"""Sentences to features, logits to entities, and entities to chunk F1."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from compression_core.data.chunks import TagSet, entities
+from compression_core.data.words import WordAligner, best_per_word
+from compression_core.task import Answer, Feature, Row
+
+
+def tag_set(settings: Mapping[str, Any]) -> TagSet:
+    """Return the model's tags, from `Task.settings` or `best/config.json`."""
+    by_id = {int(index): label for index, label in settings["id2label"].items()}
+    return TagSet([by_id[index] for index in sorted(by_id)], settings["tag_scheme"])
+
+
+class Evaluator:
+    """A row is a `text`, the `starts` and `ends` of its words and, when labelled, their `tags`."""
+
+    metrics = ("f1", "precision", "recall", "macro_f1")
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        self._tags = tag_set(settings)
+        self._aligner = WordAligner(tokenizer, settings["max_seq_length"])
+
+    def encode(self, rows: Sequence[Row]) -> list[Feature]:
+        labels = [self._tags.label_ids(row["tags"]) if "tags" in row else None for row in rows]
+        return [
+            window.feature({} if (ids := labels[window.example]) is None else {"logits": window.spread(ids)})
+            for window in self._aligner.windows(rows)
+        ]
+
+    def decode(
+        self, rows: Sequence[Row], features: Sequence[Feature], logits: Sequence[Sequence[np.ndarray]]
+    ) -> list[Answer]:
+        labels = best_per_word(features, [outputs[0] for outputs in logits], len(rows))
+        return [{"entities": self._tags.entities(row, ids)} for row, ids in zip(rows, labels, strict=True)]
+
+    def references(self, rows: Sequence[Row]) -> list[Answer]:
+        return [{"entities": entities(row, row["tags"])} for row in rows]
+
+    def tally(self, answers: Sequence[Answer], references: Sequence[Answer]) -> np.ndarray:
+        return self._tags.count(*([answer["entities"] for answer in side] for side in (answers, references)))
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        return self._tags.scores(tallies)
