@@ -1,0 +1,93 @@
+"""Compress an extractive question-answering model."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from compression_core import (
+    Head,
+    InputError,
+    Options,
+    Output,
+    Split,
+    Task,
+    folder_package,
+    option,
+    run_script,
+)
+
+if TYPE_CHECKING:
+    from compression_core.models.source import Source
+
+
+@dataclass(frozen=True)
+class QAOptions(Options):
+    max_seq_length: int = option(384, "the most tokens in one window, with the question", least=4)
+    doc_stride: int = option(128, "tokens from the start of one window to the start of the next", least=1)
+    max_query_length: int = option(64, "the most tokens of a question", least=1)
+    n_best_size: int = option(20, "the best starts and ends that are paired in each window", least=1)
+    max_answer_length: int = option(30, "the most tokens of an answer", least=1)
+    null_score_diff_threshold: float = option(0.0, "how far 'no answer' must outscore the best answer")
+    allow_no_answer: bool | None = option(None, "true or false; by default, whether any question lacks one")
+    language: str | None = option(
+        None, "SQuAD's metric or CMRC's; by default, that of the questions", choices=("en", "zh")
+    )
+
+
+OPTIONS = QAOptions
+
+
+def build_task(options: QAOptions, source: Source) -> Task:
+    from compression_core.data.splits import locate_files, read_splits
+    from compression_core.terminal import warn
+
+    from .data import Reader, label_counts
+    from .evaluator import Evaluator
+
+    reader = Reader(options.text_columns, options.label_column)
+    splits = reader.for_training(read_splits(options, locate_files(options), reader.read))
+    no_answer = bool(reader.unanswerable) if options.allow_no_answer is None else options.allow_no_answer
+    if options.null_score_diff_threshold and not no_answer:
+        raise InputError("--null_score_diff_threshold has no effect here; add --allow_no_answer true")
+    if reader.unanswerable and not no_answer:
+        warn(f"{reader.unanswerable:,} questions have no answer, and will score 0 without --allow_no_answer")
+    settings = {
+        "task": Path(__file__).resolve().parent.name,
+        "problem_type": "question_answering",
+        "id2label": {},
+        "max_seq_length": min(options.max_seq_length, source.max_length),
+        "doc_stride": options.doc_stride,
+        "max_query_length": options.max_query_length,
+        "n_best_size": options.n_best_size,
+        "max_answer_length": options.max_answer_length,
+        "null_score_diff_threshold": options.null_score_diff_threshold,
+        "allow_no_answer": no_answer,
+        "language": options.language or reader.language,
+    }
+
+    def never_answering(split: Split) -> dict[str, float]:
+        return dict.fromkeys(Evaluator.metrics, 100 * label_counts(split).get("unanswerable", 0) / len(split))
+
+    return Task(
+        splits=splits,
+        head=Head("QuestionAnswering"),
+        outputs=(Output("start_logits", "position"), Output("end_logits", "position")),
+        evaluator=Evaluator(settings, source.tokenizer),
+        metrics=Evaluator.metrics,
+        settings=settings,
+        label_counts=label_counts,
+        chance=never_answering,
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_script(build_task, argv, description=__doc__, options=OPTIONS)
+
+
+if __name__ == "__main__":
+    __package__ = folder_package(__file__)
+    sys.exit(main())

@@ -1,0 +1,217 @@
+"""Questions and their contexts from SQuAD's nested JSON, or from any flat table."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from compression_core.data.headers import column_key
+from compression_core.data.labels import label_text
+from compression_core.data.store import column_values, store_rows
+from compression_core.data.tables import Table, read_table
+from compression_core.errors import InputError
+from compression_core.task import Row, Split, Splits
+from compression_core.terminal import say, warn
+
+from .answers import Gold, Locator, parse_answers
+
+QUESTIONS = ("question", "query", "query_text", "question_text")
+CONTEXTS = ("context", "passage", "paragraph", "context_text", "document", "text")
+ANSWERS = ("answers", "answer", "answer_text", "answers_text")
+STARTS = ("answer_start", "answers_answer_start", "answer_starts", "start", "start_position")
+_LEVELS = ("data", "paragraphs", "qas")
+
+
+@dataclass
+class Reader:
+    """Reads the files of one run, and remembers what decides the decoding settings."""
+
+    text_columns: Sequence[str] = ()
+    label_column: str | None = None
+    labels: bool = True
+    unanswerable: int = 0
+    unlocated: int = 0
+    chinese_letters: int = 0
+    latin_words: int = 0
+
+    @property
+    def language(self) -> str:
+        return "zh" if self.chinese_letters > self.latin_words else "en"
+
+    def read(self, path: Path) -> Split:
+        """Return one row for each question of a file."""
+        table, noun = _flat_table(read_table(path, self._names()))
+        question, context = self._text_columns(table)
+        rows: dict[str, dict[str, Any]] = {}
+        for number, record in table:
+            place = f"{noun} {number}"
+            if not label_text(record[context]):
+                raise InputError(f"{path}, {place}: {context!r} has no text; fill it in, or remove the question")
+            rows[place] = {
+                "question": _text(record, question, f"{path}, {place}"),
+                "context": _text(record, context, f"{path}, {place}"),
+            }
+        if blank := [place for place, row in rows.items() if not row["question"].strip()]:
+            warn(f"{path}: {len(blank):,} questions are empty, the first in {blank[0]}; they are kept")
+        questions = " ".join(row["question"] for row in rows.values())
+        self.chinese_letters += len(re.findall("[\u4e00-\u9fa5]", questions))
+        self.latin_words += len(re.findall("[A-Za-z]+", questions))
+
+        column = self._answer_column(table, (question, context)) if self.labels else None
+        golds = _gold_answers(table, column, list(rows)) if column else None
+        if golds is not None:
+            locator = Locator()
+            for (place, row), own in zip(rows.items(), golds, strict=True):
+                row["answers"] = [gold.text for gold in own]
+                row["start"], row["end"] = locator.span(row["context"], own, place)
+            locator.report(path)
+            self.unanswerable += golds.count([])
+            self.unlocated += locator.lost_questions
+        return Split(str(path), store_rows(rows.values()), labelled=golds is not None)
+
+    def for_training(self, splits: Splits) -> Splits:
+        """Return the splits less the training questions whose answers are nowhere in their contexts."""
+        train = splits.train
+        if not (self.unlocated and train.labelled):
+            return splits
+        pairs = zip(column_values(train.rows, "answers"), column_values(train.rows, "start"), strict=True)
+        kept = [index for index, (answers, start) in enumerate(pairs) if start >= 0 or not answers]
+        if not kept:
+            raise InputError(
+                f"{train.source}: no answer occurs in its context; check --text_columns and --label_column"
+            )
+        return replace(splits, train=train.subset(kept))
+
+    def _names(self) -> list[str]:
+        return [
+            *QUESTIONS,
+            *CONTEXTS,
+            *ANSWERS,
+            *STARTS,
+            *self.text_columns,
+            *filter(None, [self.label_column]),
+        ]
+
+    def _text_columns(self, table: Table) -> tuple[str, str]:
+        remedy = "name the question's column, then the context's, with --text_columns"
+        if self.text_columns:
+            if len(self.text_columns) != 2:
+                raise InputError(f"--text_columns needs two columns here; {remedy}")
+            question, context = (table.column(name, "--text_columns") for name in self.text_columns)
+            return question, context
+        named = _named(table, QUESTIONS), _named(table, CONTEXTS)
+        if named[0] and named[1]:
+            return named[0], named[1]
+        if len(table.columns) == 1:
+            raise InputError(
+                f"{table.path} has one column, but each question needs its context; "
+                "write a question, a tab and the context on each line, or give SQuAD's JSON"
+            )
+        if table.has_header or len(table.columns) > 2:
+            raise InputError(
+                f"{table.path}: cannot tell the question and the context among the columns "
+                f"{', '.join(table.columns)}; {remedy}, and the answer's with --label_column"
+            )
+        lengths = {name: sum(len(str(cell)) for cell in cells) for name, cells in table.first_values().items()}
+        question, context = sorted(table.columns, key=lengths.__getitem__)
+        if question != table.columns[0]:
+            warn(f"{table.path}: the longer first column was taken for the context; if it is not, {remedy}")
+        return question, context
+
+    def _answer_column(self, table: Table, texts: Sequence[str]) -> str | None:
+        if self.label_column:
+            return table.column(self.label_column, "--label_column")
+        answer = _named(table, ANSWERS)
+        others = [name for name in table.columns if name not in texts and column_key(name) not in ("id", "title")]
+        if answer is None and others:
+            warn(
+                f"{table.path}: no answers were found among {', '.join(others)}, so it is read as "
+                "unlabelled; --label_column names their column"
+            )
+        return answer
+
+
+def read_split(
+    path: str | Path,
+    settings: Mapping[str, Any],
+    *,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    labels: bool = True,
+) -> Split:
+    """Return a file's questions, in order."""
+    return Reader(text_columns, label_column, labels).read(Path(path))
+
+
+def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
+    """Return the row of a question and its context."""
+    if len(parts) != 2:
+        raise InputError(f"this model reads two texts, a question and then its context, not {len(parts)}")
+    return {"question": parts[0], "context": parts[1]}
+
+
+def label_counts(split: Split) -> dict[str, int]:
+    golds = column_values(split.rows, "answers") if split.labelled else ()
+    return dict(sorted(Counter("answerable" if answers else "unanswerable" for answers in golds).items()))
+
+
+def _flat_table(table: Table) -> tuple[Table, str]:
+    """Return a table with a row for each question, and what its row numbers count."""
+    if not any(map(table.find, _LEVELS)) or _named(table, QUESTIONS):
+        return table, "row"
+    questions = [question for _, record in table for question in _questions(record, {}, table.path)]
+    if not questions:
+        raise InputError(f'{table.path} has no questions; each paragraph lists its own under "qas"')
+    blank = {column: None for question in questions for column in question}
+    return Table(table.path, tuple(blank), lambda: enumerate((blank | one for one in questions), 1)), "question"
+
+
+def _questions(node: Any, outer: Mapping[str, Any], path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the questions under an article or a paragraph, each with the fields of what holds it."""
+    if not isinstance(node, dict):
+        raise InputError(f"{path}: found {str(node)[:40]!r} where SQuAD's layout has an object; fix it there")
+    fields = {str(name).strip().lower(): value for name, value in node.items() if value is not None}
+    levels = [fields.pop(level) for level in _LEVELS if level in fields]
+    if not levels:
+        yield {**outer, **fields}
+    for level in levels:
+        for inner in level if isinstance(level, list) else [level]:
+            yield from _questions(inner, {**outer, **fields}, path)
+
+
+def _named(table: Table, names: Sequence[str]) -> str | None:
+    return next(filter(None, map(table.find, names)), None)
+
+
+def _text(record: Mapping[str, Any], column: str, place: str) -> str:
+    if record[column] is None or isinstance(record[column], list | dict):
+        raise InputError(f"{place}: {column!r} is not a text; give it one, or remove the question")
+    return str(record[column])
+
+
+def _gold_answers(table: Table, column: str, places: Sequence[str]) -> list[list[Gold]] | None:
+    """Return each question's answers, or None if the column only holds a place for them."""
+    start, impossible = _named(table, STARTS) or "", table.find("is_impossible") or ""
+    golds: list[list[Gold]] = []
+    declared, omitted = False, []
+    for place, (_, record) in zip(places, table, strict=True):
+        if label_text(record.get(impossible)).lower() in ("true", "1", "yes"):
+            golds.append([])
+            declared = True
+            continue
+        try:
+            golds.append(parse_answers(record[column], record.get(start)))
+        except ValueError as error:
+            raise InputError(f'{table.path}, {place}: {error}; give its "text" and "answer_start"') from None
+        if record[column] is None and column_key(column) == "answers":
+            omitted.append(place)  # a list of answers says "none" by being empty, not by being absent
+    if not (declared or any(golds)):
+        say(f"{table.path}: no question has an answer, so it is read as unlabelled")
+        return None
+    if omitted:
+        raise InputError(f"{table.path}, {omitted[0]}: {column!r} is missing; give [] where there is no answer")
+    return golds

@@ -1,0 +1,161 @@
+import json
+
+import datasets
+import pytest
+from slimline.tasks.question_answering import compress_qa
+from slimline.tasks.question_answering.data import read_split, row_from_text
+from task_building import REAL_DATA, build, needs_real_data, write
+
+from compression_core import InputError
+
+CONTEXT = "Tom met Ada, and Ada sang."
+ANSWER = {"text": "Ada", "answer_start": 17}
+ROWS = [
+    {"question": "Who sang?", "context": CONTEXT, "answers": ["Ada"], "start": 17, "end": 20},
+    {"question": "Who ran?", "context": CONTEXT, "answers": [], "start": -1, "end": -1},
+]
+FLAT = [
+    {"question": "Who sang?", "context": CONTEXT, "answers": {"text": ["Ada"], "answer_start": [17]}},
+    {"question": "Who ran?", "context": CONTEXT, "answers": {"text": [], "answer_start": []}},
+]
+QUESTIONS = [
+    {"id": "1", "question": "Who sang?", "answers": [ANSWER]},
+    {"id": "2", "question": "Who ran?", "answers": [], "is_impossible": True, "plausible_answers": [ANSWER]},
+]
+PARAGRAPH = {"context": CONTEXT, "qas": QUESTIONS}
+FILES = {
+    "nested.json": json.dumps({"version": "2", "data": [{"title": "t", "paragraphs": [PARAGRAPH]}]}),
+    "paragraphs.jsonl": json.dumps(PARAGRAPH),
+    "flat.json": json.dumps({"data": FLAT}, indent=1),
+    "flat.jsonl": "\n".join(map(json.dumps, FLAT)),
+    "sheet.csv": f"Context;Question;Answer;Answer Start\r\n{CONTEXT};Who sang?;Ada;17,0\r\n{CONTEXT};Who ran?;;",
+    "python.csv": "question,context,answers\n"
+    + "".join(f'{row["question"]},"{CONTEXT}","{row["answers"]}"\n' for row in FLAT),
+    "pandas.tsv": f"question\tcontext\tanswers\nWho sang?\t{CONTEXT}\t"
+    "{'text': array(['Ada'], dtype=object), 'answer_start': array([17], dtype=int32)}\n"
+    f"Who ran?\t{CONTEXT}\t"
+    "{'text': array([], dtype=object), 'answer_start': array([], dtype=int32)}\n",
+}
+UNLABELLED = [{"question": row["question"], "context": CONTEXT} for row in ROWS]
+
+
+def lines(path, *answers, context=CONTEXT, question="Who?"):
+    records = ({"question": question, "context": context, "answers": answer} for answer in answers)
+    return write(path, "\n".join(map(json.dumps, records)))
+
+
+def reader(tmp_path, **options):
+    return build(compress_qa, tmp_path, "QuestionAnswering", **options)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_layout_gives_the_same_questions(tmp_path, name):
+    path = write(tmp_path / name, FILES[name])
+    assert read_split(path, {}).take() == ROWS
+    assert read_split(path, {}, labels=False).take() == UNLABELLED
+
+
+def test_a_hub_folder(tmp_path):
+    for split in ("train", "validation"):
+        datasets.Dataset.from_list(FLAT).to_parquet(tmp_path / "squad" / f"{split}-00000-of-00001.parquet")
+    task = reader(tmp_path, dataset=tmp_path / "squad")
+    assert task.splits.dev.take() == ROWS
+    assert task.label_counts(task.splits.dev) == {"answerable": 1, "unanswerable": 1}
+    assert task.chance(task.splits.dev)["f1"] == 50
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Who sang?\t{CONTEXT}\nWho ran?\t{CONTEXT}\n",
+        f"{CONTEXT}\tWho sang?\n{CONTEXT}\tWho ran?\n",
+        json.dumps([row | {"answers": []} for row in UNLABELLED]),
+    ],
+)
+def test_unlabelled_questions(tmp_path, text):
+    split = read_split(write(tmp_path / "questions.txt", text), {})
+    assert (split.labelled, split.take()) == (False, UNLABELLED)
+
+
+def test_columns_can_be_chosen(tmp_path):
+    path = write(tmp_path / "a.tsv", f"Tom\t{CONTEXT}\tWho met?\nsang\t{CONTEXT}\tAda did what?\n")
+    with pytest.raises(InputError, match="--text_columns"):
+        read_split(path, {})
+    rows = read_split(path, {}, text_columns=["3", "2"], label_column="1").take()
+    assert [(row["question"], row["start"]) for row in rows] == [("Who met?", 0), ("Ada did what?", 21)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "span"),
+    [
+        ({"text": "Ada", "answer_start": 15}, (17, 20)),
+        ({"text": "Ada", "answer_start": -1}, (8, 11)),
+        ({"text": " Ada ", "answer_start": 16}, (17, 20)),
+        ("ada  SANG", (17, 25)),
+        ([{"text": "Tom", "answer_start": 3}, ANSWER], (17, 20)),
+    ],
+)
+def test_answers_are_found_in_their_context(tmp_path, answer, span):
+    (row,) = read_split(lines(tmp_path / "a.jsonl", answer), {}).take()
+    assert (row["start"], row["end"]) == span
+
+
+def test_a_lost_answer_is_skipped_in_training_but_scored(tmp_path, capsys):
+    answers = ANSWER, {"text": "Ada", "answer_start": 2}, {"text": "Bob", "answer_start": 0}
+    train, dev = (lines(tmp_path / name, *answers) for name in ("train.jsonl", "dev.jsonl"))
+    task = reader(tmp_path, train_file=train, dev_file=dev)
+    assert [row["answers"] for row in task.splits.train.take()] == [["Ada"], ["Ada"]]
+    assert task.evaluator.references(task.splits.dev.take())[2]["answers"] == ["Bob"]
+    assert not task.settings["allow_no_answer"]
+    assert "2 answers are not at their offsets, the first in row 2: 1 relocated, 1" in capsys.readouterr().err
+
+
+def test_settings_are_detected_and_can_be_overridden(tmp_path):
+    path = lines(tmp_path / "a.jsonl", "北京", [], context="大学在北京", question="IBM在哪里")
+    found = reader(tmp_path, dev_file=path).settings
+    assert (found["language"], found["allow_no_answer"], found["max_seq_length"]) == ("zh", True, 384)
+    given = reader(tmp_path, dev_file=path, language="en", allow_no_answer=False).settings
+    assert (given["language"], given["allow_no_answer"]) == ("en", False)
+
+
+def test_a_threshold_that_would_do_nothing_is_rejected(tmp_path):
+    with pytest.raises(InputError, match="--allow_no_answer"):
+        reader(tmp_path, dev_file=lines(tmp_path / "a.jsonl", ANSWER), null_score_diff_threshold=1.0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Who sang?\nWho ran?\n", "a question, a tab and the context"),
+        ("question,context\nWho?,Ada\nWho?,\n", "row 3: 'context' has no text"),
+        (json.dumps([FLAT[0], UNLABELLED[1]]), "row 2: 'answers' is missing"),
+        (json.dumps(FLAT[0] | {"answers": [{"answer_start": 1}]}), 'row 1: an answer has no "text"'),
+        (json.dumps({"qas": QUESTIONS, "contxt": CONTEXT}), "--text_columns"),
+    ],
+)
+def test_faults_name_their_row_or_remedy(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read_split(write(tmp_path / "a.txt", text), {})
+
+
+def test_a_raw_question_needs_its_context():
+    assert row_from_text(["Who sang?", CONTEXT], {}) == UNLABELLED[0]
+    with pytest.raises(InputError, match="two texts"):
+        row_from_text(["Who sang?"], {})
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    ("name", "counts", "language", "wrong"),
+    [
+        ("squad/dev-v1.1.json", {"answerable": 10570}, "en", ""),
+        ("squad/train-sample.json", {"answerable": 3547}, "en", ""),
+        ("squad_v2/dev-sample.json", {"answerable": 624, "unanswerable": 726}, "en", ""),
+        ("cmrc2018/cmrc2018_dev.json", {"answerable": 3219}, "zh", "200"),
+        ("cmrc2018/cmrc2018_trial.json", {"answerable": 1002}, "zh", "5"),
+    ],
+)
+def test_real_data(tmp_path, capsys, name, counts, language, wrong):
+    task = reader(tmp_path, dev_file=REAL_DATA / name)
+    assert (task.label_counts(task.splits.dev), task.settings["language"]) == (counts, language)
+    assert capsys.readouterr().err.partition(" answers are not")[0].rpartition(" ")[2] == wrong
