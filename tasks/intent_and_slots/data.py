@@ -1,0 +1,124 @@
+"""Utterances from a folder of three parallel files, as SNIPS and ATIS come, or from plain text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from compression_core.data.chunks import TagSet, translate_tags
+from compression_core.data.labels import LabelMatcher
+from compression_core.data.store import column_values, store_rows
+from compression_core.data.tables import read_table
+from compression_core.data.text import read_lines
+from compression_core.data.words import text_row
+from compression_core.errors import InputError
+from compression_core.task import Row, Split
+
+WORDS, SLOTS, INTENTS = "seq.in", "seq.out", "label"
+
+
+@dataclass
+class Reader:
+    """Reads the files of one run. Without a trained head's labels, it gathers those for a new one."""
+
+    intents: Sequence[str] = ()
+    slots: TagSet | None = None
+    intent_counts: Counter[str] = field(default_factory=Counter)
+    tags: set[str] = field(default_factory=set)
+
+    def read(self, path: Path, labels: bool = True) -> Split:
+        """Return one row for each utterance of a `seq.in`, or of any other file as unlabelled text."""
+        if path.name != WORDS:
+            return _plain_text(path)
+        if not labels or not (path.with_name(SLOTS).exists() or path.with_name(INTENTS).exists()):
+            texts = (text_row(line, "space") for line in read_lines(path) if line.strip())
+            return Split(str(path), store_rows(texts), labelled=False)
+        rows = _parallel_rows(path)
+        places: dict[str, str] = {}
+        for number, row in rows.items():
+            for tag in row["tags"]:
+                places.setdefault(tag, f"{path.with_name(SLOTS)}, row {number}")
+        standard, matcher = translate_tags(places, self.slots, self.tags), LabelMatcher(self.intents)
+        for number, row in rows.items():
+            row["tags"] = [standard[tag] for tag in row["tags"]]
+            if self.intents:
+                place = f"{path.with_name(INTENTS)}, row {number}"
+                row["intent"] = self.intents[matcher.id_of(row["intent"], place)]
+            self.intent_counts[row["intent"]] += 1
+        self.tags.update(standard.values())
+        return Split(str(path), store_rows(rows.values()))
+
+
+def words_file(name: str | Path) -> Path:
+    """Return the file to read, given a split's folder, one of its three files, or a file of plain text."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path / WORDS
+    return path.with_name(WORDS) if path.name in (SLOTS, INTENTS) else path
+
+
+def reject_columns(text_columns: Sequence[str], label_column: str | None) -> None:
+    if text_columns or label_column:
+        raise InputError("this task's files have no columns; leave out --text_columns and --label_column")
+
+
+def read_split(
+    path: str | Path,
+    settings: Mapping[str, Any],
+    *,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    labels: bool = True,
+) -> Split:
+    """Return a split's utterances, in order, for the model that `settings` describes."""
+    reject_columns(text_columns, label_column)
+    return Reader(settings["intent_labels"], TagSet(settings["slot_labels"])).read(words_file(path), labels)
+
+
+def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
+    """Return the row of one raw utterance."""
+    if len(parts) != 1:
+        raise InputError(f"this model reads one utterance at a time, not {len(parts)} texts")
+    return text_row(parts[0])
+
+
+def label_counts(split: Split) -> dict[str, int]:
+    """Return how many utterances have each intent."""
+    return dict(sorted(Counter(column_values(split.rows, "intent")).items())) if split.labelled else {}
+
+
+def _parallel_rows(path: Path) -> dict[int, dict[str, Any]]:
+    """Return the labelled rows by their line numbers."""
+    files = [path.with_name(name) for name in (WORDS, SLOTS, INTENTS)]
+    rows = {}
+    for number, lines in enumerate(zip_longest(*map(read_lines, files), fillvalue=""), 1):
+        blank = [file for file, line in zip(files, lines, strict=True) if not line.strip()]
+        if len(blank) == len(files):
+            continue
+        if blank:
+            raise InputError(
+                f"{blank[0]}, row {number}: missing or empty; {WORDS}, {SLOTS} and {INTENTS} must match line for line"
+            )
+        row = text_row(lines[0], "space") | {"tags": lines[1].split(), "intent": lines[2].strip()}
+        if len(row["tags"]) != len(row["starts"]):
+            raise InputError(
+                f"{files[1]}, row {number}: {len(row['tags'])} tags for the {len(row['starts'])} words in "
+                f"{WORDS}; give each word one tag"
+            )
+        rows[number] = row
+    return rows
+
+
+def _plain_text(path: Path) -> Split:
+    table = read_table(path)
+    if len(table.columns) > 1:
+        raise InputError(
+            f"{path} has {len(table.columns)} columns; give a folder with {WORDS}, {SLOTS} and {INTENTS}, "
+            "or plain text with one utterance a line"
+        )
+    rows = (text_row(str(record[table.columns[0]] or "")) for _, record in table)
+    return Split(str(path), store_rows(rows), labelled=False)
