@@ -82,6 +82,24 @@ def tiny_model(tmp_path, *arguments, **keywords):
     return load_model(source, head_of(source))
 
 
+def published(name, *, weights=False):
+    """Return the source of a model on the hub, or skip the test if that cannot be had."""
+    import pytest
+
+    from compression_core.errors import InputError
+    from compression_core.models.source import open_source
+
+    try:
+        source = open_source(name)
+        if weights:
+            source.weight_files()
+    except InputError as error:
+        if "Hugging Face hub" not in str(error) and "could not be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))
+    return source
+
+
 def head_of(source):
     """Return the source's own head, or a new sequence classifier for a bare one."""
     from compression_core.task import Head

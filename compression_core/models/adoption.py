@@ -11,6 +11,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import paddle
 from paddle import nn
 from paddlenlp import __version__, transformers
 from tokenizers import Tokenizer
@@ -18,8 +20,9 @@ from tokenizers import Tokenizer
 from compression_core.errors import InputError
 from compression_core.models.config import ACTIVATIONS, DEFAULTS, normalise
 from compression_core.models.encoder import Encoder
+from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS, OWN_NETWORK, Family, find_family
-from compression_core.models.model import Model, load_weights, set_training, weights_of
+from compression_core.models.model import Model, as_outputs, evaluation_mode, load_weights, set_training, weights_of
 from compression_core.models.shape import StackShape
 from compression_core.models.source import Source, describe
 from compression_core.models.tokenizer import finished, read_tokenizer
@@ -35,20 +38,14 @@ def adopt_network(
     if len(stacks) != 1:
         raise InputError(
             f"{name} has {len(stacks)} encoder stacks; it needs exactly one paddle.nn.TransformerEncoder, "
-            "as PaddleNLP's BERT, DistilBERT, RoBERTa, ERNIE and ELECTRA have"
+            "as PaddleNLP's BERT and ERNIE have; for its XLM-RoBERTa, save the model and pass the folder"
         )
     stack = stacks[0]
     ours = copy.deepcopy(stack) if isinstance(stack, Encoder) else _converted(stack, name)
     copied = copy.deepcopy(network, {id(stack): ours})
-    for layer in copied.sublayers():
-        if isinstance(layer, nn.Embedding) and layer._padding_idx is not None:
-            # paddle2onnx cannot convert a `padding_idx`, and a row of zeros gives the same results.
-            table = layer.weight.numpy()
-            table[layer._padding_idx] = 0
-            layer.weight.set_value(table)
-            layer._padding_idx = None
     set_training(copied, False)
     source = _source_of(copied, ours, head, tokenizer)
+    make_exportable(copied, source.family)
     names = tuple(input_names) if input_names else _accepted(copied, source.input_names)
     return Model(copied, head, replace(source, input_names=names, weights_digest=_digest(copied)))
 
@@ -56,7 +53,7 @@ def adopt_network(
 def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
     """Return our stack with the sizes and the weights of Paddle's."""
     layers, first = list(stack.layers), stack.layers[0]
-    activation = getattr(first.activation, "__name__", str(first.activation))
+    activation = getattr(first.activation, "__name__", str(first.activation)).lstrip("_")
     if activation not in ACTIVATIONS:
         raise InputError(f'{name}: the activation "{activation}" is not supported; use GELU or ReLU')
     if stack.norm is not None and not isinstance(stack.norm, nn.LayerNorm):
@@ -79,7 +76,21 @@ def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
     if strays := sorted(weights.keys() - ours.state_dict().keys()):
         raise InputError(f"{name}: its stack has weights that a plain one lacks, such as {strays[0]}")
     load_weights(ours, biases | weights)
+    if not _agree(stack, ours):
+        raise InputError(
+            f"{name}: its stack computes something that Paddle's own does not; use plain "
+            "TransformerEncoderLayers, all with the same activation and norms"
+        )
     return ours
+
+
+def _agree(stack: nn.Layer, ours: Encoder) -> bool:
+    """Return whether both give the same output, as a subclass or an edited layer might not."""
+    shape = (1, 4, ours.stack_shape.hidden_size)
+    probe = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, np.float32))
+    with paddle.no_grad(), evaluation_mode(stack), evaluation_mode(ours):
+        wanted, found = (as_outputs(layer(probe, None))[0].numpy() for layer in (stack, ours))
+    return bool(np.abs(found - wanted).max() <= 1e-3 * np.abs(wanted).max())
 
 
 def _source_of(network: nn.Layer, stack: Encoder, head: Head, tokenizer: Any) -> Source:

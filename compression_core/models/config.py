@@ -15,6 +15,7 @@ from compression_core.models.shape import StackShape
 FORMAT_VERSION = 1
 """Of our own checkpoints."""
 
+CONFIG_FILES = ("config.json", "model_config.json")
 ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh", "relu"]] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -51,16 +52,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> tuple[Family, dict[str, Any]]:
     """Return the family and the normalised config of the model in `folder`."""
-    paths = [folder / "config.json", folder / "model_config.json"]
-    path = next((path for path in paths if path.is_file()), None)
+    path = next((folder / name for name in CONFIG_FILES if (folder / name).is_file()), None)
     if path is None:
         raise InputError(f"{folder} has no config.json; pass the folder that the model was saved to")
     raw = _flattened(read_json(path))
     version = raw.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format_version {version}, and this Slimline reads up to {FORMAT_VERSION}; "
-            "upgrade Slimline"
+            f"{path} has format_version {version}, and this Slimline reads up to {FORMAT_VERSION}; upgrade Slimline"
         )
     if "format_version" in raw and "stack" not in raw:
         raise InputError(f"{folder} holds a model for serving only; pass the model that it was made from")
@@ -83,9 +82,9 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
         "num_attention_heads": config["hidden_size"] % config["num_attention_heads"],
         **{key: config.get(key) for key in ("pruned_heads", "is_decoder", "add_cross_attention", "fuse")},
     }
-    if key := next((key for key, found in unsupported.items() if found), None):
+    if variant := next((key for key, found in unsupported.items() if found), None):
         raise InputError(
-            f"{origin}: {key} = {json.dumps(config[key])} is not supported; use a plain, unpruned encoder "
+            f"{origin}: {variant} = {json.dumps(config[variant])} is not supported; use a plain, unpruned encoder "
             "with absolute positions, heads that divide the hidden size, and GELU or ReLU"
         )
     # ELECTRA's sequence classifier has a GELU in Hugging Face, and the stack's activation in PaddleNLP.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compression_core.errors import InputError
@@ -49,16 +49,20 @@ class Family:
 
     name: str  # its `model_type`
     classes: str  # the start of the PaddleNLP classes that run it, as in `Bert` + `Model`
-    aliases: tuple[str, ...] = ()  # other values of `model_type` with the same arithmetic
+    aliases: tuple[str, ...] = ()  # PaddleNLP's other classes with the same arithmetic
     weight_names: Mapping[str, str] = field(default_factory=lambda: BERT_NAMES)
     config_names: Mapping[str, str] = field(default_factory=dict)  # Hugging Face's keys to PaddleNLP's
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that a config leaves out
     positions_after_padding: bool = False  # the first position's row is `pad_token_id` + 1
+    implicit_ids: tuple[str, ...] = ()  # the ids that its embeddings make up in a way that cannot be traced
     unused_layers: tuple[str, ...] = ()  # of the bare model; only its pretraining reads them
 
 
+_ROBERTA = Family(
+    "roberta", "Roberta", defaults={"pad_token_id": 1}, positions_after_padding=True, implicit_ids=("token_type_ids",)
+)
 FAMILIES = (
-    Family("bert", "Bert", aliases=("ppminilm",)),
+    Family("bert", "Bert", aliases=("PPMiniLM",)),
     Family(
         "distilbert",
         "DistilBert",
@@ -74,9 +78,14 @@ FAMILIES = (
         },
         defaults={"type_vocab_size": 0},
     ),
-    Family("roberta", "Roberta", defaults={"pad_token_id": 1}, positions_after_padding=True),
-    Family("xlm-roberta", "Roberta", defaults={"pad_token_id": 1}, positions_after_padding=True),
-    Family("ernie", "Ernie", defaults={"use_task_id": False, "task_type_vocab_size": 3, "task_id": 0}),
+    _ROBERTA,
+    replace(_ROBERTA, name="xlm-roberta"),
+    Family(
+        "ernie",
+        "Ernie",
+        defaults={"use_task_id": False, "task_type_vocab_size": 3, "task_id": 0},
+        implicit_ids=("position_ids", "token_type_ids", "task_type_ids"),
+    ),
     Family("electra", "Electra", defaults={"embedding_size": 128}),
     # Hugging Face's TinyBERT is a BERT. PaddleNLP's has a ReLU before its sequence classifier.
     Family("tinybert", "TinyBert", unused_layers=("fit_dense", "fit_denses")),

@@ -14,6 +14,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from compression_core.errors import InputError
+from compression_core.models.config import CONFIG_FILES
 from compression_core.models.families import FAMILIES
 from compression_core.models.tokenizer import TOKENIZER_FILES
 from compression_core.models.weights import PADDLE_WEIGHTS, WEIGHT_FILES, weight_files
@@ -52,13 +53,15 @@ def locate(name: str) -> Location:
 
 
 def _on_hugging_face(name: str) -> Location:
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
-    small_files = ["config.json", "model_config.json", *TOKENIZER_FILES]
     try:
-        # Asked first because it takes a time limit, which the download does not.
-        listed = [file.rfilename for file in model_info(name, timeout=TIMEOUT_S).siblings or ()]
-        folder = Path(snapshot_download(name, allow_patterns=small_files))
+        listed = [file.rfilename for file in HfApi().model_info(name, timeout=TIMEOUT_S).siblings or ()]
+        configs = [file for file in CONFIG_FILES if file in listed] or CONFIG_FILES
+        folder = Path(hf_hub_download(name, configs[0], etag_timeout=TIMEOUT_S)).parent
+        # A snapshot's folder is named for its commit, so every file comes from the config's.
+        for file in set(TOKENIZER_FILES) & set(listed):
+            hf_hub_download(name, file, revision=folder.name, etag_timeout=TIMEOUT_S)
     except (OSError, ValueError) as error:
         try:
             folder, listed = Path(snapshot_download(name, local_files_only=True)), []
@@ -113,9 +116,9 @@ def _in_paddlenlp(name: str) -> Location | None:
     """Return the place of one of PaddleNLP's built-in models, whose configs and addresses are in its code."""
     from paddlenlp import __version__, transformers
 
-    for family in FAMILIES:
-        model = getattr(transformers, f"{family.classes}Model")
-        if name in model.pretrained_init_configuration:
+    for classes in (start for family in FAMILIES for start in (family.classes, *family.aliases)):
+        model = getattr(transformers, f"{classes}Model")
+        if name in model.pretrained_resource_files_map.get("model_state", {}):
             break
     else:
         return None
@@ -124,7 +127,7 @@ def _in_paddlenlp(name: str) -> Location | None:
     folder.mkdir(parents=True, exist_ok=True)
     # PaddleNLP has two RoBERTa tokenizers, for Chinese and for English.
     for kind in ("Tokenizer", "ChineseTokenizer", "BPETokenizer"):
-        tokenizer = getattr(transformers, family.classes + kind, None)
+        tokenizer = getattr(transformers, classes + kind, None)
         if tokenizer is None or name not in getattr(tokenizer, "pretrained_init_configuration", {}):
             continue
         for key, addresses in getattr(tokenizer, "pretrained_resource_files_map", {}).items():
@@ -133,7 +136,7 @@ def _in_paddlenlp(name: str) -> Location | None:
         settings = tokenizer.pretrained_init_configuration[name]
         (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
     config = model.config_class(**model.pretrained_init_configuration[name]).to_dict()
-    config.update(model_type=family.name, paddlenlp_version=__version__)
+    config.update(model_type=classes, paddlenlp_version=__version__)
     (folder / "config.json").write_text(json.dumps(config, default=str), encoding="utf-8")
     address = model.pretrained_resource_files_map["model_state"][name]
     return Location(folder, address, partial(_download, address, folder / PADDLE_WEIGHTS))

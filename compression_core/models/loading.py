@@ -15,6 +15,7 @@ from compression_core.errors import InputError
 from compression_core.models.adoption import adopt_network
 from compression_core.models.config import DEFAULTS, SIZES
 from compression_core.models.encoder import Encoder
+from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS
 from compression_core.models.model import Model, set_training
 from compression_core.models.source import Source
@@ -46,9 +47,7 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
     else:
         optional |= {name for name in state if not name.startswith(prefix)}
         if not source.config.get("architectures") and any("classifier" in name for name in stored.head):
-            warn(
-                f'{files[0]} has a trained head; to keep it, name its class in the config\'s "architectures"'
-            )
+            warn(f'{files[0]} has a trained head; to keep it, name its class in the config\'s "architectures"')
     essential = (f"{prefix}embeddings", f"{prefix}encoder.")
     strays = [name for name in weights if name not in state and name.startswith(essential)]
     _check(str(files[0]), state, weights, optional, strays)
@@ -56,22 +55,29 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
         if name in weights:
             array = weights.pop(name)
             tensor.set_value(as_float32(array) if paddle.is_floating_point(tensor) else np.array(array))
+    make_exportable(network, source.family)
     set_training(network, False)
     return Model(network, head, source)
 
 
 def _build(source: Source, head: Head) -> tuple[nn.Layer, str]:
     """Return the network, and the start of its bare model's weight names."""
-    if head.build is None and head.kind not in HEAD_KINDS:
-        raise InputError(f'the head "{head.kind}" needs a `build` function, or be one of {HEAD_KINDS}')
     config = _skeleton_config(source, head)
     if head.build is None:
-        network = getattr(transformers, f"{source.family.classes}For{head.kind}")(config)
+        built_in = getattr(transformers, f"{source.family.classes}For{head.kind}", None)
+        if built_in is None or head.kind not in HEAD_KINDS:
+            raise InputError(
+                f"PaddleNLP has no {head.kind} head for {source.family.name}; use another model, or give "
+                "the task's head a `build` function"
+            )
+        network = built_in(config)
         bare = getattr(network, network.base_model_prefix)
         _flesh_out(bare, source)
     else:
         bare = getattr(transformers, f"{source.family.classes}Model")(config)
         _flesh_out(bare, source)
+        for layer in bare.sublayers():
+            layer._is_initialized = True  # or a head of PaddleNLP's kind would draw its weights again
         network = head.build(bare)
     path = next((name for name, layer in network.named_sublayers() if layer is bare), None)
     if path is None:
@@ -90,7 +96,7 @@ def _skeleton_config(source: Source, head: Head) -> Any:
         pad_token_id=source.pad_token_id,
         num_labels=len(head.labels) or (len(source.labels) if source.head_kind == head.kind else 0) or 1,
     )
-    return getattr(transformers, f"{source.family.classes}Config")(**values)
+    return getattr(transformers, f"{source.family.classes}Model").config_class(**values)
 
 
 def _flesh_out(bare: nn.Layer, source: Source) -> None:

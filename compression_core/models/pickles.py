@@ -42,7 +42,8 @@ class _NumberType:
     """Stands in for `numpy.dtype`, which can also describe pointers to objects."""
 
     def __init__(self, code: str, *_: Any) -> None:
-        self.code, self.order = code, "="
+        self.code = code
+        self.order: Any = "="
 
     def __setstate__(self, state: tuple) -> None:
         self.order = state[1]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from compression_core.errors import InputError
 from compression_core.models.config import read_json
@@ -51,9 +51,7 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, str | None]:
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise InputError(
-            f"{path} is not a readable tokenizer ({error}); copy or download it again"
-        ) from error
+        raise InputError(f"{path} is not a readable tokenizer ({error}); copy or download it again") from error
     _add_tokens(tokenizer, path, settings)
     return finished(tokenizer, str(path), settings), _text(settings.get("pad_token"))
 
@@ -132,9 +130,7 @@ def _bert_normalizer(settings: Settings) -> normalizers.Normalizer:
 
 def _byte_pairs(path: Path, settings: Settings) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE.from_file(str(path.with_name("vocab.json")), str(path)))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space"))
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
@@ -143,16 +139,16 @@ def _sentencepiece(path: Path, settings: Settings) -> Tokenizer:
     """Return XLM-RoBERTa's tokenizer: a unigram model, with four special tokens in place of its own three."""
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     if not model.pieces or model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
         raise ValueError("it is not a unigram model")
     pieces = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
     pieces += [*((piece.piece, piece.score) for piece in model.pieces[3:]), ("<mask>", 0.0)]
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))
-    table = model.normalizer_spec.precompiled_charsmap
-    steps = [normalizers.Strip(left=False), normalizers.Replace(Regex(" {2,}"), " ")]
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Precompiled(table), *steps] if table else steps)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    if table := model.normalizer_spec.precompiled_charsmap:
+        tokenizer.normalizer = normalizers.Precompiled(table)
+    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words)
     tokenizer.decoder = decoders.Metaspace()
     return tokenizer
 
@@ -162,15 +158,13 @@ def _add_tokens(tokenizer: Tokenizer, path: Path, settings: Settings) -> None:
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     special = [*_special_tokens(tokenizer, settings).values()]
     special += map(str, map(_text, settings.get("additional_special_tokens") or ()))
-    added = {
-        index: {"content": text} for text, index in _optional(path.with_name("added_tokens.json")).items()
-    }
+    added = {index: {"content": text} for text, index in _optional(path.with_name("added_tokens.json")).items()}
     added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
     for index, token in sorted(added.items()):
         text = token["content"]
         if text in known:
             continue
-        flags = {"special": text in special, "normalized": text not in special}
+        flags: dict[str, Any] = {"special": text in special, "normalized": text not in special}
         flags |= {key: token[key] for key in (*flags, "single_word", "lstrip", "rstrip") if key in token}
         tokenizer.add_tokens([AddedToken(text, **flags)])
         known.add(text)

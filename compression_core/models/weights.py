@@ -83,7 +83,7 @@ def as_float32(array: np.ndarray) -> np.ndarray:
 def read_weights(paths: Sequence[Path], family: Family, shape: StackShape) -> StoredWeights:
     """Return the weights in `paths`, with PaddleNLP's names, and linear layers as [inputs, outputs]."""
     arrays = {name: array for path in paths for name, array in read_arrays(path).items()}
-    if any(".layer.0." in name for name in arrays):
+    if not any("encoder.layers." in name for name in arrays):
         arrays = {_renamed(name, family): array for name, array in arrays.items()}
         if _has_torch_layout(arrays, paths[0], shape):
             arrays = {name: array if "embeddings." in name else array.T for name, array in arrays.items()}
