@@ -16,9 +16,7 @@ from compression_core.options import Options, suggestion, usable_cores
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
-_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
-    ("false", "f", "no", "n", "0"), False
-)
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -41,9 +39,7 @@ def positive(text: str) -> int:
 
 def add_serving_arguments(parser: Parser) -> None:
     """Add the arguments of every tool that runs a served folder."""
-    parser.add_argument(
-        "--text_columns", nargs="+", default=(), help="the text columns, where a file is ambiguous"
-    )
+    parser.add_argument("--text_columns", nargs="+", default=(), help="the text columns, where a file is ambiguous")
     parser.add_argument("--batch_size", type=positive, default=32, help="sequences in a batch (default: 32)")
     parser.add_argument("--threads", type=positive, default=usable_cores(), help="default: all usable cores")
     parser.add_argument("--task_folder", type=Path, help="the task's folder, if it is one of your own")

@@ -42,9 +42,7 @@ def choose(candidates: Sequence[Candidate], speeds: Mapping[str, Speed], floor: 
     """
     eligible = [candidate for candidate in candidates if within(floor, candidate)]
     if not eligible:
-        eligible = [c for c in candidates if within(max(other.score for other in candidates), c)] or [
-            *candidates
-        ]
+        eligible = [c for c in candidates if within(max(other.score for other in candidates), c)] or [*candidates]
     fastest = max(speeds[candidate.name].throughput for candidate in eligible)
     quick = [c for c in eligible if speeds[c.name].throughput >= (1 - SPEED_TIE) * fastest]
     return min(quick, key=lambda candidate: (candidate.size_bytes, candidate.logit_error))

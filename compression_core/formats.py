@@ -17,9 +17,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path}: cannot be read ({error}); restore it, or run the compression again"
-        ) from None
+        raise InputError(f"{path}: cannot be read ({error}); restore it, or run the compression again") from None
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path}: has no format_version, so Slimline did not write it; check the folder")

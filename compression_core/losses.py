@@ -21,9 +21,7 @@ def task_loss(task: Task, logits: Sequence[Tensor], batch: Batch) -> Tensor:
     if task.loss is not None:
         return task.loss(logits, batch)
     pairs = zip(task.outputs, logits, strict=True)
-    return sum(_hard(output, values, batch.targets[output.name], batch) for output, values in pairs) / len(
-        logits
-    )
+    return sum(_hard(output, values, batch.targets[output.name], batch) for output, values in pairs) / len(logits)
 
 
 def self_labelled_loss(outputs: Sequence[Output], logits: Sequence[Tensor], batch: Batch) -> Tensor:
@@ -56,11 +54,7 @@ def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
 def _hard(output: Output, logits: Tensor, target: np.ndarray, batch: Batch) -> Tensor:
     if output.kind in ("regression", "multi_label"):
         wanted = paddle.to_tensor(target.astype(np.float32)).reshape(logits.shape)
-        loss = (
-            functional.mse_loss
-            if output.kind == "regression"
-            else functional.binary_cross_entropy_with_logits
-        )
+        loss = functional.mse_loss if output.kind == "regression" else functional.binary_cross_entropy_with_logits
         return loss(logits, wanted)
     rows = _over_real_positions(output, logits, batch).reshape([-1, logits.shape[-1]])
     labels = target.astype(np.int64).reshape(-1)

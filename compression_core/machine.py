@@ -15,10 +15,7 @@ from compression_core.options import usable_cores
 def _processor() -> dict[str, str]:
     with suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-        return {
-            key.strip(): value.strip()
-            for key, _, value in (line.partition(":") for line in first.splitlines())
-        }
+        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
     return {}
 
 

@@ -201,9 +201,7 @@ def _check_entry(name: str, value: Any, declared: Any) -> None:
     choices = declared.get("choices")
     if choices and value not in choices:
         names = [str(choice) for choice in choices]
-        raise InputError(
-            f"--{name} has {value!r}{suggestion(str(value), names)}; choose from {', '.join(names)}"
-        )
+        raise InputError(f"--{name} has {value!r}{suggestion(str(value), names)}; choose from {', '.join(names)}")
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"--{name} is {value}; it must be a finite number")
     for words, bound in declared.get("bounds", {}).items():

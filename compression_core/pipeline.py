@@ -9,6 +9,7 @@ from typing import Any
 from compression_core.candidates import Candidate, choose, time_candidates, within
 from compression_core.job import Job
 from compression_core.judging import Judge
+from compression_core.models.framework import copying_kernels
 from compression_core.models.model import Model
 from compression_core.quantization.plan import Plan
 from compression_core.report.content import describe_candidate, describe_run
@@ -24,6 +25,7 @@ TIMING_TOKENS = 4000
 BATCH_EFFECT_FEATURES = 64
 
 
+@copying_kernels()
 def run_pipeline(
     model: Model, job: Job, judge: Judge, folder: OutputFolder, *, train_first: bool, warnings: list[str]
 ) -> dict[str, Any]:
@@ -50,9 +52,7 @@ def run_pipeline(
     floor = original.score - options.max_metric_drop
     with stopwatch("timing"):
         workload = sample_workload(job.signature, judge.features, options.serve_batch_size, TIMING_TOKENS)
-        speeds = time_candidates(
-            folder.path, original, stages.candidates, floor, workload, options.thread_count
-        )
+        speeds = time_candidates(folder.path, original, stages.candidates, floor, workload, options.thread_count)
     report: dict[str, Any] = {
         "original": describe_candidate(original, original, speeds),
         "best": None,
@@ -130,7 +130,5 @@ def _score_test(job: Job, folder: Path, original: Candidate, winner: Candidate |
             "drop_interval": judge.drop_interval(before, after, options.seed),
         }
         if drop > options.max_metric_drop + 1e-9:
-            warn(
-                f"on {split.source} the winner loses {drop:.2f} points, more than --max_metric_drop allows on dev"
-            )
+            warn(f"on {split.source} the winner loses {drop:.2f} points, more than --max_metric_drop allows on dev")
     return result

@@ -51,9 +51,7 @@ class OutputFolder:
         if self._another_run and not overwrite:
             raise InputError(f"{path} holds a run with other options, model or data; {remedy} it")
         if foreign and not overwrite:
-            raise InputError(
-                f"{path} already holds {', '.join(foreign)}, which this run would write; {remedy} them"
-            )
+            raise InputError(f"{path} already holds {', '.join(foreign)}, which this run would write; {remedy} them")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -65,9 +63,7 @@ class OutputFolder:
                 try:
                     fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    raise InputError(
-                        f"{self.path} is in use by another run; choose another --output_dir"
-                    ) from None
+                    raise InputError(f"{self.path} is in use by another run; choose another --output_dir") from None
             for leftover in self.path.glob(f"{_STAGING}*/"):
                 shutil.rmtree(leftover)
             if self._another_run:

@@ -104,9 +104,7 @@ def output_folder(job: Job, model_fingerprint: str, train_first: bool) -> Output
     """Return the run's folder, if it is free or holds an earlier try at the very same run."""
     options = job.options
     settings = {name: value for name, value in asdict(options).items() if "output_dir" not in name}
-    digest = hashlib.sha256(
-        json.dumps([settings, job.task.settings, model_fingerprint], sort_keys=True).encode()
-    )
+    digest = hashlib.sha256(json.dumps([settings, job.task.settings, model_fingerprint], sort_keys=True).encode())
     for path in _data_paths(options).values():
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
             if file.is_file():
@@ -136,13 +134,9 @@ def _check_paths(options: Options) -> None:
         **({"export_model_dir": export} if options.do_export else {}),
     }.items():
         if source.is_dir() and target.is_relative_to(source):
-            raise InputError(
-                f"--{name} lies in the model's folder {source}, which is never written to; choose another"
-            )
+            raise InputError(f"--{name} lies in the model's folder {source}, which is never written to; choose another")
     if source.is_dir() and source.is_relative_to(output) and (output / "manifest.json").exists():
-        raise InputError(
-            f"--output_dir holds the run that made {source}, and would replace it; choose another"
-        )
+        raise InputError(f"--output_dir holds the run that made {source}, and would replace it; choose another")
     if options.do_export and export in (output, output / "best"):
         raise InputError("--export_model_dir must be a folder of its own, not --output_dir or its best/")
 
@@ -152,8 +146,6 @@ def _check_libraries() -> None:
         import paddle  # noqa: F401
     except ImportError as error:
         remedy = (
-            "install libgomp (libgomp1 on Debian and Ubuntu)"
-            if "gomp" in str(error)
-            else "install requirements.txt"
+            "install libgomp (libgomp1 on Debian and Ubuntu)" if "gomp" in str(error) else "install requirements.txt"
         )
         raise InputError(f"Paddle cannot be imported ({error}); {remedy}") from None

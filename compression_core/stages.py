@@ -67,9 +67,7 @@ class Stages:
         with self.stopwatch("export"), self.folder.writing(base) as staged:
             save_checkpoint(model, staged)
             reloaded = load_model(open_source(str(staged)), model.head)
-            self.parity.check(
-                f"the checkpoint in {self.folder.path / base}", reloaded, self.parity.run(model)
-            )
+            self.parity.check(f"the checkpoint in {self.folder.path / base}", reloaded, self.parity.run(model))
 
     def run(self, exporter: Exporter) -> None:
         """Run the strategy on the exporter's model."""
@@ -120,11 +118,7 @@ class Stages:
         name, path = "original" if plain else str(prefix), prefix.with_suffix(".onnx")
         size = (self.folder.path / path).stat().st_size
         say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
-        drift = (
-            0.0
-            if plain
-            else relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
-        )
+        drift = 0.0 if plain else relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
         details = _describe(exporter.model, plan) | {"parity": saved.differences}
         return Candidate(name, path, size, verdict if plain else replace(verdict, logits=[]), drift, details)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 import paddle
@@ -16,6 +15,7 @@ from compression_core.errors import CheckError
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.losses import task_loss
+from compression_core.models.framework import seeded
 from compression_core.models.model import Model, load_weights, set_training, weights_of
 from compression_core.schedule import learning_rate
 from compression_core.terminal import progress, say
@@ -50,7 +50,7 @@ def train(
     options, steps = job.options, job.training_steps
     optimiser = _optimiser(network, job)
     since, total, counted = time.perf_counter(), 0.0, 0
-    with _seeded(options.seed), progress(range(1, steps + 1), title) as bar:
+    with seeded(options.seed), progress(range(1, steps + 1), title) as bar:
         for step, batches in zip(bar, job.training_batches(), strict=False):
             optimiser.set_lr(learning_rate(options, step - 1, steps))
             rows = [len(batch.inputs["input_ids"]) for batch in batches]
@@ -112,13 +112,3 @@ def _optimiser(network: nn.Layer, job: Job) -> paddle.optimizer.Optimizer:
         apply_decay_param_fun=matrices.__contains__,
         grad_clip=nn.ClipGradByGlobalNorm(options.max_grad_norm) if options.max_grad_norm else None,
     )
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    before = paddle.get_rng_state()
-    try:
-        paddle.seed(seed)
-        yield
-    finally:
-        paddle.set_rng_state(before)

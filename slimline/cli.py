@@ -24,9 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.argv[0] = f"slimline {command}"  # for the usage line
         return importlib.import_module(f"slimline.{COMMANDS[command][0]}").main(rest)
     lines = [f"  {name:<11}{text}" for name, (_, text) in COMMANDS.items()]
-    usage = "\n".join(
-        ["usage: slimline COMMAND [options]", "", *lines, "", "Each command has its own --help."]
-    )
+    usage = "\n".join(["usage: slimline COMMAND [options]", "", *lines, "", "Each command has its own --help."])
     if command in ("-h", "--help"):
         print(usage)
         return 0

@@ -25,17 +25,11 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         help="a run's folder or a best/ folder; after the first, also .onnx files with the same inputs",
     )  # fmt: skip
     parser.add_argument("--dev_file", type=Path, required=True, help="examples to score and time on")
-    parser.add_argument(
-        "--train_file", type=Path, help="calibrates the static baseline (default: the dev file)"
-    )
+    parser.add_argument("--train_file", type=Path, help="calibrates the static baseline (default: the dev file)")
     parser.add_argument("--label_column", help="the label column, where the file is ambiguous")
-    parser.add_argument(
-        "--max_eval_samples", type=positive, help="use a seeded random sample of the dev file"
-    )
+    parser.add_argument("--max_eval_samples", type=positive, help="use a seeded random sample of the dev file")
     parser.add_argument("--seed", type=int, default=42, help="seeds that sample (default: 42)")
-    parser.add_argument(
-        "--rounds", type=positive, default=5, help="times that each batch is run (default: 5)"
-    )
+    parser.add_argument("--rounds", type=positive, default=5, help="times that each batch is run (default: 5)")
     parser.add_argument(
         "--timing_tokens", type=positive, default=12_000, help="size of the timed sample (default: 12000)"
     )

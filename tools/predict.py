@@ -25,9 +25,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "--text", nargs="+", action="append",
         help="one example: a text, two for a pair, or a question and its context; may be repeated",
     )  # fmt: skip
-    given.add_argument(
-        "--file", type=Path, help="examples in any format that the task reads; labels are ignored"
-    )
+    given.add_argument("--file", type=Path, help="examples in any format that the task reads; labels are ignored")
     add_serving_arguments(parser)
     return parser.parse_args(argv)
 
@@ -45,9 +43,7 @@ def predict(arguments: Namespace) -> None:
         elif arguments.text_columns:
             raise InputError("--text_columns names columns of a file; give --file, or leave it out")
         else:
-            split = Split(
-                "--text", [served.data.row_from_text(parts, served.config) for parts in arguments.text]
-            )
+            split = Split("--text", [served.data.row_from_text(parts, served.config) for parts in arguments.text])
     runner = open_graph(served.graph, arguments.threads)
     for start in range(0, len(split), ROWS_AT_A_TIME):
         rows = split.take(range(start, min(start + ROWS_AT_A_TIME, len(split))))

@@ -24,18 +24,14 @@ def onnx_entrant(name: str, graph: Path, threads: int) -> Entrant:
     return Entrant(name, open_graph(graph, threads), graph.stat().st_size, graph)
 
 
-def baselines(
-    run: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path
-) -> list[Entrant]:
+def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path) -> list[Entrant]:
     """Return the baselines of the run in the folder `run`, starting with the one that speed-ups refer to."""
     entrants = [onnx_entrant("original, ONNX Runtime", run / "model.onnx", threads)]
     if find_spec("paddle") and (run / "model.pdiparams").is_file():
         from compression_core.export.paddle_graph import predictor_runner
 
         runner = predictor_runner(run / "model", input_dtype, threads, onednn=True)
-        entrants.append(
-            Entrant("original, Paddle Inference", runner, (run / "model.pdiparams").stat().st_size)
-        )
+        entrants.append(Entrant("original, Paddle Inference", runner, (run / "model.pdiparams").stat().st_size))
     else:
         say("Paddle or the original's Paddle graph is not here, so that baseline is left out")
     if not find_spec("onnx"):
@@ -45,10 +41,7 @@ def baselines(
     _quantise(run / "model.onnx", input_dtype, calibration, scratch)
     return [
         *entrants,
-        *(
-            onnx_entrant(f"ONNX Runtime {k} INT8", scratch / f"{k}.onnx", threads)
-            for k in ("dynamic", "static")
-        ),
+        *(onnx_entrant(f"ONNX Runtime {k} INT8", scratch / f"{k}.onnx", threads) for k in ("dynamic", "static")),
     ]
 
 
@@ -68,9 +61,7 @@ def _quantise(original: Path, input_dtype: str, calibration: Sequence[Batch], sc
     model = onnx.load(original)
     constants = {tensor.name for tensor in model.graph.initializer}
     # Attention's own products are both quicker and more exact in float.
-    linears = [
-        node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in constants
-    ]
+    linears = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in constants]
     safe = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
     extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     # The quantiser writes working files beside a path, so it is given the graph itself.

@@ -36,13 +36,9 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     run = served.folder.resolve().parent
     if not arguments.no_baselines and (run / "report.json").is_file() and (run / "model.onnx").is_file():
         calibration = _calibration(served, dev, arguments)
-        entrants = (
-            baselines(run, served.config["input_dtype"], calibration, arguments.threads, scratch) + entrants
-        )
+        entrants = baselines(run, served.config["input_dtype"], calibration, arguments.threads, scratch) + entrants
     scores = [_score(entrant, judge, arguments.batch_size) for entrant in progress(entrants, "scoring")]
-    workload = sample_workload(
-        served.signature, judge.features, arguments.batch_size, arguments.timing_tokens
-    )
+    workload = sample_workload(served.signature, judge.features, arguments.batch_size, arguments.timing_tokens)
     speeds = time_models({entrant.name: entrant.runner for entrant in entrants}, workload, arguments.rounds)
     first = speeds[entrants[0].name]
     models: list[dict[str, Any]] = []
@@ -88,12 +84,8 @@ def _named(path: Path, first: Served, tasks: Path, arguments: Namespace) -> Entr
         return onnx_entrant(str(path), path, arguments.threads)
     served = open_served(path, tasks, arguments.task_folder)
     same_tokens = len({(s.folder / "tokenizer.json").read_bytes() for s in (served, first)}) == 1
-    if not same_tokens or any(
-        served.config.get(key) != first.config.get(key) for key in ("task", "id2label")
-    ):
-        raise InputError(
-            f"{path} has another task, labels or tokenizer than {first.folder}; benchmark it by itself"
-        )
+    if not same_tokens or any(served.config.get(key) != first.config.get(key) for key in ("task", "id2label")):
+        raise InputError(f"{path} has another task, labels or tokenizer than {first.folder}; benchmark it by itself")
     return onnx_entrant(str(served.folder), served.graph, arguments.threads)
 
 

@@ -11,9 +11,7 @@ from compression_core.batches import Batch
 from compression_core.serving.runtime import OnnxRunner
 
 
-def milliseconds_by_operator(
-    graph: Path, batches: Sequence[Batch], threads: int, scratch: Path
-) -> dict[str, float]:
+def milliseconds_by_operator(graph: Path, batches: Sequence[Batch], threads: int, scratch: Path) -> dict[str, float]:
     """Return the time of one warm pass over `batches` in each kernel that the runtime chose, largest first."""
     runner = OnnxRunner(graph, threads, profile_to=scratch / "profile")
     for batch in (*batches, *batches):

@@ -59,9 +59,7 @@ class OnnxWriter:
         """Return the float graph that an ordinary exporter would write."""
         return self._assemble(lambda graph, real: PlainStack(graph, self.shape, self.weights, real), {})
 
-    def _assemble(
-        self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Integers]
-    ) -> onnx.ModelProto:
+    def _assemble(self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Integers]) -> onnx.ModelProto:
         embedded, real, *results = (output.name for output in self.shell.output)
         graph = Builder("embeddings")
         for node in self.shell.node:
@@ -73,22 +71,13 @@ class OnnxWriter:
         graph.scope = "stack"
         graph.nodes.append(helper.make_node("Identity", [stack(graph, real).write(embedded)], [_ENCODED]))
         outputs = []
-        for output, result, converted in zip(
-            self.signature.outputs, results, self.shell.output[2:], strict=True
-        ):
+        for output, result, converted in zip(self.signature.outputs, results, self.shell.output[2:], strict=True):
             graph.nodes.append(helper.make_node("Identity", [result], [output.name]))
             axes = ["batch", "length"] if output.per_position else ["batch"]
-            sizes = [
-                axis.dim_value if axis.dim_value > 0 else None
-                for axis in converted.type.tensor_type.shape.dim
-            ]
-            outputs.append(
-                helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :])
-            )
+            sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
+            outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
         kind = TensorProto.INT32 if self.input_dtype == "int32" else TensorProto.INT64
-        inputs = [
-            helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in self.signature.inputs
-        ]
+        inputs = [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in self.signature.inputs]
         nodes = _in_running_order(graph.nodes, [output.name for output in outputs])
         used = {name for node in nodes for name in node.input}
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
@@ -98,9 +87,7 @@ class OnnxWriter:
             ir_version=8,
             producer_name="slimline",
         )
-        result.graph.initializer.extend(
-            c for c in (*self.shell.initializer, *graph.constants) if c.name in used
-        )
+        result.graph.initializer.extend(c for c in (*self.shell.initializer, *graph.constants) if c.name in used)
         return result
 
 
@@ -167,9 +154,7 @@ def _convert_shell(model: Model, signature: Signature, input_dtype: str) -> onnx
         except Exception as error:
             raise CheckError(f"paddle2onnx cannot convert the model's embeddings or head: {error}") from error
     if len(graph.output) != len(signature.outputs) + 2:
-        raise CheckError(
-            f"the model has {len(graph.output) - 2} outputs, but its task names {len(signature.outputs)}"
-        )
+        raise CheckError(f"the model has {len(graph.output) - 2} outputs, but its task names {len(signature.outputs)}")
     # paddle2onnx writes weights as nodes, which other tools, ONNX Runtime's quantiser among them, overlook.
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]

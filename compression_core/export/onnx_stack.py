@@ -41,9 +41,7 @@ class StackWriter:
         layer, heads = f"layers.{index}", self.shape.heads[index]
         self.graph.scope = layer
         attend = functools.partial(self.attention, layer=layer, heads=heads)
-        tokens = self.sublayer(
-            tokens, tokens, attend if heads else None, layer, "self_attn.out_proj", "norm1"
-        )
+        tokens = self.sublayer(tokens, tokens, attend if heads else None, layer, "self_attn.out_proj", "norm1")
         return self.ffn_sublayer(tokens, index)
 
     def ffn_sublayer(self, tokens: str, index: int) -> str:
@@ -69,9 +67,7 @@ class StackWriter:
         return self.norm(tokens, "norm") if self.shape.final_norm else tokens
 
     def activate(self, values: str) -> str:
-        return self.graph(
-            {"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values
-        )
+        return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values)
 
     def additive_mask(self, axes: list[int]) -> str:
         padding = self.graph("Sub", np.float32(1), self.graph("Cast", self.real, to=TensorProto.FLOAT))
@@ -146,9 +142,7 @@ class FastStack(StackWriter):
         probabilities = graph("Softmax", graph("Add", scores, self.additive_mask([1])), axis=-1)
         mixed = swap(graph("MatMul", probabilities, padded))
         context = swap(graph("MatMul", mixed, self.by_head(value_name, heads, (1, 0, 2))))
-        context = graph(
-            "Add", graph("Reshape", context, [-1, heads * size]), self.weights[f"{value_name}.bias"]
-        )
+        context = graph("Add", graph("Reshape", context, [-1, heads * size]), self.weights[f"{value_name}.bias"])
         return self.product(context, f"{layer}.attention_out")
 
     def by_head(self, linear: str, heads: int, order: tuple[int, int, int]) -> Operand:

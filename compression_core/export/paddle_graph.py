@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -28,9 +29,7 @@ def save_paddle_graph(
     model = model.copy(share_weights=True)
     model.encoder.first_only = model.head.reads == "first" and not whole
     network = model.network
-    save_traced(
-        network, lambda inputs: as_outputs(network(**inputs)), input_specs(signature, input_dtype), prefix
-    )
+    save_traced(network, lambda inputs: as_outputs(network(**inputs)), input_specs(signature, input_dtype), prefix)
 
 
 def save_traced(network: nn.Layer, forward: Forward, specs: Sequence[InputSpec], prefix: Path) -> None:
@@ -90,3 +89,22 @@ def jit_runner(prefix: Path, input_dtype: str, names: Sequence[str]) -> Runner:
         return [result.numpy() for result in as_outputs(results)]
 
     return run
+
+
+def executor_runner(prefix: Path, input_dtype: str) -> Runner:
+    """Return the saved graph in the static executor."""
+    executor, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
+    with _static_mode(), paddle.static.scope_guard(scope):
+        program, names, fetches = paddle.static.load_inference_model(str(prefix), executor)
+
+    def run(inputs: Arrays) -> list[np.ndarray]:
+        feed = {name: inputs[name].astype(input_dtype) for name in names}
+        with _static_mode():
+            return executor.run(program, feed=feed, fetch_list=fetches, scope=scope)
+
+    return run
+
+
+def _static_mode() -> AbstractContextManager[None]:
+    """Leave eager mode for a block. Unlike `enable_static`, this cannot be left switched on."""
+    return paddle.base.framework._dygraph_guard(None)

@@ -28,9 +28,7 @@ class Parity:
     def run(self, runner: Runner) -> Logits:
         return [logits for group in self.groups for logits in self.signature.run(runner, group, len(group))]
 
-    def check(
-        self, what: str, runner: Runner, expected: Logits, rounding_noise: float | None = None
-    ) -> float:
+    def check(self, what: str, runner: Runner, expected: Logits, rounding_noise: float | None = None) -> float:
         """Return the largest difference from `expected`, and raise if the runner is not the same model.
 
         Where activations are rounded, a last-bit difference can move a value by a whole step. Then the

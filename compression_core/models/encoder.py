@@ -122,9 +122,7 @@ class Block(nn.Layer):
         self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
     ) -> tuple[Tensor, Attended]:
         pre_norm = self.stack_shape.pre_norm
-        update, attended = self.self_attn(
-            self.norm1(tokens) if pre_norm else tokens, packing, mask, gates, past, first
-        )
+        update, attended = self.self_attn(self.norm1(tokens) if pre_norm else tokens, packing, mask, gates, past, first)
         tokens = self._add(packing.first(tokens) if first else tokens, update, self.norm1)
         if self.neurons:
             inner = self.linear1(self.norm2(tokens) if pre_norm else tokens)

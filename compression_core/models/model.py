@@ -72,16 +72,19 @@ class Model:
 
     def copy(self, *, share_weights: bool = False) -> Model:
         """Return a copy. One that shares the weights may have its layers replaced, but not be trained."""
-        shared = (
-            {id(tensor): tensor for tensor in self.network.state_dict().values()} if share_weights else {}
-        )
+        shared = {id(tensor): tensor for tensor in self.network.state_dict().values()} if share_weights else {}
         return replace(self, network=copy.deepcopy(self.network, shared))
 
     def frozen(self) -> Model:
-        """Return a copy for whose weights no gradients are computed."""
+        """Return a copy to take gradients through, with `backward`, without paying for its matrices' own.
+
+        Paddle's CPU kernel leaves a norm's scale out of the gradient of its input unless the scale's own
+        gradient is computed too. So norms stay unfrozen, and `paddle.grad`, which skips them, must not be used.
+        """
         result = self.copy()
         for parameter in result.network.parameters():
-            parameter.stop_gradient = True
+            parameter.stop_gradient = parameter.ndim > 1
+            parameter.clear_gradient(set_to_zero=False)
         return result
 
     def with_stack(self, shape: StackShape, weights: Weights) -> Model:

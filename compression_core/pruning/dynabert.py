@@ -34,9 +34,7 @@ def dynabert(teacher: Model, job: Job, judge: Judge) -> dict[Fraction, Model]:
         for width in best:
             with elastic(student, width):
                 logits, states = _with_states(student, batch)
-            yield distillation_loss(job.task.outputs, logits, taught, batch) + hidden_loss(
-                states, taught_states
-            )
+            yield distillation_loss(job.task.outputs, logits, taught, batch) + hidden_loss(states, taught_states)
 
     def evaluate(step: int) -> None:
         for width, holder in best.items():

@@ -46,7 +46,8 @@ def measure_importance(
     head_mask = [gate_for(heads) if len(heads) else None for heads in result.heads]
     with model.as_served(), model.stack_arguments(head_mask=head_mask):
         for batch in batches if gates else ():
-            slopes = paddle.grad(loss(model.forward(batch.inputs), batch), [gate for gate, _ in gates])
-            for (_, scores), slope in zip(gates, slopes, strict=True):
-                scores += np.abs(slope.numpy())
+            loss(model.forward(batch.inputs), batch).backward()
+            for gate, scores in gates:
+                scores += np.abs(gate.grad.numpy())
+                gate.clear_gradient()
     return result

@@ -39,9 +39,7 @@ def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray
 
     def select(makers: Sequence[str], reader: str, kept: np.ndarray) -> None:
         """Keep the outputs `kept` of the layers that make a sublayer's units, and those inputs of their reader."""
-        axes = {f"{name}.{part}": -1 for name in makers for part in ("weight", "bias")} | {
-            f"{reader}.weight": 0
-        }
+        axes = {f"{name}.{part}": -1 for name in makers for part in ("weight", "bias")} | {f"{reader}.weight": 0}
         for name, axis in axes.items():
             if len(kept):
                 weights[name] = weights[name].take(kept, axis)

@@ -57,6 +57,5 @@ def run_time_scalings(model: Model, batches: Iterable[Batch]) -> dict[str, Scali
 
     observe(model, batches, see)
     return {
-        name: Scaling(None, int(np.clip(round(255 * share / count), 1, 254)))
-        for name, (share, count) in totals.items()
+        name: Scaling(None, int(np.clip(round(255 * share / count), 1, 254))) for name, (share, count) in totals.items()
     }

@@ -72,9 +72,7 @@ def quantise(
     @functools.cache
     def error_of(inputs: frozenset[tuple[str, Scaling]]) -> float:
         runner = runner_of(plan_of(dict(inputs)))
-        return relative_error(
-            signature.run(runner, probe, options.serve_batch_size), expected, signature.outputs
-        )
+        return relative_error(signature.run(runner, probe, options.serve_batch_size), expected, signature.outputs)
 
     def within(limit: float) -> Callable[[Mapping[str, Scaling]], bool]:
         return lambda inputs: error_of(frozenset(inputs.items())) <= limit

@@ -37,7 +37,7 @@ def estimate_harms(
     seen: dict[str, tuple[paddle.Tensor, paddle.Tensor]] = {}
 
     def keep(name: str, tokens: paddle.Tensor, result: paddle.Tensor) -> None:
-        result.stop_gradient = False
+        result.retain_grads()
         seen[name] = tokens, result
 
     hooks = {name: functools.partial(keep, name) for name in weights}
@@ -46,25 +46,28 @@ def estimate_harms(
     with evaluation_mode(model.network), hooked(model.encoder, hooks):
         for batch in batches:
             # The squared change of a sum with random signs is, on average, the sum of squared changes.
-            total = 0
+            total = paddle.zeros([])
             for output, logits in zip(outputs, model.forward(batch.inputs), strict=True):
                 signs = random.choice(np.float32([-1, 1]), logits.shape)
                 if output.per_position:
                     signs[batch.inputs["attention_mask"] == 0] = 0
-                total += (logits * paddle.to_tensor(signs)).sum()
-            slopes = dict(zip(seen, paddle.grad(total, [result for _, result in seen.values()]), strict=True))
+                total = total + (logits * paddle.to_tensor(signs)).sum()
+            total.backward()
+            slopes = {name: result.grad for name, (_, result) in seen.items()}
+            lengths = batch.inputs["attention_mask"].sum(axis=1)
+            sequences = np.repeat(np.arange(len(lengths)), lengths)  # of each real token
             for product, linears in products(model.shape).items():
                 tokens = seen[linears[0]][0].detach()
                 back = sum(paddle.matmul(slopes[n], layers[n].weight, transpose_y=True) for n in linears)
                 rounded_back = sum(
-                    paddle.matmul(slopes[n], paddle.to_tensor(weights[n].decode()), transpose_y=True)
-                    for n in linears
+                    paddle.matmul(slopes[n], paddle.to_tensor(weights[n].decode()), transpose_y=True) for n in linears
                 )
                 values, slope = tokens.numpy(), np.asarray(back)
                 from_weights = np.einsum("ti,ti->t", np.asarray(rounded_back) - slope, values)
                 for scaling in (scaling for name, scaling in pairs if name == product):
                     from_inputs = np.einsum("ti,ti->t", slope, scaling.rounded(values) - values)
-                    harms[product, scaling] += float(np.square(from_weights + from_inputs).sum())
+                    changes = np.bincount(sequences, from_weights + from_inputs)
+                    harms[product, scaling] += float(changes @ changes)
     return harms
 
 

@@ -35,9 +35,7 @@ def describe_run(job: Job, seconds: Mapping[str, float], warnings: list[str]) ->
     }
 
 
-def describe_candidate(
-    candidate: Candidate, original: Candidate, speeds: Mapping[str, Speed]
-) -> dict[str, Any]:
+def describe_candidate(candidate: Candidate, original: Candidate, speeds: Mapping[str, Speed]) -> dict[str, Any]:
     speed = speeds[candidate.name]
     return {
         "name": candidate.name,

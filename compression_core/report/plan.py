@@ -47,12 +47,8 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     say(f"model: {model['name']} ({model['family']}, {model['layers']} layers)")
     for name in ("train", "dev", "test"):
         if (split := plan.get(name)) and split["rows"]:
-            say(
-                f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}"
-            )
-            if in_full and (
-                counts := [f"{label} {count:,}" for label, count in split["label_counts"].items()]
-            ):
+            say(f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}")
+            if in_full and (counts := [f"{label} {count:,}" for label, count in split["label_counts"].items()]):
                 more = f", and {len(counts) - _SHOWN_LABELS} more" if len(counts) > _SHOWN_LABELS else ""
                 say(f"  {', '.join(counts[:_SHOWN_LABELS])}{more}")
     agreement = "" if plan["dev"]["labelled"] else ", as agreement with the original"

@@ -22,9 +22,7 @@ def show_report(report: dict[str, Any], folder: Path) -> None:
     allowed = options["max_metric_drop"]
 
     def row(model: dict[str, Any]) -> list[str]:
-        mark = (
-            "*" if best and model["name"] == best["name"] else " " if model["drop"] <= allowed + 1e-9 else "x"
-        )
+        mark = "*" if best and model["name"] == best["name"] else " " if model["drop"] <= allowed + 1e-9 else "x"
         return [
             f"{mark} {model['name']}",
             f"{model['score']:.2f}",

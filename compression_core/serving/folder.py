@@ -88,9 +88,7 @@ def open_served(folder: Path, tasks: Path, task_folder: Path | None = None) -> S
             raise InputError(f"{folder}: has no {name}; name the best/ folder of a finished run")
     config = read_versioned(folder / "config.json")
     if missing := [key for key in ("task", "inputs", "outputs", "pad_token_id") if key not in config]:
-        raise InputError(
-            f"{folder / 'config.json'}: has no {missing[0]!r}; name the best/ folder of a finished run"
-        )
+        raise InputError(f"{folder / 'config.json'}: has no {missing[0]!r}; name the best/ folder of a finished run")
     # Only the name is taken from the config, so that a model folder cannot point at code.
     task_folder = task_folder or tasks / Path(str(config["task"])).name
     if not (task_folder / "evaluator.py").is_file():

@@ -27,8 +27,7 @@ class OnnxRunner:
             settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
         self.session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
         self.types = {
-            given.name: np.int32 if given.type == "tensor(int32)" else np.int64
-            for given in self.session.get_inputs()
+            given.name: np.int32 if given.type == "tensor(int32)" else np.int64 for given in self.session.get_inputs()
         }
 
     def __call__(self, inputs: Arrays) -> list[np.ndarray]:

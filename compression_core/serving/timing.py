@@ -27,9 +27,7 @@ class Workload:
     singles: Sequence[Batch]
 
 
-def sample_workload(
-    signature: Signature, features: Sequence[Feature], batch_size: int, tokens: int | None
-) -> Workload:
+def sample_workload(signature: Signature, features: Sequence[Feature], batch_size: int, tokens: int | None) -> Workload:
     """Return batches of about `tokens` tokens in all, spread evenly over the lengths. None takes them all."""
     ordered = sorted(features, key=length)
 

@@ -1,0 +1,170 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import paddle
+import pytest
+from jobs import assert_equal, dev_batch, dev_features, logits_of, make_job
+from onnx import numpy_helper
+from tiny import tiny_model
+
+from compression_core.benchmarking.profile import milliseconds_by_operator
+from compression_core.errors import CheckError
+from compression_core.export.exporter import Exporter
+from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner
+from compression_core.export.parity import Parity
+from compression_core.models.model import weights_of
+from compression_core.pruning.surgery import keep
+from compression_core.quantization.embeddings import integer_tables
+from compression_core.quantization.layers import apply_plan
+from compression_core.quantization.plan import Plan
+from compression_core.quantization.ptq import quantise
+from compression_core.serving.runtime import OnnxRunner
+
+HEADS = ["SequenceClassification", "TokenClassification", "QuestionAnswering"]
+FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "ernie", "electra"]
+
+
+def exporter_of(model, **options):
+    job = make_job(model, algo_list=("mse",), batch_size_list=(16,), max_logit_error=10.0, **options)
+    return Exporter(model, job, Parity(job.signature, dev_features(job)))
+
+
+def plans_of(exporter):
+    results = quantise(exporter.model, exporter.job, exporter.runner)
+    return [replace(result.plan, tables=integer_tables(exporter.model)) for result in results]
+
+
+@pytest.fixture(scope="module")
+def exporter(tmp_path_factory):
+    return exporter_of(tiny_model(tmp_path_factory.mktemp("model"), hidden=64, neurons=256))
+
+
+@pytest.fixture(scope="module")
+def plans(exporter):
+    return plans_of(exporter)
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_and_head_exports_in_float_and_with_integer_tables(tmp_path, family, head):
+    model = tiny_model(tmp_path, family, head)
+    exporter = exporter_of(model)
+    expected = logits_of(exporter.job, model.at_every_position)
+    assert_equal(logits_of(exporter.job, exporter.runner(Plan())), expected)
+    assert_equal(logits_of(exporter.job, OnnxRunner(exporter.writer.plain().SerializeToString(), 1)), expected)
+    saved = exporter.save(tmp_path / "model", Plan(tables=integer_tables(model)))
+    assert 1e-4 < np.abs(logits_of(exporter.job, saved.runner) - expected).max() < 0.2
+    onnx.checker.check_model(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+def test_all_routes_agree_and_bind_inputs_by_name(tmp_path, dtype):
+    model = tiny_model(tmp_path, "distilbert")
+    exporter, prefix = exporter_of(model, input_dtype=dtype), tmp_path / "model"
+    exporter.save(prefix, Plan())
+    onnx_runner, names = OnnxRunner(tmp_path / "model.onnx", 1), ("input_ids", "attention_mask")
+    routes = (
+        onnx_runner,
+        predictor_runner(prefix, dtype, 1),
+        jit_runner(prefix, dtype, names),
+        executor_runner(prefix, dtype),
+    )
+    for runner in routes:
+        assert_equal(logits_of(exporter.job, runner, 7), logits_of(exporter.job, model))
+    assert [(given.name, given.type, given.shape) for given in onnx_runner.session.get_inputs()] == [
+        (name, f"tensor({dtype})", ["batch", "length"]) for name in names
+    ]
+    assert [(given.name, given.shape) for given in onnx_runner.session.get_outputs()] == [("logits", ["batch", 2])]
+    predictor = paddle.inference.create_predictor(paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams"))
+    assert tuple(predictor.get_input_names()) == names
+
+
+@pytest.mark.parametrize("head", HEADS[:2])
+@pytest.mark.parametrize(("heads", "neurons"), [([[], [1, 3]], [[5], []]), ([[2], []], [[], [1, 2, 7]])])
+@pytest.mark.parametrize("variant", [{}, {"pre_norm": True, "activation": "gelu_tanh"}])
+def test_uneven_and_empty_layers_export(tmp_path, head, heads, neurons, variant):
+    model = keep(tiny_model(tmp_path, head=head), heads, neurons)
+    model = model.with_stack(replace(model.shape, **variant), weights_of(model.encoder))
+    exporter = exporter_of(model)
+    for plan, plain in ((Plan(), True), (Plan(), False), (plans_of(exporter)[0], False)):
+        saved = exporter.save(tmp_path / "model", plan, plain=plain)
+        assert (
+            np.median(np.abs(logits_of(exporter.job, saved.runner) - logits_of(exporter.job, apply_plan(model, plan))))
+            < 1e-5
+        )
+
+
+def test_both_writers_compute_the_plan_and_store_integers(exporter, plans, tmp_path):
+    job = exporter.job
+    exporter.save(tmp_path / "float", Plan())
+    for plan in plans:
+        saved = exporter.save(tmp_path / "int8", plan)
+        expected = logits_of(job, apply_plan(exporter.model, plan))
+        assert np.median(np.abs(expected - logits_of(job, exporter.model))) > 1e-3
+        for runner in (saved.runner, predictor_runner(tmp_path / "int8", "int64", 1)):
+            assert np.median(np.abs(logits_of(job, runner) - expected)) < 1e-5
+        for kind in ("onnx", "pdiparams"):
+            assert (tmp_path / f"int8.{kind}").stat().st_size < 0.4 * (tmp_path / f"float.{kind}").stat().st_size
+
+
+def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, plans, tmp_path):
+    for plan in plans:
+        graph = exporter.writer.fast(plan)
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.graph.initializer}
+        weights = [constants[node.input[1]] for node in graph.graph.node if node.op_type == "MatMulIntegerToFloat"]
+        assert len(weights) == 8
+        # Without VNNI, two products of an unsigned and a signed byte are summed into 16 bits.
+        assert all(w.dtype == np.int8 and 2 * 255 * np.abs(w.astype(int)).max() < 2**15 for w in weights)
+        onnx.save(graph, tmp_path / "int8.onnx")
+        kernels = milliseconds_by_operator(tmp_path / "int8.onnx", [dev_batch(exporter.job)], 1, tmp_path)
+        assert "MatMulIntegerToFloat" in kernels
+        assert not {"SkipLayerNormalization", "BiasGelu", "DequantizeLinear"} & kernels.keys()
+
+
+def test_the_last_layer_computes_one_row_a_sequence_and_no_layer_sees_padding(exporter, plans, tmp_path):
+    runner = OnnxRunner(exporter.writer.fast(plans[1]).SerializeToString(), 1, profile_to=tmp_path / "profile")
+    inputs = dev_batch(exporter.job).inputs
+    runner(inputs)
+    events = json.loads((tmp_path / runner.session.end_profiling()).read_text())
+    products = [event["args"] for event in events if event["args"].get("op_name") == "MatMulIntegerToFloat"]
+    rows = [product["input_type_shape"][0]["uint8"][0] for product in products]
+    assert rows == [inputs["attention_mask"].sum()] * 4 + [6] * 4
+
+
+def test_int8_logits_do_not_depend_on_the_batch(exporter, plans):
+    for plan in plans:
+        alone, together = (logits_of(exporter.job, exporter.runner(plan), size) for size in (1, 16))
+        assert np.quantile(np.abs(alone - together), 0.8) < 1e-5
+
+
+def test_a_warm_up_call_of_zeros_runs(exporter, plans):
+    zeros = {name: np.zeros((2, 8), np.int64) for name in exporter.job.signature.inputs}
+    assert np.isfinite(exporter.runner(plans[0])(zeros)[0]).all()
+
+
+def test_one_perturbed_weight_fails_the_check(exporter, tmp_path, monkeypatch):
+    weight = exporter.writer.weights["layers.0.linear2.weight"].copy()
+    weight[3, 3] += 0.05
+    monkeypatch.setitem(exporter.writer.weights, "layers.0.linear2.weight", weight)
+    with pytest.raises(CheckError, match="onnxruntime differs"):
+        exporter.save(tmp_path / "model", Plan())
+
+
+def test_a_wrong_integer_graph_or_number_of_outputs_fails_the_check(exporter, plans):
+    plan = plans[0]
+    expected = exporter.parity.run(apply_plan(exporter.model, plan))
+    stored = plan.weights["layers.0.linear2"]
+    wrong = replace(plan, weights={**plan.weights, "layers.0.linear2": replace(stored, steps=2 * stored.steps)})
+    with pytest.raises(CheckError, match="differs"):
+        exporter.parity.check("it", exporter.runner(wrong), expected, rounding_noise=0.1)
+    with pytest.raises(CheckError, match="does not run"):
+        exporter.parity.check("it", lambda inputs: exporter.model(inputs) * 2, expected)
+
+
+def test_a_head_that_reads_more_than_it_declares_is_caught(tmp_path):
+    model = tiny_model(tmp_path)
+    model.network.bert.pooler.forward = lambda states: states[:, :2].mean(axis=1)
+    with pytest.raises(CheckError, match="differs"):
+        exporter_of(model).save(tmp_path / "model", Plan())

@@ -1,0 +1,128 @@
+from fractions import Fraction
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jobs import assert_equal, dev_batch, logits_of, make_job
+from tiny import tiny_model
+
+from compression_core.models.encoder import Encoder
+from compression_core.models.model import hooked, weights_of
+from compression_core.models.shape import StackShape
+from compression_core.pruning.dynabert import by_importance, dynabert
+from compression_core.pruning.supernet import elastic
+from compression_core.pruning.surgery import at_width, keep, sub_model
+
+HALF = Fraction(1, 2)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def job(model):
+    return make_job(model)
+
+
+def masked_logits(model, job, heads, neurons):
+    """Return the full model's logits with every unit but these switched off."""
+    gates = paddle.to_tensor(np.float32([np.isin(range(4), kept) for kept in heads]))
+    hooks = {
+        f"layers.{index}.linear1": lambda _, out, kept=kept: (
+            out * paddle.to_tensor(np.float32(np.isin(range(64), kept)))
+        )
+        for index, kept in enumerate(neurons)
+    }
+    with model.stack_arguments(head_mask=gates), hooked(model.encoder, hooks):
+        return logits_of(job, model)
+
+
+def test_width_one_is_the_original(model, job):
+    expected = logits_of(job, model)
+    with elastic(model, Fraction(1)):
+        assert_equal(logits_of(job, model), expected)
+
+
+@pytest.mark.parametrize(("width", "heads", "neurons"), [(HALF, 2, 32), (Fraction(7, 10), 2, 44)])
+def test_a_width_equals_the_masked_model_and_the_sliced_one(model, job, width, heads, neurons):
+    with elastic(model, width):
+        found = logits_of(job, model)
+    assert_equal(found, masked_logits(model, job, [range(heads)] * 2, [range(neurons)] * 2))
+    assert_equal(found, logits_of(job, sub_model(model, width)))
+    assert np.abs(found - logits_of(job, model)).max() > 0.01
+
+
+@given(*(st.lists(st.lists(st.integers(0, n - 1), unique=True), min_size=2, max_size=2) for n in (4, 64)))
+def test_any_surgery_equals_masking_even_down_to_nothing(model, job, heads, neurons):
+    assert_equal(logits_of(job, keep(model, heads, neurons)), masked_logits(model, job, heads, neurons))
+
+
+def test_one_head_mask_serves_every_layer(model, job):
+    with model.stack_arguments(head_mask=paddle.to_tensor([1.0, 0.0, 1.0, 0.0])):
+        found = logits_of(job, model)
+    assert_equal(found, logits_of(job, keep(model, [[0, 2]] * 2, [range(64)] * 2)))
+
+
+def test_gradients_stay_inside_the_slice(model, job):
+    student = model.copy()
+    with elastic(student, HALF):
+        student.forward(dev_batch(job).inputs)[0].square().sum().backward()
+    block = student.encoder.layers[0]
+    attention = block.self_attn
+    for slope in (attention.q_proj.weight.grad.T, attention.out_proj.weight.grad, block.linear2.weight.grad):
+        inside, outside = np.split(slope.numpy(), 2)
+        assert inside.any()
+        assert not outside.any()
+
+
+def test_the_patches_are_undone_after_an_error(model):
+    before = model.network.sublayers()
+    with pytest.raises(ZeroDivisionError), elastic(model, HALF), model.stack_arguments(record=[]):
+        raise ZeroDivisionError
+    assert model.network.sublayers() == before
+    assert "forward" not in vars(model.encoder)
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "neurons", "parameters"),
+    [("1", 12, 1248, 1_172_184), ("3/4", 9, 936, 879_606), ("2/3", 8, 832, 782_080), ("0.7", 8, 873, None),
+     ("0.05", 1, 62, None)],
+)  # fmt: skip
+def test_sub_model_sizes(width, heads, neurons, parameters):
+    shape = at_width(StackShape(312, 26, (12,), (1248,)), Fraction(width))
+    assert (shape.heads, shape.neurons) == ((heads,), (neurons,))
+    assert parameters in (None, sum(array.size for array in weights_of(Encoder(shape)).values()))
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
+def test_distillation_brings_every_width_closer_to_the_teacher(tmp_path, head):
+    model = tiny_model(tmp_path, head=head)
+    job = make_job(model, rows=200, width_mult_list=("3/4", "1/2"), max_steps=60, learning_rate=2e-3)
+    expected = logits_of(job, model)
+    students = dynabert(model, job, lambda *_: SimpleNamespace(score=0.0))
+    assert [student.shape.heads for student in students.values()] == [(3, 3), (2, 2)]
+    for width, student in students.items():
+        cut = sub_model(by_importance(model, job), width)
+        assert np.std(logits_of(job, student) - expected) < 0.8 * np.std(logits_of(job, cut) - expected)
+        assert not any(parameter.stop_gradient for parameter in student.network.parameters())
+
+
+def test_each_width_keeps_its_own_best_weights_and_the_teacher_runs_once_a_step(model):
+    job = make_job(model, width_mult_list=("3/4", "1/2"), max_steps=2, save_steps=1, warmup_ratio=0)
+    seen, scores, taught = [], iter([-1, -9, -2, -8]), []
+
+    def judge(student, size):
+        seen.append(student)
+        return SimpleNamespace(score=next(scores))
+
+    teacher = model.copy()
+    teacher.network.register_forward_pre_hook(lambda layer, _: taught.append(layer) and None)
+    wide, narrow = dynabert(teacher, job, judge).values()
+    assert wide is seen[0]
+    assert narrow is seen[3]
+    assert sum(layer is teacher.network for layer in taught) == 2

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from compression_core.quantization.plan import Scaling, to_integers
+from compression_core.quantization.thresholds import THRESHOLDS, Magnitudes
+
+EVEN = np.linspace(-1, 1, 100_001)
+INDEX = np.arange(200_000)
+HEAVY_TAIL = (-1.0) ** INDEX * -np.log(1 - (INDEX + 0.5) / 200_000)
+MATRICES = arrays(np.float32, (5, 6), elements=st.floats(-50, 50, width=32))
+
+
+def threshold(algorithm, *batches):
+    seen = Magnitudes(max(float(np.abs(batch).max()) for batch in batches))
+    for batch in batches:
+        seen.add(np.asarray(batch))
+    return THRESHOLDS[algorithm](seen)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "outlier", "heavy"), [("abs_max", 8, 12.89922), ("mse", 5.44, 9.80341), ("KL", 1.001953, 10.33890)]
+)
+def test_known_thresholds(algorithm, outlier, heavy):
+    assert threshold(algorithm, EVEN, [8]) == pytest.approx(outlier, abs=1e-6)
+    assert threshold(algorithm, HEAVY_TAIL) == pytest.approx(heavy, abs=1e-5)
+
+
+def test_simple_thresholds():
+    assert threshold("abs_max", [1, -2], [0.5, 4]) == 4
+    assert threshold("mse", EVEN) == 1
+
+
+@pytest.mark.parametrize("algorithm", THRESHOLDS)
+def test_thresholds_ignore_sign_and_batching_and_follow_the_scale(algorithm):
+    data = np.random.default_rng(0).standard_t(5, 20_000)
+    expected = threshold(algorithm, data)
+    assert threshold(algorithm, -data) == threshold(algorithm, *np.array_split(data, 7)) == expected
+    assert threshold(algorithm, 2 * data) == pytest.approx(2 * expected)
+
+
+@pytest.mark.parametrize("algorithm", THRESHOLDS)
+def test_nothing_but_zeros_or_one_value_is_harmless(algorithm):
+    assert not Scaling(threshold(algorithm, np.zeros(9))).rounded(np.zeros((1, 3), np.float32)).any()
+    assert threshold(algorithm, np.full(9, 3.0)) == pytest.approx(3, rel=0.001)
+
+
+def test_weights_by_channel_and_by_tensor():
+    weights = np.float32([[0.4, -1, 0.25], [0.02, 0.005, -0.012]]).T
+    assert to_integers(weights, 127, axis=0).codes.T.tolist() == [[51, -127, 32], [127, 32, -76]]
+    assert to_integers(weights, 127, axis=None).codes.T[1].tolist() == [3, 1, -2]
+    assert np.abs(to_integers(weights, 63, axis=0).codes).max(axis=0).tolist() == [63, 63]
+
+
+def test_table_rows():
+    stored = to_integers(np.float32([[0.5, -0.3, 0.1, 0], [0, 0, 0, 0]]), 127, axis=1)
+    assert stored.codes.tolist() == [[127, -76, 25, 0], [0, 0, 0, 0]]
+    assert not stored.decode()[1].any()
+    large = to_integers(np.ones((40_000, 312), np.float32), 127, axis=1)
+    assert large.codes.nbytes + large.steps.nbytes == 12_640_000
+
+
+@given(MATRICES)
+def test_rounding_is_within_half_a_step_and_happens_once(values):
+    scaling = Scaling(50.0)
+    rounded = scaling.rounded(values)
+    assert np.abs(rounded - values).max() <= 50 / 254 + 1e-5
+    assert np.array_equal(scaling.rounded(rounded), rounded)
+
+
+@given(MATRICES, st.integers(1, 254))
+def test_run_time_scales_clip_nothing_and_ignore_other_rows(values, zero_point):
+    scaling = Scaling(None, zero_point)
+    rounded = scaling.rounded(values)
+    steps = np.maximum(-values.min(axis=1) / zero_point, values.max(axis=1) / (255 - zero_point))
+    assert (np.abs(rounded - values).max(axis=1) <= 0.501 * steps + 1e-8).all()
+    assert np.array_equal(scaling.rounded(values[:1]), rounded[:1])

@@ -1,0 +1,57 @@
+import numpy as np
+import paddle
+import pytest
+
+from compression_core import Output
+from compression_core.batches import Batch
+from compression_core.losses import distillation_loss, hidden_loss, self_labelled_loss, task_loss
+from compression_core.task import IGNORED
+
+
+def soft(kind, student, teacher, mask=((1,),)):
+    logits = paddle.to_tensor(np.float32(student), stop_gradient=False)
+    batch = Batch({"attention_mask": np.array(mask)}, {})
+    loss = distillation_loss([Output("y", kind)], [logits], [paddle.to_tensor(np.float32(teacher))], batch)
+    return float(loss), paddle.grad(loss, logits)[0].numpy().ravel()
+
+
+def test_soft_cross_entropy():
+    loss, slope = soft("class", [[1, 0]], [[2, 0]])
+    assert loss == pytest.approx(0.432465, abs=1e-6)
+    assert slope == pytest.approx([-0.149738, 0.149738], abs=1e-6)
+    loss, slope = soft("class", [[2, 0]], [[2, 0]])
+    assert loss == pytest.approx(0.365334, abs=1e-6)
+    assert slope == pytest.approx([0, 0], abs=1e-6)
+
+
+def test_multi_label_and_regression_have_losses_of_their_own():
+    assert soft("multi_label", [[1, 0]], [[2, 0]])[0] == pytest.approx(0.562806, abs=1e-6)
+    assert soft("regression", [[1]], [[2]])[0] == 1
+
+
+def test_padding_changes_no_distillation_loss():
+    assert soft("token", [[[1, 0], [9, -9]]], [[[2, 0], [-5, 5]]], [[1, 0]])[0] == pytest.approx(0.432465, abs=1e-6)
+    assert soft("position", [[1, 0, 9]], [[2, 0, 7]], [[1, 1, 0]])[0] == pytest.approx(0.432465, abs=1e-6)
+
+
+def test_three_hidden_states_off_by_a_half():
+    states = [paddle.rand([5, 4]) for _ in range(3)]
+    assert float(hidden_loss([state + 0.5 for state in states], states)) == pytest.approx(0.075)
+
+
+@pytest.mark.parametrize(
+    ("kind", "logits", "target", "mask", "expected"),
+    [
+        ("class", [[1, 0]], [0], [[1]], 0.313262),
+        ("token", [[[1, 0], [9, -9]]], [[0, IGNORED]], [[1, 0]], 0.313262),
+        ("position", [[1, 0, 9]], [0], [[1, 1, 0]], 0.313262),
+        ("multi_label", [[1, -1]], [[1, 0]], [[1]], 0.313262),
+        ("regression", [[1], [3]], [2, 4], [[1], [1]], 1),
+    ],
+)
+def test_task_losses_with_labels_and_with_the_models_own(kind, logits, target, mask, expected):
+    outputs, values = (Output("y", kind),), [paddle.to_tensor(np.float32(logits))]
+    batch = Batch({"attention_mask": np.array(mask)}, {"y": np.array(target)})
+    task = type("Task", (), {"outputs": outputs, "loss": None})
+    assert float(task_loss(task, values, batch)) == pytest.approx(expected, abs=1e-6)
+    assert float(self_labelled_loss(outputs, values, batch)) == pytest.approx(expected, abs=1e-6)

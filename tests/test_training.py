@@ -1,0 +1,72 @@
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from jobs import make_job
+from tiny import tiny_model
+
+from compression_core.errors import CheckError
+from compression_core.models.model import weights_of
+from compression_core.training import fine_tune, train
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+def run(model, loss=lambda layer: layer.weight.sum() + layer.bias.sum(), **options):
+    """Train one linear layer, and return it with the batch sizes seen and the steps evaluated at."""
+    layer, sizes, evaluated = paddle.nn.Linear(1, 1), [], []
+    for parameter in layer.parameters():
+        parameter.set_value(np.ones(parameter.shape, np.float32))
+
+    def losses(batch):
+        sizes.append(len(batch.inputs["input_ids"]))
+        return [loss(layer)]
+
+    train(layer, make_job(model, rows=20, **options), "test", losses, evaluated.append)
+    return layer, sizes, evaluated
+
+
+def test_evaluation_happens_at_each_multiple_and_at_the_end(model):
+    _, sizes, evaluated = run(model, max_steps=195)
+    assert (len(sizes), evaluated) == (195, [100, 195])
+    assert run(model, max_steps=3)[1:] == ([8, 8, 4], [3])
+
+
+def test_epochs_may_be_fractional_and_may_drop_the_short_batch(model):
+    assert run(model, num_train_epochs=1.5)[1] == [8, 8, 4, 8, 8]
+    assert run(model, num_train_epochs=1.5, dataloader_drop_last=True)[1] == [8, 8, 8]
+
+
+def test_biases_do_not_decay(model):
+    options = {"max_steps": 1, "warmup_ratio": 0, "learning_rate": 0.1, "weight_decay": 0.5}
+    layer = run(model, lambda layer: 0 * (layer.weight.sum() + layer.bias.sum()), **options)[0]
+    assert (layer.weight.item(), layer.bias.item()) == pytest.approx((0.95, 1))
+
+
+def test_gradients_are_clipped_unless_that_is_off(model):
+    # With a huge epsilon, Adam's first step is proportional to the gradient.
+    options = {"max_steps": 1, "warmup_ratio": 0, "learning_rate": 100.0, "adam_epsilon": 1e4}
+    moved = [1 - run(model, lambda a: 50 * a.weight.sum(), max_grad_norm=n, **options)[0].weight.item() for n in (2, 0)]
+    assert moved == pytest.approx([0.02, 0.5], rel=0.01)
+
+
+def test_a_loss_that_is_not_a_number_stops_the_run(model):
+    with pytest.raises(CheckError, match=r"step 1.*learning_rate"):
+        run(model, lambda layer: layer.weight.sum() * float("nan"), max_steps=2)
+
+
+def test_fine_tuning_keeps_the_best_weights_and_is_repeatable(model):
+    job, seen, scores = make_job(model, max_steps=3, save_steps=1, warmup_ratio=0), [], iter([-5, -1, -3] * 2)
+
+    def judge(student, size):
+        seen.append(weights_of(student.network)["classifier.weight"])
+        return SimpleNamespace(score=next(scores))
+
+    first, second = (weights_of(fine_tune(model, job, judge).network)["classifier.weight"] for _ in range(2))
+    assert np.array_equal(first, seen[1])
+    assert not np.array_equal(first, seen[2])
+    assert np.array_equal(first, second)
