@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.labels import parse_number
 from compression_core.terminal import warn
 
 NOWHERE = (-1, -1)
@@ -57,8 +58,8 @@ def _unquoted(value: Any) -> Any:
 def _offset(value: Any) -> int | None:
     if value is None or value == "":
         return None
-    match = re.fullmatch(r"(\d+)(?:[.,]0*)?", str(value).strip())
-    return int(match[1]) if match else -1  # nonsense is just another wrong offset
+    number = parse_number(str(value).replace(",", "."))
+    return int(number) if number is not None and number.is_integer() else -1  # just another wrong offset
 
 
 @dataclass

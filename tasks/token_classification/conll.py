@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
-from compression_core.terminal import say
+from compression_core.terminal import say, warn
 
 from .sentence import TAG_COLUMNS, WORD_COLUMNS, Request, Sentence
 
 _SAMPLE = 2000  # lines that decide the layout
+# Between tabs a quote is text, except as a spreadsheet writes it: around a quote, a comma or the last field.
+_QUOTED_TSV = re.compile(r'(?:^|\t)(?:""""|"[^"\t]*,[^"\t]*")\t|\t"[^"\t]+"$')
 _SENTENCE_COLUMN = re.compile(r"sent(ence)?[ _]?(#|id|idx|no|number)?")
 
 
@@ -48,8 +50,9 @@ def read_conll(request: Request, lines: Sequence[str]) -> Iterator[Sentence] | N
 def _fields(line: str, separator: str) -> list[str]:
     if separator == " " and "\t" not in line:
         return [field for field in line.split(" ") if field] if line.strip() else []
-    fields = line.split(separator.replace(" ", "\t"))
-    if separator != " " and '"' in line:
+    separator = separator.replace(" ", "\t")
+    fields = line.split(separator)
+    if '"' in line and (separator != "\t" or _QUOTED_TSV.search(line)):
         with suppress(csv.Error):  # a bare quote is a word
             fields = next(csv.reader([line], delimiter=separator, strict=True))
     while fields and not fields[-1].strip():
@@ -95,9 +98,11 @@ def _columns(request: Request, lines: Sequence[str], separator: str) -> _Layout 
         word = (named or unnumbered or others)[0]
     if _share([" " in cell.strip() for cell in columns[word]]) > 0.3:
         return None  # a whole sentence a line
+    if not any(columns[word]):
+        raise InputError(f"{request.path}: column {word + 1} is empty; name the words' with --text_columns")
     ids = (index for index, name in enumerate(header) if index != word and _SENTENCE_COLUMN.fullmatch(name))
     if any(line.strip(" \t,;") for line in lines[: max(skip - 1, 0)]):
-        say(f"{request.path}: the header is row {skip}; what is above it is not read")
+        warn(f"{request.path}: the header is row {skip}; what is above it is not read")
     return _Layout(separator, width, word, tag, next(ids, None), skip)
 
 
@@ -153,7 +158,7 @@ def _blocks(request: Request, lines: Sequence[str], layout: _Layout) -> Iterator
         fields = _fields(line, layout.separator)
         if line.startswith(" ") and len(fields) == layout.width - 1 > 0:
             fields.insert(0, " ")  # the word is itself a space
-        if not fields or fields[0] == "-DOCSTART-":
+        if not any(fields[: max(layout.word, layout.tag or 0) + 1]) or fields[0] == "-DOCSTART-":
             if block:
                 yield block
             block = {}

@@ -50,6 +50,7 @@ class Reader:
                     places[tag] = f"{path}, row {number}"
         if places.keys() <= {"", "-1"}:  # benchmarks hide their test labels so
             return Split(str(path), store_rows(sentence.row for sentence in sentences), labelled=False)
+        _check_lengths(path, sentences)
         names = self._names(path, places)
         standard = translate_tags({names[tag]: place for tag, place in places.items()}, self.model, self.tags)
         self.tags.update(standard.values())
@@ -160,6 +161,16 @@ def label_counts(split: Split, tags: TagSet) -> dict[str, int]:
     sentences = column_values(split.rows, "tags") if split.labelled else ()
     counts = Counter(index for sentence in sentences for index in tags.label_ids(sentence))
     return {tags.labels[index]: counts[index] for index in sorted(counts)}
+
+
+def _check_lengths(path: Path, sentences: Sequence[Sentence]) -> None:
+    """Warn of the two signs that a file's sentence breaks were lost."""
+    longest = max(len(sentence.row["starts"]) for sentence in sentences)
+    remedy = "put a blank line between sentences, or give each row a sentence's list of words"
+    if longest == 1 and len(sentences) > 5:
+        warn(f"{path}: every sentence is a single word; {remedy}")
+    elif longest > 500 and len(sentences) == 1:
+        warn(f"{path} is a single sentence of {longest:,} words; {remedy}")
 
 
 def _is_parquet(path: Path) -> bool:

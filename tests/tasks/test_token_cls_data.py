@@ -54,6 +54,8 @@ FILES = {
     "windows.txt": "\ufeff" + columns().replace("\n", "\r\n"),
     "lower_case.txt": columns().replace("B-PER", "b-per").replace(" O", " o"),
     "sheet.csv": "word;tag\n" + columns("{word};{tag}", gap="\n;\n", quote=quoted),
+    "notes.csv": "word,tag,note\n" + columns("{word},{tag},ok", gap="\n,,ok\n", quote=quoted),
+    "sheet.tsv": columns("{word}\t{tag}", quote=lambda word: word if word.isalpha() or word == "#" else quoted(word)),
     "ids.csv": "Sentence #,Word,Tag\n" + columns("{sentence},{word},{tag}", gap="\n", quote=quoted),
     "paddle.tsv": "text_a\tlabel\n" + rows(lambda words, tags: "\002".join(words) + "\t" + "\002".join(tags)),
     "spaced.txt": rows(lambda words, tags: " ".join(words) + "\t" + " ".join(tags)),
@@ -108,6 +110,15 @@ def test_unlabelled_text(tmp_path, text, words):
 def test_faults_name_their_row_or_remedy(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):
         read(write(tmp_path / name, text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"word": "a", "tag": "O"}\n' * 9, "every sentence is a single word"), ("a O\n" * 600, "of 600 words")],
+)
+def test_lost_sentence_breaks_draw_a_warning(tmp_path, capsys, text, message):
+    read(write(tmp_path / "a.txt", text))
+    assert message in capsys.readouterr().err
 
 
 def test_columns_can_be_chosen(tmp_path):
