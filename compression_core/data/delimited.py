@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from compression_core.data.headers import COMMON_NAMES, column_key, is_numeric, named_header, stands_out
+from compression_core.data.headers import COMMON_NAMES, MAX_TITLE_ROWS, column_key, is_numeric, named_header, stands_out
 from compression_core.data.text import read_lines
 from compression_core.errors import InputError
 from compression_core.terminal import warn
 
 MAX_ROW_CHARACTERS = 10_000_000
+MAX_COLUMNS = 5000
 
 Lines = Iterable[tuple[int, str]]
 
@@ -35,9 +36,7 @@ class Record:
     broken: bool = False  # its quotes are not CSV's, so they were left as they are
 
     def fits(self, width: int) -> bool:
-        return len(self.cells) == width or (
-            len(self.cells) > width and not "".join(self.cells[width:]).strip()
-        )
+        return len(self.cells) == width or (len(self.cells) > width and not "".join(self.cells[width:]).strip())
 
 
 @dataclass(frozen=True)
@@ -82,36 +81,43 @@ def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
         raise InputError(f"{path} has no rows; name a file with examples in it")
     # The second reading is for quotes that open a text and close, by chance, many rows later.
     readings = [
-        (separator, list(_records(sample, separator, quoted)))
-        for separator in separators
-        for quoted in (True, False)
+        (separator, list(_records(sample, separator, quoted))) for separator in separators for quoted in (True, False)
     ]
     separator, records = max(readings, key=lambda reading: _fit(reading[1], known))
     if not _is_table(path, separator, records, known):
         return _single_column(path, sample, known)
 
     rows = [record.cells for record in records]
-    first = named_header(rows, known)
-    has_header = first is not None
-    if first is None:
-        first = next(index for index, cells in enumerate(rows) if len(cells) > 1)
-        width = _usual_width(records)[0]
-        full = next(index for index, cells in enumerate(rows) if len(cells) == width)
-        has_header = stands_out(rows[full], rows[full + 1 :])
-        if has_header:
-            first = full
-            warn(f"{path}, row {records[first].number}: taken for column names: {', '.join(rows[first])}")
-    else:
-        width = len(rows[first])
+    named = named_header(rows, known)
+    first = _first_row(records) if named is None else named
+    width = _usual_width(records[first:])[0] if named is None else len(rows[first])
+    has_header = named is not None or stands_out(rows[first], rows[first + 1 :])
     if first:
         count = f"{first} rows" if first > 1 else "a row"
         warn(f"{path}: passed over {count} above the table, starting {rows[0][0][:40]!r}")
+    if has_header and named is None:
+        warn(f"{path}, row {records[first].number}: taken for column names: {', '.join(rows[first])}")
+    if width > MAX_COLUMNS:
+        raise InputError(f"{path} has over {MAX_COLUMNS:,} columns; save one example a row")
     while width > 1 and not any("".join(cells[width - 1 : width]).strip() for cells in rows[first:]):
         width -= 1  # a separator at the end of every row
     header = rows[first] if has_header else None
     start = records[first].number + has_header
     columns = _column_names(header or [""] * width, width)
     return Layout(path, separator, _is_quoted(path, start, separator, width), start, columns, header)
+
+
+def _first_row(records: Sequence[Record]) -> int:
+    """Return where a table without familiar column names starts, below any title."""
+    width = _usual_width(records)[0]
+    for index, record in enumerate(records[:MAX_TITLE_ROWS]):
+        filled = sum(bool(cell.strip()) for cell in record.cells)
+        if len(record.cells) == width and filled > 1:
+            # What is above is a title only if a blank line or a header sets it off. Otherwise it is bad rows.
+            set_off = index > 0 and record.number > records[index - 1].number + 1
+            below = [other.cells for other in records[index + 1 :]]
+            return index if set_off or stands_out(record.cells, below) else 0
+    return 0
 
 
 def _lines(path: Path, start: int) -> Iterator[tuple[int, str]]:
@@ -180,12 +186,10 @@ def _fit(records: Sequence[Record], known: Collection[str]) -> tuple[bool, float
 def _is_table(path: Path, separator: str, records: Sequence[Record], known: Collection[str]) -> bool:
     """Tell a table from sentences that happen to hold its separator."""
     has_header, evenness = _fit(records, known)
-    if has_header:
-        return True
     rows = [record.cells for record in records if len(record.cells) > 1]
-    if len(rows) <= len(records) / 2 or (
-        len(records[0].cells) == 1 and column_key(records[0].cells[0]) in known
-    ):
+    if has_header and (evenness > 0.5 or path.suffix.lower() in _TABLE_SUFFIXES):
+        return True
+    if len(rows) <= len(records) / 2 or (len(records[0].cells) == 1 and column_key(records[0].cells[0]) in known):
         return False
     if separator == "\t":
         return True
@@ -201,36 +205,47 @@ def _is_table(path: Path, separator: str, records: Sequence[Record], known: Coll
 
 
 def _single_column(path: Path, sample: Sequence[tuple[int, str]], known: Collection[str]) -> Layout:
-    number, first = next(((number, line.strip()) for number, line in sample if line.strip()), sample[0])
+    (number, first), *rest = [(number, line) for number, line in sample if line.strip()] or sample
+    name = first.strip().strip('"')
     is_table = path.suffix.lower() in _TABLE_SUFFIXES
-    # In plain text, a first line such as "question" or "Review!" is an example like any other.
-    name = first.strip('"')
-    if column_key(name) in known if is_table else name.lower() in ("text", "sentence"):
-        if not is_table:
-            warn(f"{path}, row {number}: {name!r} was taken for a column name")
-        return Layout(path, None, is_table and _is_quoted(path, number, None, 1), number + 1, (name,), [name])
-    return Layout(path, None, is_table and _is_quoted(path, number, None, 1), number, ("text",))
+    quoted = is_table and _is_quoted(path, number, None, 1)
+    if is_table and column_key(name) in known:
+        return Layout(path, None, quoted, number + 1, (name,), [name])
+    # In plain text, a first line such as "question" or "Wonderful" is an example like any other.
+    lone_word = name.isascii() and name.isidentifier() and rest and all(" " in line for _, line in rest[:20])
+    if name.lower() in ("text", "sentence") or (is_table and lone_word):
+        warn(f"{path}, row {number}: taken for a column name: {name}")
+        return Layout(path, None, quoted, number + 1, (name,), [name])
+    return Layout(path, None, quoted, number, ("text",))
 
 
 def _is_quoted(path: Path, start: int, separator: str | None, width: int) -> bool:
-    """Tell whether quotes are CSV's, by which reading of the whole file has fewer faults, then more rows."""
+    """Tell whether quotes are CSV's, by which reading of the whole file has fewer faults."""
     if not any('"' in line for _, line in _lines(path, start)):
         return False
 
-    def rank(quoted: bool) -> tuple[int, int]:
+    def count(quoted: bool) -> tuple[int, int]:
         faults = rows = 0
         for record in _records(_lines(path, start), separator, quoted):
             faults += record.broken or not record.fits(width)
             rows += 1
-        return -faults, rows if separator else 0
+        return faults, rows
 
-    return rank(True) >= rank(False)
+    (faults, rows), (bare_faults, bare_rows) = count(True), count(False)
+    if faults != bare_faults or rows == bare_rows or separator is None:
+        return faults <= bare_faults
+    # Quotes span lines that would also pass as rows. Files with tabs seldom quote; the others usually do.
+    if separator != "\t":
+        warn(f"{path}: quotes join {bare_rows:,} lines into {rows:,} rows; if they are text, double them")
+    return separator != "\t"
 
 
 def _column_names(header: Sequence[str], width: int) -> tuple[str, ...]:
     """Return distinct names. A column without one goes by its number, and a repeat gains an underscore."""
     names: list[str] = []
+    seen: Counter[str] = Counter()
     for place, cell in enumerate(header[:width], 1):
         name = cell.strip() or str(place)
-        names.append(name + "_" * sum(column_key(other) == column_key(name) for other in names))
+        names.append(name + "_" * seen[name])
+        seen[name] += 1
     return tuple(names)

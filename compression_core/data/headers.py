@@ -15,6 +15,7 @@ COMMON_NAMES = frozenset(
 MAX_TITLE_ROWS = 20
 
 _NUMERIC = re.compile(r"\s*[-+]?[\d.,]*\d[\d.,; ]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"n/?a|nan|null|none|-?inf(inity)?|-+|\?|#\w+(/\w)?[!?]|#n/a", re.IGNORECASE)
 
 
 def column_key(name: str) -> str:
@@ -42,36 +43,35 @@ def named_header(rows: Sequence[Cells], known: Collection[str]) -> int | None:
 
 def stands_out(cells: Cells, below: Sequence[Cells]) -> bool:
     """Tell whether a row of unfamiliar words differs from the rows below it as a header would."""
-    if not below or not _could_be_names(cells, below):
+    if not below or not _could_be_names(cells, below) or not all(map(is_terse, cells)):
         return False
     for place, cell in enumerate(cells):
         values = [row[place].strip() for row in below if place < len(row) and row[place].strip()]
-        if cell.strip() and values and all(map(is_numeric, values)):
-            return True
-        if cell.strip() and len(values) > 1 and len(set(values)) <= len(values) / 2 and _are_terse(cells):
+        if not values or not cell.strip() or is_placeholder(cell):
+            continue
+        if all(map(is_numeric, values)) or len(set(values)) <= len(values) / 2:
             return True
     return False
+
+
+def is_terse(cell: str) -> bool:
+    """Tell whether a cell is as short as a column's name usually is."""
+    return len(cell.split()) <= 3 and len(cell.encode()) <= 24
+
+
+def is_placeholder(cell: str) -> bool:
+    """Tell whether a cell is what programs write in place of a number."""
+    return _PLACEHOLDER.fullmatch(cell.strip()) is not None
 
 
 def _could_be_names(cells: Cells, below: Sequence[Cells]) -> bool:
     for place, cell in enumerate(cells):
         name = cell.strip().casefold()
-        if (
-            len(name) > 60
-            or len(name.split()) > 5
-            or is_numeric(name)
-            or name.endswith((".", "!", "。", "！"))
-        ):
+        if len(name) > 60 or len(name.split()) > 5 or is_numeric(name) or name.endswith((".", "!", "。", "！")):
             return False
-        if name and any(
-            row[place].strip().casefold() == name for row in below if place < len(row) and row != cells
-        ):
+        if name and any(row[place].strip().casefold() == name for row in below if place < len(row) and row != cells):
             return False
     return True
-
-
-def _are_terse(cells: Cells) -> bool:
-    return all(len(cell.split()) <= 2 and len(cell.encode()) <= 24 for cell in cells)
 
 
 def _filled(cells: Cells) -> int:

@@ -42,9 +42,7 @@ def dataset_files(dataset: str) -> dict[str, Path]:
                 splits = datasets.load_dataset(**arguments)
         except Exception as error:  # `datasets` lets each reader's and transport's own errors through
             cause = " ".join(str(error.__cause__ or error).split())[:400]
-            raise InputError(
-                f"--dataset {dataset!r} cannot be loaded: {cause}. Fix that, {_LOCAL_REMEDY}"
-            ) from None
+            raise InputError(f"--dataset {dataset!r} cannot be loaded: {cause}. Fix that, {_LOCAL_REMEDY}") from None
         files = {}
         for role, names in _SPLIT_NAMES.items():
             if found := next((split for split in names if split in splits), None):
@@ -81,8 +79,7 @@ def _folder_arguments(folder: Path, subset: str | None) -> dict[str, Any]:
 def _hub_arguments(name: str, subset: str | None) -> dict[str, Any]:
     """Return what `load_dataset` needs for a hub name, once the hub has shown that it answers."""
     if any(
-        os.environ.get(f"HF_{part}_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-        for part in ("HUB", "DATASETS")
+        os.environ.get(f"HF_{part}_OFFLINE", "").lower() in ("1", "true", "yes", "on") for part in ("HUB", "DATASETS")
     ):
         return {"path": name, "name": subset}  # only the cache is looked at
     info = _ask_hub(name)

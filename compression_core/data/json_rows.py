@@ -52,9 +52,7 @@ def json_rows(path: Path) -> Callable[[], Records]:
         lists = [document[key] for key in _WRAPPERS if isinstance(document.get(key), list)]
         rows = lists[0] if len(lists) == 1 else [document]
         if isinstance(columns := document.get("columns"), list):  # pandas' "split" layout
-            rows = [
-                dict(zip(map(str, columns), row, strict=False)) if type(row) is list else row for row in rows
-            ]
+            rows = [dict(zip(map(str, columns), row, strict=False)) if type(row) is list else row for row in rows]
     else:
         rows = document if isinstance(document, list) else [document]
     return lambda: ((number, _record(value, path, number)) for number, value in enumerate(rows, 1))
@@ -78,6 +76,4 @@ def _record(value: Any, path: Path, number: int) -> dict[str, Any]:
         return {"text": value}
     if isinstance(value, list) and len(value) <= 100:
         return {str(place): cell for place, cell in enumerate(value, 1)}
-    raise InputError(
-        f'{path}, row {number}: {str(value)[:40]} is not a row; write objects, as in {{"text": "a"}}'
-    )
+    raise InputError(f'{path}, row {number}: {str(value)[:40]} is not a row; write objects, as in {{"text": "a"}}')

@@ -53,14 +53,18 @@ def read_label_list(path: str | Path) -> LabelList:
     else:
         entries = [line.split("\t") for line in read_lines(path) if line.strip()]
     entries = [[str(part).strip() for part in entry] for entry in entries]
-    if all(len(entry) == 1 for entry in entries):
-        entries = [[str(number), *entry] for number, entry in enumerate(entries)]
-    if not entries or any(len(entry) != 2 for entry in entries):
+    if not entries or {len(entry) for entry in entries} not in ({1}, {2}):
         raise InputError(f"{path} is not a list of labels; write one name a line, starting with label 0")
-    if all(name.isdecimal() and not code.lstrip("-").isdecimal() for code, name in entries):  # label2id
-        entries = [entry[::-1] for entry in entries]
-    if all(code.isdecimal() for code, _ in entries):
+    ids = [str(number) for number in range(len(entries))]
+    firsts, lasts = [entry[0] for entry in entries], [entry[-1] for entry in entries]
+    if len(entries[0]) == 1:
+        # A list such as 1 to 5 holds the labels as the data writes them; it does not say that 0 means 1.
+        as_written = all(name.isdecimal() for name in firsts) or not set(ids).isdisjoint(firsts)
+        entries = [list(pair) for pair in zip(firsts if as_written else ids, firsts, strict=True)]
+    elif set(firsts) == set(ids):
         entries.sort(key=lambda entry: int(entry[0]))
+    elif set(lasts) == set(ids):  # label2id
+        entries = sorted((entry[::-1] for entry in entries), key=lambda entry: int(entry[0]))
     names = {entry[0]: entry[1] for entry in entries}
     if len(set(names.values())) < len(entries):
         raise InputError(f"{path} lists a label twice; give each label one line")

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from compression_core.data.headers import is_placeholder
 from compression_core.data.label_lists import LabelList
 from compression_core.errors import InputError
 from compression_core.options import suggestion
@@ -69,9 +70,12 @@ def new_labels(counts: Mapping[str, int], listed: LabelList | None, source: str)
         return listed.labels
     if len(spellings) > MAX_LABELS:
         raise InputError(f"{source} has over {MAX_LABELS:,} different labels; check --label_column")
-    if all(parse_number(key) is not None for key in spellings):
-        return tuple(sorted(spellings, key=float))
-    totals = {spellings[key].most_common(1)[0][0]: spellings[key].total() for key in sorted(spellings)}
+    numbers = sorted((key for key in spellings if parse_number(key) is not None), key=float)
+    # Among numbers, "n/a" is a gap and not a class. It is left out, so its row is reported as unknown.
+    if len(numbers) > 1 and all(map(is_placeholder, spellings.keys() - set(numbers))):
+        totals = {key: spellings[key].total() for key in numbers}
+    else:
+        totals = {spellings[key].most_common(1)[0][0]: spellings[key].total() for key in sorted(spellings)}
     if lone := [label for label, total in totals.items() if total == 1]:
         warn(f"{source} has just one example of {shown(lone)}; each becomes a class, so check for typos")
     return tuple(totals)
@@ -95,9 +99,7 @@ class LabelMatcher:
         self._exact = {label: number for number, label in enumerate(labels)}
         keys = Counter(map(label_key, labels))
         # Labels that differ only in case have to be spelled exactly.
-        self._ids = {
-            key: number for label, number in self._exact.items() if keys[key := label_key(label)] == 1
-        }
+        self._ids = {key: number for label, number in self._exact.items() if keys[key := label_key(label)] == 1}
         if listed is not None and (entries := self._listed_ids(listed)):
             self._ids |= entries
             self._exact = {label: n for label, n in self._exact.items() if parse_number(label) is None}
@@ -118,15 +120,11 @@ class LabelMatcher:
     def _listed_ids(self, listed: LabelList) -> dict[str, int]:
         entries = [(label_key(code), label_key(name)) for code, name in listed.names.items()]
         for side in (1, 0):  # the model may know the list's names, or its codes
-            ids = {
-                key: self._ids[entry[side]] for entry in entries if entry[side] in self._ids for key in entry
-            }
+            ids = {key: self._ids[entry[side]] for entry in entries if entry[side] in self._ids for key in entry}
             if ids:
                 # A code wins over a name that is spelled like it: 1 in the list "1, 2, 3" is the second.
-                return ids | {
-                    entry[0]: self._ids[entry[side]] for entry in entries if entry[side] in self._ids
-                }
-        if are_placeholders(self.labels) and len(entries) == len(self.labels):
+                return ids | {entry[0]: self._ids[entry[side]] for entry in entries if entry[side] in self._ids}
+        if len(entries) == len(self.labels):  # no name in common, so the list gives the order of the ids
             return {entry[side]: number for side in (1, 0) for number, entry in enumerate(entries)}
         return {}
 
@@ -144,20 +142,21 @@ class LabelMatcher:
         else:
             hint = "" if is_number else suggestion(text, self.labels)
         ids = f" (or 0 to {count - 1})" if self._ids.get("0") == 0 and "0" not in self.labels else ""
-        remedy = f"say what the numbers stand for {_LIST_REMEDY}" if is_number else "check --label_column"
+        remedy = f"list the data's labels in the model's order {_LIST_REMEDY}"
         return (
             f"unknown label {text[:60]!r}{hint}; the model's labels are {shown(self.labels)}{ids}. "
             f"Fix the row, or {remedy}"
         )
 
-    def warn_if_only_ids_match(self, texts: Collection[str], source: str) -> None:
-        """Warn when a file's numbers are taken for ids although its list calls them something else."""
+    def warn_if_matched_by_order(self, texts: Collection[str], source: str) -> None:
+        """Warn when a file's label list shares no name with the model, so that only the order links them."""
         if self.listed is None or are_placeholders(self.labels):
             return
         ours = {label_key(label) for label in self.labels}
         theirs = {label_key(text) for entry in self.listed.names.items() for text in entry}
-        if not ours & theirs and not any(label_key(text) in ours for text in texts):
+        are_ids = list(self.listed.labels) == [str(number) for number in range(len(self.labels))]
+        if not ours & theirs and not are_ids and not any(label_key(text) in ours for text in texts):
             warn(
                 f"{source} calls its labels {shown(self.listed.labels)}, and the model {shown(self.labels)}; "
-                "they were matched by number. If that is wrong, give the model's names in --label_names_file"
+                "they were matched in that order. If that is wrong, give the model's names in --label_names_file"
             )

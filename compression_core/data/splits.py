@@ -81,8 +81,6 @@ def _hold_out(whole: Split, seed: int) -> tuple[Split, Split]:
         raise InputError(f"{whole.source} has one example, too few to split; add more, or give --dev_file")
     size = max(1, min(round(DEV_SHARE * len(whole)), MAX_DEV_ROWS))
     held = set(random.Random(seed).sample(range(len(whole)), size))
-    say(
-        f"There is no dev file, so {size:,} of the {len(whole):,} training examples are held out for scoring."
-    )
+    say(f"There is no dev file, so {size:,} of the {len(whole):,} training examples are held out for scoring.")
     train = whole.subset([index for index in range(len(whole)) if index not in held])
     return train, replace(whole.subset(sorted(held)), source=f"{whole.source} (held out)")

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.delimited import find_layout
+from compression_core.data.delimited import MAX_COLUMNS, find_layout
 from compression_core.data.headers import column_key
 from compression_core.data.json_rows import is_json, json_rows
 from compression_core.data.text import check_file
@@ -42,16 +42,16 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """Return the column called `name`, whatever its letter case and punctuation, if there is one."""
-        if name in self.columns:
-            return name
         matches = [column for column in self.columns if column_key(column) == column_key(name)]
+        if name in matches and f"{name}_" not in matches:  # the underscore marks a repeated name
+            return name
         if len(matches) > 1:
             raise InputError(f"{self.path}: the columns {' and '.join(matches)} have one name; rename one")
         return matches[0] if matches else None
 
     def column(self, wanted: str, option: str) -> str:
         """Return the column that the user named, or numbered from 1, in `option`."""
-        if (found := self.find(wanted)) is not None:
+        if (found := wanted if wanted in self.columns else self.find(wanted)) is not None:
             return found
         if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
             return self.columns[int(wanted) - 1]
@@ -81,6 +81,8 @@ def read_table(path: str | Path, names: Collection[str] = ()) -> Table:
 def _json_table(path: Path) -> Table:
     records = json_rows(path)
     columns = tuple({key: None for _, record in records() for key in record})
+    if len(columns) > MAX_COLUMNS:
+        raise InputError(f"{path} has over {MAX_COLUMNS:,} different keys; write one object for each example")
     if not columns:
         raise InputError(f"{path} has no rows; name a file with examples in it")
 
@@ -113,9 +115,7 @@ def _parquet_table(path: Path) -> Table:
         schema = parquet.read_schema(path)
     except (pyarrow.ArrowException, OSError) as error:
         raise damaged(error) from None
-    features = (
-        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    )
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
     return Table(path, tuple(schema.names), rows, class_names=class_names)
 

@@ -47,9 +47,7 @@ def check_file(path: Path) -> None:
             if not stream.read(1):
                 raise InputError(f"{path} is empty; name a file with examples in it")
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot read it ({error.strerror}); check the path and its rights"
-        ) from None
+        raise InputError(f"{path}: cannot read it ({error.strerror}); check the path and its rights") from None
 
 
 def read_lines(path: str | Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:

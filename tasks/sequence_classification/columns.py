@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from compression_core.data.headers import column_key, is_numeric
-from compression_core.data.labels import label_key, label_text
+from compression_core.data.labels import label_key, label_text, shown
 from compression_core.data.tables import Table
 from compression_core.errors import InputError
 from compression_core.terminal import warn
@@ -42,9 +42,7 @@ LIKELY_LABELS = (
 KNOWN_NAMES = (*(name for pair in PAIRS for name in pair), *TEXTS, *SURE_LABELS, *LIKELY_LABELS)
 
 _ID_NAME = re.compile(r"(.*[\W_])?(id|idx|index|qid|uid|guid|uuid)\d?_*|unnamed.*", re.IGNORECASE)
-_WORD = re.compile(
-    r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+"
-)
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
 
 
 @dataclass(frozen=True)
@@ -79,11 +77,11 @@ def choose_columns(
     if text_columns:
         texts = tuple(table.column(name, "--text_columns") for name in text_columns)
         if len(texts) > 2 or len({*texts, label}) <= len(texts):
-            raise InputError(
-                "--text_columns takes one column or two, different from each other and the label"
-            )
+            raise InputError("--text_columns takes one column or two, different from each other and the label")
     else:
         texts = _texts_by_name(table, others) or _texts_by_content(table, others, labels)
+    if labelled and len(table.columns) == 1:
+        _check_for_inline_labels(table, values[texts[0]], labels)
     if not labelled or label is not None:
         return Columns(texts, label if labelled else None, spans=spans)
 
@@ -95,6 +93,21 @@ def choose_columns(
         if len(flags) > 1:
             return Columns(texts, flags=tuple(flags))
     return Columns(texts, _label(table, others, labels), spans=spans)
+
+
+def _check_for_inline_labels(table: Table, texts: Sequence[Any], labels: Sequence[str]) -> None:
+    """Raise if what passes for plain text has a label at the start or the end of every line."""
+    lines = [words for text in texts if len(words := re.split(r"[\s,;|]+", str(text).strip())) > 1]
+    if len(lines) < max(4, len(texts)):
+        return
+    for side, place in (("starts", 0), ("ends", -1)):
+        words = {line[place] for line in lines}
+        are_labels = (word.isdecimal() or word.startswith("__label__") or _are_labels([word], labels) for word in words)
+        if 1 < len(words) <= len(lines) / 2 and all(are_labels):
+            raise InputError(
+                f"{table.path}: every row {side} with what looks like a label ({shown(sorted(words), 4)}); "
+                "put a tab between text and label, or give --label_column none if it is part of the text"
+            )
 
 
 def _present(table: Table, names: Sequence[str], among: dict[str, Any]) -> list[str]:
@@ -133,6 +146,11 @@ def _texts_by_content(table: Table, values: dict[str, list[Any]], labels: Sequen
         if len(prose) > 1:
             raise _unclear(table, "text", prose)
     # Two columns of prose under unknown names may as well be a text and a remark on it.
+    if len(prose) == len(table.columns) == 2 and all(cell.startswith(" ") for cell in wordy[prose[1]]):
+        raise InputError(
+            f"{table.path} may hold pairs, or sentences with a comma each; "
+            "give --text_columns 1 2 for pairs, or end the file's name with .txt for plain text"
+        )
     if len(prose) == 1 or (len(prose) == 2 and not table.has_header):
         return tuple(prose)
     raise _unclear(table, "text", prose or table.columns)
@@ -164,9 +182,7 @@ def _unclear(table: Table, role: str, choices: Sequence[str]) -> InputError:
         "a label, give --problem_type multi_label_classification",
     }
     which = "the columns" if table.has_header else "it has no header, and the columns"
-    return InputError(
-        f"{table.path}: {which} {', '.join(choices)} leave it unclear where the {role} is; {remedy[role]}"
-    )
+    return InputError(f"{table.path}: {which} {shown(choices)} leave it unclear where the {role} is; {remedy[role]}")
 
 
 def is_score_column(name: str | None) -> bool:

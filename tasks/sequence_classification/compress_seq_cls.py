@@ -36,7 +36,7 @@ def build_task(options: ClassificationOptions, source: Source) -> Task:
     settings = {
         "task": Path(__file__).resolve().parent.name,
         **problem,
-        "max_seq_length": min(options.max_seq_length, source.max_length),
+        "max_seq_length": options.max_seq_length,
     }
     evaluator = Evaluator(settings, source.tokenizer)
     return Task(

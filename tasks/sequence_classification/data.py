@@ -8,62 +8,24 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.label_lists import LabelList, lists_beside, read_label_list
-from compression_core.data.labels import LabelMatcher, are_placeholders, label_key, list_for, new_labels
+from compression_core.data.label_lists import LabelList, read_label_list
+from compression_core.data.labels import LabelMatcher, are_placeholders, new_labels
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.data.store import store_rows
-from compression_core.data.tables import Table, read_table
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
 from compression_core.terminal import warn
 
 from . import targets
-from .columns import KNOWN_NAMES, Columns, choose_columns, is_score_column
+from .columns import Columns, is_score_column
 from .evaluator import label_names
+from .survey import Examples, survey
 from .targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Cell
-
-_MAX_DISTINCT_CELLS = 50_000  # enough to tell what a label column holds, in bounded memory
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
-
-
-@dataclass
-class Examples:
-    """A file whose columns are chosen and whose label cells are counted."""
-
-    table: Table
-    columns: Columns
-    cells: Counter[Cell] = field(default_factory=Counter)  # empty without labels
-    first_rows: dict[Cell, int] = field(default_factory=dict)
-    flag_names: tuple[str, ...] = ()  # what each place stands for, where labels are lists of 0s and 1s
-    listed: LabelList | None = None
-
-    def cell(self, row: Mapping[str, Any], number: int) -> Cell:
-        """Return a row's label cell."""
-        if self.columns.label is not None:
-            return targets.read_cell(row[self.columns.label])
-        keys = [label_key(str(row[name])) for name in self.columns.flags]
-        if not set(keys) <= {"0", "1", "true", "false"}:
-            raise InputError(
-                f"{self.table.path}, row {number}: a label's column holds neither 0 nor 1; fix it"
-            )
-        return tuple("1" if key in ("1", "true") else "0" for key in keys)
-
-    def unflagged(self, cell: Cell) -> Cell:
-        """Return the labels that a list of 0s and 1s stands for, and any other cell as it is."""
-        if not self.flag_names:
-            return cell
-        return tuple(name for name, flag in zip(self.flag_names, cell, strict=True) if label_key(flag) == "1")
-
-    def label_counts(self, *, several: bool) -> Counter[str]:
-        cells = {self.unflagged(cell): count for cell, count in self.cells.items()}
-        return targets.count_labels(cells, several=several)
 
 
 def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any]]:
@@ -73,8 +35,8 @@ def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any]]:
     trained = source.head_kind == "SequenceClassification"
     labels = tuple(source.labels) if trained else ()
     problem_type = _model_problem_type(options, source) if trained else options.problem_type
-    survey = partial(_survey, labels=labels, problem_type=problem_type, given=given)
-    surveyed = {path: survey(path, options.text_columns, options.label_column) for path in files.paths}
+    look_at = partial(survey, labels=labels, problem_type=problem_type, given=given)
+    surveyed = {path: look_at(path, options.text_columns, options.label_column) for path in files.paths}
     first = surveyed[files.paths[0]]
     if trained:
         labels = _named(labels, surveyed.values(), given) if problem_type != REGRESSION else labels
@@ -112,7 +74,7 @@ def read_split(
 ) -> Split:
     """Return a file's examples, in order, for the model that `settings` describes."""
     names = settings.get("label_names")
-    examples = _survey(
+    examples = survey(
         Path(path),
         text_columns,
         label_column,
@@ -132,58 +94,6 @@ def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
     return dict(zip(("text", "text_pair"), map(_tidy, parts), strict=False))
 
 
-def _survey(
-    path: Path,
-    text_columns: Sequence[str],
-    label_column: str | None,
-    *,
-    labels: Sequence[str],
-    problem_type: str | None,
-    given: LabelList | None,
-    labelled: bool = True,
-) -> Examples:
-    table = read_table(path, (*KNOWN_NAMES, *text_columns, *filter(None, [label_column])))
-    if next(iter(table), None) is None:
-        raise InputError(f"{path} has no examples; name a file with at least one row of data")
-    several = problem_type == MULTI_LABEL
-    columns = choose_columns(
-        table, text_columns, label_column, labelled=labelled, labels=labels, multi_label=several
-    )
-    examples = Examples(table, columns)
-    if columns.label is None and not columns.flags:
-        return examples
-    for number, row in table:
-        cell = examples.cell(row, number)
-        examples.cells[cell] += 1
-        examples.first_rows.setdefault(cell, number)
-        if len(examples.cells) >= _MAX_DISTINCT_CELLS:
-            break
-    if targets.are_hidden(examples.cells) and "-1" not in labels:
-        return Examples(table, columns)
-    if targets.are_flag_lists(examples.cells):
-        width = len(next(iter(examples.cells)))
-        if labels and not columns.flags and width != len(labels):
-            raise InputError(
-                f"{path}: its labels are lists of {width} flags, but the model has {len(labels)} labels"
-            )
-        examples.flag_names = columns.flags or tuple(map(str, range(width)))
-    examples.listed = given or _own_list(examples)
-    return examples
-
-
-def _own_list(examples: Examples) -> LabelList | None:
-    """Return the label list that comes with a file, in it or beside it."""
-    table, columns = examples.table, examples.columns
-    if names := table.class_names.get(columns.label or ""):
-        return LabelList.numbered(table.path.name, names)
-    lists = lists_beside(table.path)
-    if columns.spans:
-        lists.append(LabelList.numbered("CLUE WSC", ("true", "false")))
-    return list_for(examples.label_counts(several=False), lists) or list_for(
-        examples.label_counts(several=True), lists
-    )
-
-
 def _model_problem_type(options: Any, source: Any) -> str:
     count = len(source.labels)
     problem_type = options.problem_type or source.problem_type or (REGRESSION if count == 1 else SINGLE_LABEL)
@@ -195,21 +105,19 @@ def _model_problem_type(options: Any, source: Any) -> str:
     return str(problem_type)
 
 
-def _named(labels: tuple[str, ...], files: Any, given: LabelList | None) -> tuple[str, ...]:
+def _named(labels: tuple[str, ...], files: Iterable[Examples], given: LabelList | None) -> tuple[str, ...]:
     """Return the model's labels or, for LABEL_0 and the like, the names that the data is written in."""
     if not are_placeholders(labels):
         return labels
     if given is not None:
         if len(given.names) != len(labels):
-            raise InputError(
-                f"{given.source} lists {len(given.names)} labels, but the model has {len(labels)}"
-            )
+            raise InputError(f"{given.source} lists {len(given.names)} labels, but the model has {len(labels)}")
         return given.labels
     matcher = LabelMatcher(labels)
     for examples in files:
-        fits = examples.listed is not None and len(examples.listed.names) == len(labels)
-        if fits and any(matcher.find(label) is None for label in examples.label_counts(several=True)):
-            return tuple(examples.listed.labels)
+        named = any(matcher.find(label) is None for label in examples.label_counts(several=True))
+        if named and examples.listed is not None and len(examples.listed.names) == len(labels):
+            return examples.listed.labels
     return labels
 
 
@@ -239,22 +147,21 @@ def _rows(examples: Examples, settings: Mapping[str, Any]) -> Iterator[dict[str,
     known = {cell: target(cell, f"{path}, row {number}") for cell, number in examples.first_rows.items()}
 
     def rows() -> Iterator[dict[str, Any]]:
-        empty: list[int] = []
+        count = empty = first_empty = 0
         for number, row in examples.table:
             texts = _texts(row, columns, path, number)
             example: dict[str, Any] = dict(zip(("text", "text_pair"), texts, strict=False))
             if known:
                 cell = examples.cell(row, number)
                 example["label"] = known[cell] if cell in known else target(cell, f"{path}, row {number}")
+            count += 1
             if not all(texts):
-                empty.append(number)
+                empty, first_empty = empty + 1, first_empty or number
             yield example
-        if known and settings["problem_type"] == REGRESSION and _TOTAL.fullmatch(texts[0]):
-            raise InputError(f"{path}, row {number}: a row of totals, not an example; remove it")
+        if empty == count and known:
+            raise InputError(f"{path}: no row has a text in {' and '.join(columns.texts)}; check --text_columns")
         if empty:
-            warn(
-                f"{path}: {len(empty):,} row(s) have an empty text and were kept; the first is row {empty[0]}"
-            )
+            warn(f"{path}: {empty:,} row(s) have an empty text and were kept; the first is row {first_empty}")
 
     return rows()
 
@@ -264,7 +171,7 @@ def _target_reader(examples: Examples, settings: Mapping[str, Any]) -> Callable[
         return partial(targets.number_target, decimal_commas=targets.have_decimal_commas(examples.cells))
     several = settings["problem_type"] == MULTI_LABEL
     matcher = LabelMatcher(label_names(settings), examples.listed)
-    matcher.warn_if_only_ids_match(examples.label_counts(several=several), str(examples.table.path))
+    matcher.warn_if_matched_by_order(examples.label_counts(several=several), str(examples.table.path))
     read = targets.classes_target if several else targets.class_target
     return lambda cell, where: read(examples.unflagged(cell), matcher, where)
 
@@ -288,15 +195,9 @@ def _mark_spans(text: str, spans: Any, where: str) -> str:
     """Return a CLUE WSC text with its noun as `_noun_` and its pronoun as `[pronoun]`."""
     marks = []
     for span, opening, closing in (("span1", "_", "_"), ("span2", "[", "]")):
-        start, words = (
-            spans.get(f"{span}_{key}") if isinstance(spans, dict) else None for key in ("index", "text")
-        )
-        if not (
-            isinstance(start, int) and isinstance(words, str) and start >= 0 and text.startswith(words, start)
-        ):
-            raise InputError(
-                f"{where}: {span}_text {words!r} is not at character {start} of the text; fix it"
-            )
+        start, words = (spans.get(f"{span}_{key}") if isinstance(spans, dict) else None for key in ("index", "text"))
+        if not (isinstance(start, int) and isinstance(words, str) and start >= 0 and text.startswith(words, start)):
+            raise InputError(f"{where}: {span}_text {words!r} is not at character {start} of the text; fix it")
         marks += [(start, 1, opening), (start + len(words), 0, closing)]
     for position, _, mark in sorted(marks, reverse=True):  # from the end, so that offsets stay true
         text = text[:position] + mark + text[position:]

@@ -91,9 +91,7 @@ class Evaluator:
             return flags.reshape(len(pairs), 3 * len(self.labels))
         if self.kind == "regression":
             return np.array([[answer["value"] for answer in pair] for pair in pairs], float).reshape(-1, 2)
-        return np.array([[self._ids[answer["label"]] for answer in pair] for pair in pairs], int).reshape(
-            -1, 2
-        )
+        return np.array([[self._ids[answer["label"]] for answer in pair] for pair in pairs], int).reshape(-1, 2)
 
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         """Return every metric, times 100."""
@@ -107,9 +105,7 @@ class Evaluator:
             shares = _count_scores(*tallies.sum(axis=0).reshape(3, -1))
         else:
             given, true = tallies.astype(np.intp, copy=False).T
-            counts = [
-                np.bincount(ids, minlength=len(self.labels)) for ids in (given, true, true[given == true])
-            ]
+            counts = [np.bincount(ids, minlength=len(self.labels)) for ids in (given, true, true[given == true])]
             shares = _count_scores(*counts)
         return {metric: 100 * float(shares[metric]) for metric in self.metrics}
 

@@ -125,9 +125,7 @@ def number_target(cell: Cell, where: str, *, decimal_commas: bool) -> float:
     if not text:
         raise _no_label(where)
     if _THOUSANDS.fullmatch(text) and not decimal_commas:
-        raise InputError(
-            f"{where}: the comma in {text!r} may mark decimals or thousands; write it with a point"
-        )
+        raise InputError(f"{where}: the comma in {text!r} may mark decimals or thousands; write it with a point")
     if (number := _number(text)) is None or abs(number) > 1e30:
         raise InputError(
             f"{where}: the label {text[:60]!r} is not a usable number, which regression needs; "

@@ -1,0 +1,106 @@
+"""A first pass over a file: its columns, the labels that it uses, and the list that explains them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compression_core.data.label_lists import LabelList, lists_beside
+from compression_core.data.labels import label_key, list_for
+from compression_core.data.tables import Table, read_table
+from compression_core.errors import InputError
+from compression_core.terminal import warn
+
+from . import targets
+from .columns import KNOWN_NAMES, Columns, choose_columns
+from .targets import MULTI_LABEL, Cell
+
+_MAX_DISTINCT_CELLS = 50_000  # enough to tell what a label column holds, in bounded memory
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
+
+
+@dataclass
+class Examples:
+    """A file whose columns are chosen and whose label cells are counted."""
+
+    table: Table
+    columns: Columns
+    cells: Counter[Cell] = field(default_factory=Counter)  # empty without labels
+    first_rows: dict[Cell, int] = field(default_factory=dict)
+    flag_names: tuple[str, ...] = ()  # what each place stands for, where labels are lists of 0s and 1s
+    listed: LabelList | None = None
+
+    def cell(self, row: Mapping[str, Any], number: int) -> Cell:
+        """Return a row's label cell."""
+        if self.columns.label is not None:
+            return targets.read_cell(row[self.columns.label])
+        keys = [label_key(str(row[name])) for name in self.columns.flags]
+        if not set(keys) <= {"0", "1", "true", "false"}:
+            raise InputError(f"{self.table.path}, row {number}: a label's column holds neither 0 nor 1; fix it")
+        return tuple("1" if key in ("1", "true") else "0" for key in keys)
+
+    def unflagged(self, cell: Cell) -> Cell:
+        """Return the labels that a list of 0s and 1s stands for, and any other cell as it is."""
+        if not self.flag_names:
+            return cell
+        return tuple(name for name, flag in zip(self.flag_names, cell, strict=True) if label_key(flag) == "1")
+
+    def label_counts(self, *, several: bool) -> Counter[str]:
+        """Return how often each label is written. With `several`, a cell may hold more than one."""
+        cells = {self.unflagged(cell): count for cell, count in self.cells.items()}
+        return targets.count_labels(cells, several=several)
+
+
+def survey(
+    path: Path,
+    text_columns: Sequence[str],
+    label_column: str | None,
+    *,
+    labels: Sequence[str],
+    problem_type: str | None,
+    given: LabelList | None,
+    labelled: bool = True,
+) -> Examples:
+    """Return what a file holds. `labels` and `problem_type` are the model's, as far as it has them yet."""
+    table = read_table(path, (*KNOWN_NAMES, *text_columns, *filter(None, [label_column])))
+    if next(iter(table), None) is None:
+        raise InputError(f"{path} has no examples; name a file with at least one row of data")
+    several = problem_type == MULTI_LABEL
+    columns = choose_columns(table, text_columns, label_column, labelled=labelled, labels=labels, multi_label=several)
+    examples = Examples(table, columns)
+    if columns.label is None and not columns.flags:
+        return examples
+    for number, row in table:
+        cell = examples.cell(row, number)
+        examples.cells[cell] += 1
+        examples.first_rows.setdefault(cell, number)
+        if len(examples.cells) >= _MAX_DISTINCT_CELLS:
+            break
+    else:
+        if examples.cells[cell] == 1 and _TOTAL.fullmatch(str(row[table.columns[0]]).strip()):
+            raise InputError(f"{path}, row {number}: a row of totals, not an example; remove it")
+    if targets.are_hidden(examples.cells) and "-1" not in labels:
+        warn(f"{path}: the column {columns.label} is empty or -1 throughout, so the file counts as unlabelled")
+        return Examples(table, columns)
+    if targets.are_flag_lists(examples.cells):
+        width = len(next(iter(examples.cells)))
+        if labels and not columns.flags and width != len(labels):
+            raise InputError(f"{path}: its labels are lists of {width} flags, but the model has {len(labels)} labels")
+        examples.flag_names = columns.flags or tuple(map(str, range(width)))
+    examples.listed = given or _own_list(examples)
+    return examples
+
+
+def _own_list(examples: Examples) -> LabelList | None:
+    """Return the label list that comes with a file, in it or beside it."""
+    table, columns = examples.table, examples.columns
+    if names := table.class_names.get(columns.label or ""):
+        return LabelList.numbered(table.path.name, names)
+    lists = lists_beside(table.path)
+    if columns.spans:
+        lists.append(LabelList.numbered("CLUE WSC", ("true", "false")))
+    return list_for(examples.label_counts(several=False), lists) or list_for(examples.label_counts(several=True), lists)

@@ -1,0 +1,84 @@
+import gzip
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compression_core.data.text import read_lines, read_text
+from compression_core.errors import InputError
+
+WESTERN = ["Un café, s’il vous plaît", "ação e coração", "Größe: 5 €"]
+CHINESE = ["这部电影很好看，推荐 iPhone", "太差了\t0", "ok"]
+
+
+def saved(folder, content):
+    path = folder / "data.txt"
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+)
+def test_unicode_encodings_and_line_ends(tmp_path, encoding, end):
+    path = saved(tmp_path, end.join(WESTERN + CHINESE).encode(encoding))
+    assert list(read_lines(path)) == WESTERN + CHINESE
+    assert read_text(path) == "\n".join(WESTERN + CHINESE)
+
+
+@pytest.mark.parametrize(
+    ("lines", "encoding", "name"),
+    [
+        (CHINESE, "gbk", "GBK"),
+        (["中 B-LOC", "国 I-LOC"], "gbk", "GBK"),
+        (WESTERN, "cp1252", "Windows-1252"),
+        (["Métro", "naïve rôles"], "cp1252", "Windows-1252"),  # these bytes are valid GBK as well
+    ],
+)
+def test_legacy_encodings_are_read_and_named(tmp_path, capsys, lines, encoding, name):
+    assert list(read_lines(saved(tmp_path, "\n".join(lines).encode(encoding)))) == lines
+    assert name in capsys.readouterr().err
+
+
+def test_the_encoding_is_judged_on_the_whole_file(tmp_path):
+    path = saved(tmp_path, b"plain ASCII\n" * 200_000 + "太差了".encode("gbk"))
+    assert list(read_lines(path))[-1] == "太差了"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \n\n", "is empty"),
+        (bytes(range(256)) * 4, "binary"),
+        (gzip.compress(b"text"), "gzip"),
+        (b"PK\x03\x04 a workbook", "save the sheet as CSV"),
+        ("first\nОчень хороший фильм\n".encode("cp1251"), "row 2: not valid UTF-8"),
+        ("これはとてもいい映画です\n".encode("shift_jis"), "row 1: not valid UTF-8"),
+        ("很好看的电影\n好\n".encode() + "看".encode()[:2], "row 3: not valid UTF-8"),
+    ],
+)
+def test_files_that_cannot_be_read(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        list(read_lines(saved(tmp_path, content)))
+
+
+def test_a_missing_file_and_a_folder(tmp_path):
+    with pytest.raises(InputError, match="no such file"):
+        read_text(tmp_path / "absent.txt")
+    with pytest.raises(InputError, match="is a folder"):
+        read_text(tmp_path)
+
+
+def test_a_line_past_the_limit(tmp_path):
+    with pytest.raises(InputError, match="row 2: longer than 5"):
+        list(read_lines(saved(tmp_path, b"12345\n123456\n"), limit=5))
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.text("ab é中😀\t\x0b\x0c\x1c\x85\u2028"), max_size=5), st.sampled_from(["utf-8", "utf-16"]))
+def test_only_real_line_ends_split(tmp_path_factory, lines, encoding):
+    lines = ["first", *lines]
+    path = saved(tmp_path_factory.mktemp("text"), "".join(f"{line}\n" for line in lines).encode(encoding))
+    assert list(read_lines(path)) == lines

@@ -1,0 +1,255 @@
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+
+from compression_core import InputError, folder_package
+
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = ROOT / "tasks" / "sequence_classification"
+REAL_DATA = ROOT.parent / "shared" / "data"
+script = import_module(f"{folder_package(FOLDER)}.compress_seq_cls")
+data = import_module(f"{folder_package(FOLDER)}.data")
+
+SENTIMENT = ("NEGATIVE", "POSITIVE")
+MULTI = "multi_label_classification"
+TEXTS = ["a lovely little film", "dull from start to end", "what a fine cast", "I left at half time"]
+
+
+def build(labels=SENTIMENT, model_type=None, script=script, **options):
+    """Return the task for a model with these labels or, without any, for one that has no head."""
+    source = SimpleNamespace(
+        name="model",
+        tokenizer=Tokenizer(models.WordLevel({"?": 0}, unk_token="?")),
+        head_kind="SequenceClassification" if labels else None,
+        labels=labels,
+        problem_type=model_type,
+    )
+    options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
+    return script.build_task(script.OPTIONS(output_dir="out", **options), source)
+
+
+def saved(folder, text, name="data.csv", encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return folder / name
+
+
+def lines(layout, labels, header=""):
+    return header + "".join(layout.format(text=t, label=label) for t, label in zip(TEXTS, labels, strict=True))
+
+
+def on(path, *arguments, **options):
+    return build(*arguments, train_file=path, dev_file=path, **options)
+
+
+def labels_of(task):
+    return [row["label"] for row in task.splits.dev.rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (lines("{text},{label}\n", "1010", "sentence,label\n"), "utf-8-sig"),
+        (lines("{label}\t{text} \r\n", "1010"), "utf-16"),
+        (lines("{label};x;{text}\n\n", ["Positive", "negative", " POSITIVE ", "0.0"], "Label;Note;TEXT\n"), "gbk"),
+        (lines("{text},{label}\n", "1010", "My export\n\nFeedback,Verdict\n"), "utf-8"),
+        (lines('{{"label": {label}, "review": "{text}"}}\n', "1010"), "utf-8"),
+    ],
+)
+def test_saved_forms_give_the_same_rows(tmp_path, text, encoding):
+    rows = on(saved(tmp_path, text, encoding=encoding)).splits.dev.take()
+    assert rows == [{"text": text, "label": label} for text, label in zip(TEXTS, [1, 0, 1, 0], strict=True)]
+
+
+def test_plain_text_has_no_labels(tmp_path):
+    task = on(saved(tmp_path, "\n".join(TEXTS), "data.txt"))
+    assert not task.splits.dev.labelled
+    assert task.splits.dev.take() == [{"text": text} for text in TEXTS]
+    assert task.label_counts(task.splits.dev) == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "message"),
+    [
+        (lines("{text},{label}\n", ["1", "0", "postive", "0"], "text,label\n"), SENTIMENT, "row 4: unknown"),
+        (lines("{text},{label}\n", ["1", "", "1", "0"], "text,label\n"), SENTIMENT, "row 3: no label"),
+        (lines("{text},{label}\n", "abab", "text,label\n"), ("LABEL_0", "LABEL_1"), "--label_names_file"),
+        (lines("{text}\t{label}\n", ["0,1", *"010"]), SENTIMENT, "row 1: several labels.*--problem_type"),
+        (lines("{text},{text},{label}\n", "1010", "text,review,label\n"), SENTIMENT, "--text_columns"),
+        (lines("{text},{text},{label}\n", "1010", "left,right,label\n"), SENTIMENT, "--text_columns"),
+        (lines("{text},{label}\n", "1010", "sentence1,label\n"), SENTIMENT, "not both of"),
+        (lines("{text}\t{label}\t{label}\n", "1010"), SENTIMENT, "--label_column"),
+        (lines("{text}, {text}\n", "1010"), SENTIMENT, "sentences with a comma each"),
+        (lines("__label__{label} {text}\n", "1010"), SENTIMENT, "looks like a label"),
+        (lines("{text}\t{label}\n", ["1,5", "2", "3,4", "2"]), (), "decimal number or two labels"),
+        (lines("{text}\t{label}\n", ["1,500", "2", "3", "2"]), ("score",), "decimals or thousands"),
+        (lines("{text},{label}\n", [1.5, "n/a", 2.5, 3], "text,label\n"), (), "row 3: .*not a usable number"),
+        (lines("{text},{label}\n", [1.5, 2, 3, 4], "text,label\n") + "Total,10.5\n", (), "row 6: .*totals"),
+        (lines("{text},{label}\n", "1111", "text,label\n"), (), "single class"),
+        (lines("{text}\n", "1111", "text\n"), (), "needs labelled examples"),
+        (lines(",{label}\n", "1010", "text,label\n"), SENTIMENT, "no row has a text"),
+        ('{"text": "a", "label": 1}\n{"label": 0}\n', SENTIMENT, "row 2: 'text' is missing"),
+    ],
+    ids=lambda value: value[-24:] if isinstance(value, str) else "",
+)
+def test_faults_and_ambiguities_are_named(tmp_path, text, labels, message):
+    with pytest.raises(InputError, match=message):
+        on(saved(tmp_path, text), labels)
+
+
+def test_options_settle_the_columns(tmp_path):
+    path = saved(tmp_path, lines("{text},b {text},{label},1\n", "1010", "left,right,mine,theirs\n"))
+    task = on(path, text_columns=("RIGHT", "1"), label_column="mine")
+    assert task.splits.dev.rows[1] == {"text": f"b {TEXTS[1]}", "text_pair": TEXTS[1], "label": 0}
+    assert not on(path, text_columns=("left",), label_column="none").splits.dev.labelled
+
+
+def test_a_label_list_names_a_models_placeholders(tmp_path):
+    path = saved(tmp_path, lines("{text},{label}\n", ["good", "bad", "good", "bad"], "text,label\n"))
+    for name, options in (("names.txt", {"label_names_file": tmp_path / "names.txt"}), ("labels.txt", {})):
+        saved(tmp_path, "good\nbad\n", name)
+        task = on(path, ("LABEL_0", "LABEL_1"), **options)
+        assert (task.head.labels, labels_of(task)) == (("good", "bad"), [0, 1, 0, 1])
+
+
+def test_given_label_names_travel_in_the_settings(tmp_path):
+    path = saved(tmp_path, lines("{text}\t{label}\n", [4, 0, 4, 0]))
+    task = on(path, label_names_file=saved(tmp_path, "4\tpositive\n0\tnegative\n", "names.txt"))
+    rows = data.read_split(path, json.loads(json.dumps(task.settings))).take()
+    assert [row["label"] for row in rows] == labels_of(task) == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("labels", ["anger,joy", "joy", "", "Anger"]),
+        ("labels", ["joy|anger", "joy", "", "anger"]),
+        ("labels", ["['anger', 'joy']", "['joy']", "[]", "['anger']"]),
+        ("labels", ["[1, 1]", "[0, 1]", "[0, 0]", "[1, 0]"]),
+        ("joy\tanger", ["1\t1", "1\t0", "0\t0", "0\t1"]),
+    ],
+)
+def test_forms_of_several_labels(tmp_path, header, cells):
+    task = on(saved(tmp_path, lines("{text}\t{label}\n", cells, f"text\t{header}\n")), ("anger", "joy"), MULTI)
+    assert labels_of(task) == [[0, 1], [1], [], [0]]
+    assert task.settings["multi_label_threshold"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "kind", "labels", "targets"),
+    [
+        ("label", ["b", "a", "B", "b"], "class", ("a", "b"), [1, 0, 1, 1]),
+        ("label", ["Arts, Crafts", "Tools"] * 2, "class", ("Arts, Crafts", "Tools"), [0, 1, 0, 1]),
+        ("label", ["b,a", "a", "b", "a"], "multi_label", ("a", "b"), [[0, 1], [0], [1], [0]]),
+        ("score", ["1,5", "2", "0,25", "3,125"], "regression", ("score",), [1.5, 2, 0.25, 3.125]),
+    ],
+)
+def test_a_new_head_follows_the_data(tmp_path, column, cells, kind, labels, targets):
+    task = on(saved(tmp_path, lines("{text};{label}\n", cells, f"text;{column}\n")), ())
+    assert (task.outputs[0].kind, task.head.labels, labels_of(task)) == (kind, labels, targets)
+
+
+def test_the_files_of_a_run_must_agree(tmp_path):
+    train = saved(tmp_path, lines("{text},{label}\n", "abab", "text,label\n"))
+    pairs = saved(tmp_path, "text_a,text_b,label\nx,y,a\n", "pairs.csv")
+    with pytest.raises(InputError, match=r"pairs.csv has a pair"):
+        build((), train_file=train, dev_file=pairs)
+    with pytest.raises(InputError, match=r"dev.csv, row 2: unknown label 'c'"):
+        build((), train_file=train, dev_file=saved(tmp_path, "text,label\nx,c\n", "dev.csv"))
+
+
+def test_prediction_ignores_labels_and_keeps_every_row(tmp_path):
+    model = {"problem_type": "single_label_classification", "id2label": {"0": "a", "1": "b"}, "pair": False}
+    split = data.read_split(saved(tmp_path, "text,label\nfirst,what\n,a\nlast,\n"), model, labels=False)
+    assert (split.labelled, split.take()) == (False, [{"text": "first"}, {"text": ""}, {"text": "last"}])
+    assert data.row_from_text([" cafe\u0301 "], model) == {"text": "café"}
+    with pytest.raises(InputError, match="takes one text"):
+        data.row_from_text(["a", "b"], model)
+
+
+def test_clue_spans_are_marked_by_offset(tmp_path):
+    spans = {"span1_text": "猫", "span1_index": 4, "span2_text": "它", "span2_index": 3}
+    row = {"text": " 猫说它猫", "target": spans, "label": "false"}
+    task = on(saved(tmp_path, json.dumps(row), "a.json"), ("LABEL_0", "LABEL_1"))
+    assert task.splits.dev.take() == [{"text": "猫说[它]_猫_", "label": 1}]
+    with pytest.raises(InputError, match="row 1: span1_text '猫' is not at character 4"):
+        on(saved(tmp_path, json.dumps(row | {"text": "猫说它"}), "a.json"), ("true", "false"))
+
+
+def test_subsets_of_a_folder_laid_out_as_on_the_hub(tmp_path):
+    import datasets
+
+    subsets = {
+        "qnli": ({"question": "q", "sentence": "s"}, ["positive", "negative"], ("q", "s")),
+        "csl": ({"corpus_id": 7, "abst": "摘要", "keyword": ["甲", "乙"]}, ["0", "1"], ("甲 乙", "摘要")),
+    }
+    configs = []
+    for subset, (row, names, _) in subsets.items():
+        files = [{"split": split, "path": f"{subset}/{split}-*"} for split in ("train", "validation", "test")]
+        configs.append({"config_name": subset, "data_files": files})
+        for split, labels in (("train", [0, 1, 1]), ("validation", [0, 1]), ("test", [-1])):
+            part = datasets.Dataset.from_list([row | {"label": label, "idx": 0} for label in labels])
+            part = part.cast_column("label", datasets.ClassLabel(names=names))
+            part.to_parquet(tmp_path / subset / f"{split}-00000-of-00001.parquet")
+    saved(tmp_path, f"---\nconfigs: {json.dumps(configs)}\n---\n", "README.md")
+    for subset, labels in (("qnli", [1, 0]), ("csl", [0, 1])):
+        task = build(dataset=f"{tmp_path} {subset}")
+        row = task.splits.dev.rows[0]
+        assert ((row["text"], row["text_pair"]), labels_of(task)) == (subsets[subset][2], labels)
+        assert (len(task.splits.train), task.splits.test) == (3, None)
+    with pytest.raises(InputError, match=r"qnli.*--train_file"):
+        build(dataset=f"{tmp_path} absent")
+
+
+def test_a_copied_folder_names_itself_and_reads_the_sample(tmp_path):
+    copy = shutil.copytree(FOLDER, tmp_path / "my_task")
+    task = build(
+        script=import_module(f"{folder_package(copy)}.compress_seq_cls"),
+        train_file=copy / "sample" / "train.tsv",
+        dev_file=copy / "sample" / "dev.tsv",
+    )
+    assert task.settings["task"] == "my_task"
+    assert task.label_counts(task.splits.train) == {"NEGATIVE": 177, "POSITIVE": 177}
+    assert task.label_counts(task.splits.dev) == {"NEGATIVE": 80, "POSITIVE": 80}
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 1), st.sampled_from([str.lower, str.title, None])), min_size=4, max_size=4),
+    st.permutations(["{text}", "{label}"]),
+    st.sampled_from(",;\t"),
+    st.booleans(),
+)
+def test_labels_never_depend_on_order_or_spelling(tmp_path_factory, labels, fields, separator, has_header):
+    layout = separator.join(fields) + "\n"
+    cells = [spell(SENTIMENT[label]) if spell else label for label, spell in labels]
+    text = lines(layout, cells, layout.format(text="Text", label="Label") if has_header else "")
+    assert labels_of(on(saved(tmp_path_factory.mktemp("labels"), text))) == [label for label, _ in labels]
+
+
+@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.parametrize(
+    ("train", "dev", "rows", "kind", "labels", "pair"),
+    [
+        ("sst2/train.tsv", "dev.tsv", (67349, 872), "class", 2, False),
+        ("mrpc/train.tsv", "dev.tsv", (3668, 408), "class", 2, True),
+        ("stsb/train.tsv", "dev.tsv", (5749, 1500), "regression", 1, True),
+        ("banking77/train.csv", "test.csv", (10003, 3080), "class", 77, False),
+        ("goemotions/train-sample.tsv", "dev.tsv", (6000, 5426), "multi_label", 28, False),
+        ("tnews/train-sample.json", "dev.json", (3100, 10000), "class", 15, False),
+        ("cluewsc2020/train.json", "dev.json", (1244, 304), "class", 2, False),
+    ],
+)
+def test_public_data_sets_need_no_options(capsys, train, dev, rows, kind, labels, pair):
+    dev = (REAL_DATA / train).with_name(dev)
+    task = build((), train_file=REAL_DATA / train, dev_file=dev)
+    assert (len(task.splits.train), len(task.splits.dev)) == rows
+    assert (task.outputs[0].kind, len(task.head.labels), task.settings["pair"]) == (kind, labels, pair)
+    assert data.read_split(dev, task.settings).rows.to_list() == task.splits.dev.rows.to_list()
+    assert capsys.readouterr().err == ""
