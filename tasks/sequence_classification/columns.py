@@ -97,7 +97,7 @@ def choose_columns(
 
 def _check_for_inline_labels(table: Table, texts: Sequence[Any], labels: Sequence[str]) -> None:
     """Raise if what passes for plain text has a label at the start or the end of every line."""
-    lines = [words for text in texts if len(words := re.split(r"[\s,;|]+", str(text).strip())) > 1]
+    lines = [parts for text in texts if len(parts := re.split(r"[\s,;|]+", str(text).strip())) > 1]
     if len(lines) < max(4, len(texts)):
         return
     for side, place in (("starts", 0), ("ends", -1)):
