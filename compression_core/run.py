@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compression_core.batches import Signature
 from compression_core.errors import InputError
@@ -24,6 +24,9 @@ from compression_core.report.table import show_report
 from compression_core.results import OutputFolder, make_folder, write_json
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
+
+if TYPE_CHECKING:
+    from compression_core.models.model import Model
 
 LOG = "framework.log"
 
@@ -42,27 +45,44 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
         task = build_task(options, source)
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
         untrained = source.head_kind != task.head.kind
-        train_first = untrained or options.do_train
-        check_data(job, train_first)
-        plan = describe_plan(job, source, train_first)
-        show_plan(plan, in_full=options.dry_run)
         if untrained:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
-        if options.dry_run:
-            make_folder(Path(options.output_dir))
-            write_json(Path(options.output_dir) / "plan.json", plan)
-            return plan
-        folder = output_folder(job, source.fingerprint(), train_first)
-        _check_libraries()
-        from compression_core.models.loading import load_model
-        from compression_core.pipeline import run_pipeline
 
-        model = load_model(source, task.head, options.seed)
-        judge = Judge(task.evaluator, job.signature, task.splits.dev, job.metric)
-        with folder.claimed():
-            report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
-        show_report(report, folder.path)
-        return report
+        def load() -> tuple[Model, Judge]:
+            from compression_core.models.loading import load_model
+
+            model = load_model(source, task.head, options.seed)
+            return model, Judge(task.evaluator, job.signature, task.splits.dev, job.metric)
+
+        return carry_out(job, source, load, warnings, train_first=untrained or options.do_train)
+
+
+def carry_out(
+    job: Job,
+    source: Source,
+    load: Callable[[], tuple[Model, Judge]],
+    warnings: list[str],
+    *,
+    train_first: bool = False,
+    data_digest: str = "",
+) -> dict[str, Any]:
+    """Check the job, show its plan and run it. `data_digest` stands for data that is not in a file."""
+    check_data(job, train_first)
+    plan = describe_plan(job, source, train_first)
+    show_plan(plan, in_full=job.options.dry_run)
+    if job.options.dry_run:
+        make_folder(Path(job.options.output_dir))
+        write_json(Path(job.options.output_dir) / "plan.json", plan)
+        return plan
+    folder = output_folder(job, source.fingerprint() + data_digest, train_first)
+    _check_libraries()
+    from compression_core.pipeline import run_pipeline
+
+    model, judge = load()
+    with folder.claimed():
+        report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+    show_report(report, folder.path)
+    return report
 
 
 @contextmanager

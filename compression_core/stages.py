@@ -17,7 +17,7 @@ from compression_core.export.exporter import Exporter
 from compression_core.export.parity import Parity
 from compression_core.job import Job
 from compression_core.judging import Judge
-from compression_core.models.checkpoint import save_checkpoint
+from compression_core.models.checkpoint import restore_checkpoint, save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.models.source import open_source
@@ -66,7 +66,8 @@ class Stages:
         """Save a checkpoint, and check that it reloads as the same model."""
         with self.stopwatch("export"), self.folder.writing(base) as staged:
             save_checkpoint(model, staged)
-            reloaded = load_model(open_source(str(staged)), model.head)
+            live = model.source.folder is None  # its class may be the user's own, and it may have no tokenizer
+            reloaded = restore_checkpoint(model, staged) if live else load_model(open_source(str(staged)), model.head)
             self.parity.check(f"the checkpoint in {self.folder.path / base}", reloaded, self.parity.run(model))
 
     def run(self, exporter: Exporter) -> None:

@@ -21,6 +21,7 @@ class _Terminal:
 
     out: TextIO | None = None
     err: TextIO | None = None
+    descriptors: tuple[int, int] = (1, 2)  # where 1 and 2 pointed before
     collectors: list[list[str]] = field(default_factory=list)
 
 
@@ -98,6 +99,7 @@ def noise_to(log: Path) -> Iterator[None]:
         os.dup2(sink.fileno(), 1)
         os.dup2(sink.fileno(), 2)
         _terminal.out, _terminal.err = ours
+        _terminal.descriptors = saved
         sys.stdout = sys.stderr = sink
         with warnings.catch_warnings():
             yield
@@ -109,6 +111,27 @@ def noise_to(log: Path) -> Iterator[None]:
         for stream in (*streams, *ours):
             stream.flush()
         for number, duplicate in zip((1, 2), saved, strict=True):
+            os.dup2(duplicate, number)
+            os.close(duplicate)
+
+
+@contextmanager
+def unmuted() -> Iterator[None]:
+    """Let what the user's own code prints or logs inside the block reach the terminal again."""
+    if _terminal.out is None or _terminal.err is None:
+        yield
+        return
+    streams, muted = (sys.stdout, sys.stderr), (os.dup(1), os.dup(2))
+    try:
+        for number, original in zip((1, 2), _terminal.descriptors, strict=True):
+            os.dup2(original, number)
+        sys.stdout, sys.stderr = _terminal.out, _terminal.err
+        yield
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        sys.stdout, sys.stderr = streams
+        for number, duplicate in zip((1, 2), muted, strict=True):
             os.dup2(duplicate, number)
             os.close(duplicate)
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from compression_core.batches import Runner
 from compression_core.export.onnx_graph import OnnxWriter
 from compression_core.export.paddle_graph import predictor_runner, save_paddle_graph
-from compression_core.export.parity import Parity
+from compression_core.export.parity import Parity, rounding_noise
 from compression_core.job import Job
 from compression_core.models.model import Model
 from compression_core.quantization.layers import apply_plan
 from compression_core.quantization.plan import Plan
+from compression_core.quantization.record import write_record
 from compression_core.serving.runtime import OnnxRunner
 
 
@@ -43,7 +44,7 @@ class Exporter:
         onnx_file.write_bytes((self.writer.plain() if plain else self.writer.fast(plan)).SerializeToString())
         # The float model is run at every position, which also proves that its head reads no other.
         expected = self.parity.run(eager if plan.inputs else eager.at_every_position)
-        noise = max(2 * error, 0.02) if plan.inputs else None
+        noise = rounding_noise(error) if plan.inputs else None
         runners = {
             "paddle_inference": predictor_runner(prefix, options.input_dtype, options.thread_count),
             "onnxruntime": OnnxRunner(onnx_file, options.thread_count),
@@ -52,4 +53,6 @@ class Exporter:
             runtime: self.parity.check(f"the exported {prefix.name} in {runtime}", runner, expected, noise)
             for runtime, runner in runners.items()
         }
+        if plan.inputs and not plan.tables:
+            write_record(prefix, plan, options, error)
         return Saved(runners["onnxruntime"], differences)

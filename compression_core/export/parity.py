@@ -17,6 +17,11 @@ TOLERANCE = 1e-5
 _LENGTHS = ((11,), (4, 19, 7), (33, 12, 40, 26))
 
 
+def rounding_noise(error: float) -> float:
+    """Return how far two runtimes may differ on a plan that leaves the relative `error` in the logits."""
+    return max(2 * error, 0.02)
+
+
 class Parity:
     """Compares runners on three small batches of different sizes and lengths, two of them padded."""
 
