@@ -5,7 +5,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 from tiny import WORDS
 
 from compression_core import Feature, Options, Output, Split, Splits, Task
@@ -13,8 +12,6 @@ from compression_core.batches import Signature
 from compression_core.job import Job
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ROOT.parent / "shared" / "data"
-needs_real_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not beside the checkout")
 
 OUTPUTS = {
     "SequenceClassification": (Output("logits", "class"),),

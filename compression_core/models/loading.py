@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from compression_core.models.config import DEFAULTS, SIZES
 from compression_core.models.encoder import Encoder
 from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS
+from compression_core.models.framework import seeded
 from compression_core.models.model import Model, set_training
 from compression_core.models.source import Source
 from compression_core.models.weights import as_float32, read_weights
@@ -33,7 +33,7 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
     """Return the source's model, in evaluation mode. A head that it lacks is initialised from `seed`."""
     files = source.weight_files()
     stored = read_weights(files, source.family, source.shape)
-    with _seeded(seed):
+    with seeded(seed):
         network, prefix = _build(source, head)
     state = network.state_dict()
     weights = {prefix + name: array for name, array in stored.bare.items()}
@@ -135,15 +135,3 @@ def _check(
 
 def _listed(names: Collection[str], most: int = 6) -> str:
     return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed Paddle inside the block, then let its random numbers go on from where they were."""
-    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
-    paddle.seed(seed)
-    try:
-        yield
-    finally:
-        for device, state in states.items():
-            paddle.set_rng_state(state, device)

@@ -1,0 +1,49 @@
+"""Running the scripts as a user does, or in this process, where Paddle is already imported."""
+
+import importlib
+import json
+import runpy
+import subprocess
+import sys
+
+from jobs import ROOT
+
+from compression_core import folder_package
+
+SCRIPTS = {
+    "seq-cls": ROOT / "tasks/sequence_classification/compress_seq_cls.py",
+    "token-cls": ROOT / "tasks/token_classification/compress_token_cls.py",
+    "qa": ROOT / "tasks/question_answering/compress_qa.py",
+    "intent": ROOT / "tasks/intent_and_slots/compress_intent_slots.py",
+}
+QUICK_GRID = {"algo_list": "mse", "batch_size_list": 8}
+
+
+def flags(**options):
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
+
+
+def in_new_process(script, *words, cwd, **options):
+    command = [sys.executable, script, *map(str, words), *flags(**options)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+
+
+def status_of(task, **options):
+    script = SCRIPTS[task]
+    return importlib.import_module(f"{folder_package(script)}.{script.stem}").main(flags(**options))
+
+
+def compress(task, output_dir, **options):
+    """Run a task's script, and return its report."""
+    assert status_of(task, output_dir=output_dir, **options) == 0
+    return json.loads((output_dir / "report.json").read_text(encoding="utf-8"))
+
+
+def tool(name, *words):
+    return runpy.run_path(ROOT / "tools" / f"{name}.py")["main"](list(map(str, words)))
+
+
+def predict(capsys, folder, *words):
+    capsys.readouterr()
+    assert tool("predict", folder, *words) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]

@@ -1,0 +1,57 @@
+"""Each task on a published model and real data. Samples are small, so the margins are wide."""
+
+from jobs import ROOT
+from runs import QUICK_GRID, compress, in_new_process, predict
+from task_building import REAL_DATA, needs_real_data
+from tiny import published
+
+pytestmark = needs_real_data
+
+
+def run(task, model, train, dev, folder, **options):
+    published(model, weights=True)
+    files = {"train_file": REAL_DATA / train, "dev_file": REAL_DATA / dev}
+    return compress(task, folder, model_name_or_path=model, **files, **QUICK_GRID, **options)
+
+
+def test_sentiment(tmp_path):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    report = run("seq-cls", model, "sst2/train.tsv", "sst2/dev.tsv", tmp_path, strategy="ptq embeddings")
+    best = report["best"]
+    assert round(report["original"]["score"], 2) == 91.06
+    assert best["met"]
+    assert min(candidate["size_bytes"] for candidate in report["candidates"]) < 70e6
+    alone = in_new_process(ROOT / "tests/serve_alone.py", tmp_path / "best", REAL_DATA / "sst2/dev.tsv", cwd=tmp_path)
+    assert abs(float(alone.stdout) - best["score"]) < 0.15  # one sentence, should a rounding flip
+
+
+def test_named_entities(tmp_path, capsys):
+    files = "conll2003/train.txt", "conll2003/valid.txt"
+    report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="ptq", max_eval_samples=200)
+    assert report["original"]["score"] > 92
+    assert report["best"]["met"]
+    (answer,) = predict(capsys, tmp_path, "--text", "Maria Lopez moved to Lisbon.")
+    assert [(entity["type"], entity["text"]) for entity in answer["entities"]] == [
+        ("PER", "Maria Lopez"),
+        ("LOC", "Lisbon"),
+    ]
+
+
+def test_question_answering(tmp_path, capsys):
+    model, files = (
+        "distilbert/distilbert-base-cased-distilled-squad",
+        ("squad/train-sample.json", "squad/dev-v1.1.json"),
+    )
+    options = {"strategy": "embeddings", "max_eval_samples": 48, "serve_batch_size": 4}
+    report = run("qa", model, *files, tmp_path, **options)
+    assert report["original"]["score"] > 75
+    assert report["best"]["drop"] < 3
+    (answer,) = predict(capsys, tmp_path, "--text", "Where did Maria move?", "In 2019, Maria moved to Lisbon for work.")
+    assert answer["answer"] == "Lisbon"
+
+
+def test_intents_and_slots(tmp_path):
+    options = {"max_steps": 200, "learning_rate": 1e-3, "per_device_train_batch_size": 32, "max_eval_samples": 300}
+    report = run("intent", "google/bert_uncased_L-2_H-128_A-2", "snips/train", "snips/dev", tmp_path, **options)
+    assert report["best"]["scores"]["intent_accuracy"] > 85
+    assert report["best"]["scores"]["slot_f1"] > 45

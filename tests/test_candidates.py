@@ -1,0 +1,73 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from compression_core import Feature, Output, Split
+from compression_core.batches import Signature
+from compression_core.candidates import Candidate, choose
+from compression_core.judging import Judge
+from compression_core.serving import timing
+from compression_core.serving.timing import Speed, sample_workload, time_models
+
+SIGNATURE = Signature(("input_ids", "attention_mask"), (Output("logits", "class"),), 0)
+
+
+def winner(floor, **models):
+    """Each model is (score, throughput, size) and, if it matters, its logit error."""
+    candidates = [
+        Candidate(name, Path(name), size, SimpleNamespace(score=score), *error)
+        for name, (score, _, size, *error) in models.items()
+    ]
+    return choose(candidates, {name: Speed(1, model[1]) for name, model in models.items()}, floor).name
+
+
+def test_the_fastest_within_the_floor_wins():
+    assert winner(90, slow=(92, 100, 1), quick=(90, 200, 9), wrong=(89.9, 900, 1)) == "quick"
+
+
+def test_within_five_per_cent_the_smallest_wins_and_then_the_most_faithful():
+    assert winner(90, quick=(91, 200, 9), small=(90, 191, 5), smaller=(91, 189, 1)) == "small"
+    assert winner(90, lucky=(92, 200, 5, 0.2), close=(91, 195, 5, 0.1)) == "close"
+
+
+def test_with_none_within_the_floor_the_best_scorer_wins():
+    assert winner(90, quick=(70, 900, 1), good=(85, 100, 9)) == "good"
+
+
+def test_the_workload_spreads_full_sorted_batches_over_all_lengths():
+    features = [Feature(0, {"input_ids": [1] * size}) for size in range(103, 0, -1)]
+    everything = sample_workload(SIGNATURE, features, 10, None)
+    assert [batch.inputs["input_ids"].shape for batch in everything.batches] == [(10, n) for n in range(13, 104, 10)]
+    sample = sample_workload(SIGNATURE, features, 10, 1000)
+    assert [batch.inputs["input_ids"].shape[1] for batch in sample.batches] == [33, 83]
+    assert len(sample_workload(SIGNATURE, features[:3], 10, 1000).batches) == 1
+
+
+def test_models_take_turns_and_one_slow_moment_is_ignored(monkeypatch):
+    clock, calls = [0.0], []
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def model(name, seconds_a_row):
+        def run(inputs):
+            calls.append(name)
+            clock[0] += seconds_a_row * len(inputs["input_ids"]) + (100 if len(calls) == 4 else 0)
+
+        return run
+
+    workload = sample_workload(SIGNATURE, [Feature(0, {"input_ids": [1]})] * 8, 4, None)
+    speeds = time_models({"a": model("a", 0.01), "b": model("b", 0.0025)}, workload, 3)
+    assert calls[2:6] == ["a", "b", "b", "a"]
+    assert (speeds["a"].throughput, speeds["b"].throughput) == pytest.approx((100, 400))
+    assert speeds["a"].latency_ms == pytest.approx(10)
+
+
+def test_the_interval_is_paired():
+    evaluator = SimpleNamespace(encode=list, references=list, scores=lambda right: {"accuracy": 100 * right.mean()})
+    judge = Judge(evaluator, SIGNATURE, Split("dev", []), "accuracy")
+    right = np.arange(1000) % 2 == 0
+    worse = right & (np.arange(1000) >= 100)
+    original, candidate = SimpleNamespace(tallies=right), SimpleNamespace(tallies=worse)
+    assert judge.drop_interval(original, original, 0) == (0, 0)
+    assert judge.drop_interval(original, candidate, 0) == pytest.approx((5 - 1.35, 5 + 1.35), abs=0.25)

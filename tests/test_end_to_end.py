@@ -1,0 +1,243 @@
+"""Whole runs of the sequence classification script and of the tools, on a tiny model that has learnt its task."""
+
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from jobs import ROOT, write_sentiment
+from runs import QUICK_GRID, SCRIPTS, compress, in_new_process, predict, status_of, tool
+from tiny import write_checkpoint
+
+from compression_core.errors import CheckError
+from compression_core.export import onnx_graph
+from compression_core.models.model import weights_of
+
+FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    """Data, and a model that `--do_train` has fine-tuned on it."""
+    folder = tmp_path_factory.mktemp("given")
+    files = {
+        "train_file": write_sentiment(folder / "train.tsv", 300),
+        "dev_file": write_sentiment(folder / "dev.tsv", 60, 1),
+    }
+    report = compress(
+        "seq-cls", folder / "model", model_name_or_path=write_checkpoint(folder / "bare", head=None), **files,
+        do_train=True, do_eval=True, do_export=True, export_model_dir=folder / "exported", learning_rate=3e-3, max_steps=80,
+    )  # fmt: skip
+    assert (report["original"]["score"], report["best"], report["candidates"]) == (100, None, [])
+    return {"model_name_or_path": folder / "model", **files}
+
+
+@pytest.fixture(scope="module")
+def run(given, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    before = {path: path.stat().st_mtime_ns for path in given["model_name_or_path"].iterdir()}
+    result = in_new_process(
+        SCRIPTS["seq-cls"], "--width_mult_list", "3/4", "2/3", cwd=folder, **given, output_dir="out",
+        strategy="dynabert ptq embeddings", algo_list="abs_max", batch_size_list=4, max_steps=3, logging_steps=2,
+        test_file=write_sentiment(folder / "test.tsv", 30, 2),
+    )  # fmt: skip
+    assert result.returncode == 0, result.stderr
+    assert before == {path: path.stat().st_mtime_ns for path in given["model_name_or_path"].iterdir()}
+    report = json.loads((folder / "out/report.json").read_text())
+    return SimpleNamespace(out=folder / "out", report=report, stdout=result.stdout, stderr=result.stderr)
+
+
+def test_every_stage_writes_its_files(run):
+    prefixes = ["model", "dynamic/int8", "dynamic/quant_emb"]
+    for base in ("width_mult_0.75", "width_mult_0.67"):
+        prefixes += [
+            f"{base}/model",
+            *(f"{base}/{c}/{n}" for c in ("dynamic", "abs_max4_1") for n in ("int8", "quant_emb")),
+        ]
+        assert (run.out / base / "model_state.pdparams").is_file()
+    assert [model["path"] for model in (run.report["original"], *run.report["candidates"])] == [
+        f"{p}.onnx" for p in prefixes
+    ]
+    assert all((run.out / f"{p}.{kind}").is_file() for p in prefixes for kind in ("json", "pdiparams", "onnx"))
+    assert sorted(path.name for path in (run.out / "best").iterdir()) == ["config.json", "model.onnx", "tokenizer.json"]
+    assert not list(run.out.rglob(".*"))
+
+
+def test_the_report_describes_the_saved_files(run):
+    report, best = run.report, run.report["best"]
+    assert {"format_version", "task", "metric", "options", "versions", "hardware", "seconds"} <= report.keys()
+    for model in (report["original"], best, *report["candidates"]):
+        assert model.keys() >= FIELDS
+        assert model["size_bytes"] == (run.out / model["path"]).stat().st_size
+        assert model["speedup"] == pytest.approx(model["throughput"] / report["original"]["throughput"])
+    assert (run.out / best["path"]).read_bytes() == (run.out / "best/model.onnx").read_bytes()
+    eligible = [model for model in report["candidates"] if model["drop"] <= 1]
+    assert best["met"]
+    assert best["throughput"] >= 0.95 * max(model["throughput"] for model in eligible)
+    assert best["drop_interval"][0] <= best["drop"] <= best["drop_interval"][1]
+    assert (report["test"]["rows"], report["test"]["original"]) == (30, 100)
+
+
+def test_the_terminal_has_our_lines_and_no_noise(run):
+    assert "dynabert: step 2/3, epoch 1, batch 2, learning rate" in run.stdout
+    assert f"* {run.report['best']['name']}" in run.stdout
+    assert all(line.endswith(" left") for line in run.stderr.splitlines())
+    assert "Paddle2ONNX" not in run.stdout
+    assert "Paddle2ONNX" in (run.out / "framework.log").read_text()
+
+
+def test_the_score_is_reproduced_with_only_the_serving_libraries(run, given):
+    result = in_new_process(ROOT / "tests/serve_alone.py", run.out / "best", given["dev_file"], cwd=run.out)
+    assert float(result.stdout) == pytest.approx(run.report["best"]["score"])
+
+
+def test_a_width_reloads_in_another_process_and_trains(run, given, tmp_path):
+    options = given | {"model_name_or_path": run.out / "width_mult_0.67"}
+    saved = next(model for model in run.report["candidates"] if model["name"] == "width_mult_0.67/model")
+    reloaded = compress("seq-cls", tmp_path / "scored", **options, do_eval=True)["original"]
+    assert (reloaded["score"], reloaded["heads"], reloaded["neurons"]) == (saved["score"], [2, 2], [42, 42])
+    trained = compress("seq-cls", tmp_path / "trained", **options, do_train=True, max_steps=40, learning_rate=2e-3)
+    assert trained["original"]["score"] == 100
+
+
+def test_predict_gives_labels_without_paddle(run, given, capsys):
+    script = f"import sys; sys.modules['paddle'] = None; import runpy; runpy.run_path({str(ROOT / 'tools/predict.py')!r}, run_name='__main__')"
+    result = in_new_process("-c", script, run.out / "best", "--text", "a good film", "--text", "very dull", cwd=run.out)
+    assert [json.loads(line)["label"] for line in result.stdout.splitlines()] == ["positive", "negative"], result.stderr
+    exported = given["model_name_or_path"].parent / "exported"
+    answers = predict(capsys, exported, "--file", given["dev_file"])
+    assert [answer["label"] for answer in answers] == ["positive", "negative"] * 30
+
+
+def test_predict_refuses_a_broken_or_newer_folder(run, tmp_path, capsys):
+    best = shutil.copytree(run.out / "best", tmp_path / "best")
+    (best / "model.onnx").write_bytes(b"cut short")
+    assert tool("predict", best, "--text", "good") == 2
+    assert "model.onnx" in capsys.readouterr().err
+    (best / "config.json").write_text('{"format_version": 2}')
+    assert tool("predict", best, "--text", "good") == 2
+    assert "format_version 2" in capsys.readouterr().err
+
+
+def test_the_benchmark_scores_and_times_models_beside_real_baselines(run, given, tmp_path):
+    other = run.out / "dynamic/int8.onnx"
+    words = "--dev_file", given["dev_file"], "--rounds", 1, "--profile", "--output_file", tmp_path / "result.json"
+    assert tool("benchmark", run.out, other, *words) == 0
+    models = {model["name"]: model for model in json.loads((tmp_path / "result.json").read_text())["models"]}
+    peers = ["ONNX Runtime dynamic INT8", "ONNX Runtime static INT8"]
+    assert list(models) == [
+        "original, ONNX Runtime",
+        "original, Paddle Inference",
+        *peers,
+        str(run.out / "best"),
+        str(other),
+    ]
+    assert models[str(run.out / "best")]["score"] == run.report["best"]["score"]
+    assert min(model["score"] for model in models.values()) > 95
+    for peer in peers:
+        assert models[peer]["operators_ms"].keys() & {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
+
+
+def test_a_missed_floor_is_said_last(given, tmp_path, capsys):
+    report = compress("seq-cls", tmp_path, **given, strategy="dynabert", width_mult_list="0.01", max_steps=1)
+    assert report["best"]["drop"] > 1
+    assert not report["best"]["met"]
+    assert "NOT MET" in capsys.readouterr().out.splitlines()[-2]
+
+
+def test_plain_text_is_enough_and_the_report_says_how_it_scored(given, tmp_path, capsys):
+    text = tmp_path / "text.txt"
+    text.write_text("\n".join(line.split("\t")[0] for line in given["train_file"].read_text().splitlines()[1:]))
+    options = {"model_name_or_path": given["model_name_or_path"], "train_file": text, **QUICK_GRID}
+    report = compress("seq-cls", tmp_path / "out", **options, max_steps=3)
+    assert report["scored_against"] == "agreement with the original"
+    assert report["original"]["score"] == 100
+    assert report["best"]["met"]
+    assert status_of("seq-cls", **options, output_dir=tmp_path / "trained", do_train=True) == 2
+    assert "no labels" in capsys.readouterr().err
+
+
+def test_swapped_labels_draw_a_warning(given, tmp_path):
+    swapped = tmp_path / "swapped.tsv"
+    swapped.write_text(given["dev_file"].read_text().replace("positive", "0").replace("negative", "1"))
+    report = compress("seq-cls", tmp_path / "out", **given | {"dev_file": swapped}, do_eval=True)
+    assert "probably mismatched" in report["warnings"][0]
+
+
+def test_a_dry_run_writes_only_its_plan_and_needs_no_paddle(given, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddle", None)
+    assert status_of("seq-cls", **given, output_dir=tmp_path, dry_run=True, max_train_samples=50) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert (plan["stages"], plan["train"]["rows"]) == (["dynabert", "ptq"], 50)
+    assert plan["dev"]["label_counts"] == {"negative": 30, "positive": 30}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dev_file": "absent.tsv"}, "absent.tsv"),
+        ({"strategy": "dynabrt"}, "dynabrt"),
+        ({"width_mult_list": "5/4"}, "5/4"),
+        ({"train_file": "neutral.tsv"}, "neutral.tsv, row 3: unknown label 'neutral'"),
+        ({"metric": "bleu"}, "accuracy"),
+        ({"max_seq_length": 9000}, "at most 512"),
+        ({"model_name_or_path": "./absent"}, "./absent"),
+        ({"output_dir": "neutral.tsv"}, "cannot write"),
+        ({"model_name_or_path": "."}, "never written to"),
+    ],
+)
+def test_bad_input_stops_the_run_before_any_work(given, tmp_path, monkeypatch, capsys, options, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "paddle", None)
+    (tmp_path / "neutral.tsv").write_text("sentence\tlabel\ngood\tpositive\nso so\tneutral\nbad\tnegative\n")
+    assert status_of("seq-cls", **given | {"output_dir": "out"} | options) == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("options", [{"strategy": "dynabert"}, {"do_train": True}])
+def test_export_is_tried_before_training(given, tmp_path, monkeypatch, capsys, options):
+    monkeypatch.setattr(onnx_graph.paddle2onnx, "export", lambda *_, **__: b"not a graph")
+    assert status_of("seq-cls", **given, output_dir=tmp_path, logging_steps=1, **options) == 1
+    shown = capsys.readouterr()
+    assert "paddle2onnx cannot convert" in shown.err
+    assert "step 1" not in shown.out
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_changes_neither_its_model_nor_the_framework(given, tmp_path, monkeypatch, fails):
+    from compression_core import pipeline, stages
+
+    def state(model):
+        classes = paddle.nn.Layer, paddle.nn.Linear, paddle.nn.MultiHeadAttention, paddle.nn.TransformerEncoder
+        layers = [
+            (layer, layer.training, set(vars(layer)), len(layer._forward_post_hooks), len(layer._forward_pre_hooks))
+            for layer in model.network.sublayers()
+        ]
+        weights = [array.tobytes() for array in weights_of(model.network).values()]
+        slopes = [(parameter.stop_gradient, parameter.grad) for parameter in model.network.parameters()]
+        modes = paddle.in_dynamic_mode(), paddle.is_grad_enabled(), paddle.get_flags("FLAGS_use_stride_kernel")
+        return layers, weights, slopes, modes, [dict(vars(kind)) for kind in classes], np.random.get_state()[2]
+
+    real, states = pipeline.run_pipeline, []
+
+    def watched(model, *arguments, **keywords):
+        states.append(state(model))
+        try:
+            return real(model, *arguments, **keywords)
+        finally:
+            states.append(state(model))
+
+    def broken(*_):
+        raise CheckError("broken")
+
+    monkeypatch.setattr(pipeline, "run_pipeline", watched)
+    if fails:
+        monkeypatch.setattr(stages, "save_checkpoint", broken)
+    options = {"strategy": "dynabert ptq embeddings", "max_steps": 2, **QUICK_GRID}
+    assert status_of("seq-cls", **given, output_dir=tmp_path, **options) == int(fails)
+    assert states[0] == states[1]
