@@ -18,11 +18,11 @@ _WEIGHT_OPTIONS = ("weight_quantize_type", "weight_limit")
 
 
 def record_path(prefix: Path) -> Path:
-    return Path(f"{prefix}.plan.json")
+    return Path(f"{prefix}.scales")  # JSON, but `paddle.jit.load` takes any `prefix.*.json` for a graph
 
 
 def write_record(prefix: Path, plan: Plan, options: Options, error: float) -> None:
-    """Write `prefix.plan.json`. `error` is the relative error that the plan leaves in the logits."""
+    """Write `prefix.scales`. `error` is the relative error that the plan leaves in the logits."""
     content = {
         "format_version": FORMAT_VERSION,
         **{name: getattr(options, name) for name in _WEIGHT_OPTIONS},
