@@ -1,0 +1,117 @@
+"""Our options as PaddleNLP's training arguments, and the parser that fills them in."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import typing
+from dataclasses import dataclass, field, fields, make_dataclass
+from typing import Any, Optional
+
+import paddle
+from paddlenlp import trainer
+
+from compression_core.options import Options
+from compression_core.terminal import say
+
+SCRIPT_OPTIONS = frozenset(
+    {"model_name_or_path", "export_model_dir", "dataset", "train_file", "dev_file", "test_file"}
+    | {"text_columns", "label_column", "max_train_samples", "max_eval_samples", "max_seq_length"}
+)
+"""A trainer is handed its model and data, so these are left to the user's own dataclasses."""
+
+_OURS = {declared.name: declared for declared in fields(Options) if declared.name not in SCRIPT_OPTIONS}
+_TRAINING = {declared.name: declared for declared in fields(trainer.TrainingArguments)}
+
+_PADDLENLP_ONLY: dict[str, tuple[type, tuple[Any, ...], str]] = {
+    "prune_embeddings": (bool, (False,), "cut the vocabulary before fine-tuning"),
+    "onnx_format": (bool, (True,), "the layout of a quantised graph"),
+    "activation_quantize_type": (str, ("range_abs_max", "moving_average_abs_max"), "how activations are scaled"),
+    "round_type": (str, ("round",), "how PTQ rounds weights"),
+    "bias_correction": (bool, (False,), "compensate for the shift that rounding the weights causes"),
+    "input_infer_model_path": (str, (None,), "an exported model to quantise without its source"),
+    "use_pact": (bool, (True,), "learn clipping bounds in QAT"),
+    "moving_rate": (float, (0.9,), "the decay of QAT's moving average"),
+}
+FIXED_OPTIONS = {name: values for name, (_, values, _) in _PADDLENLP_ONLY.items() if name not in _OURS}
+"""PaddleNLP's compression options that `Options` lacks, with the values that say what we do anyway."""
+
+_COMPRESSION = [name for name in (*_OURS, *FIXED_OPTIONS) if name not in _TRAINING]
+_ADDED = set(_COMPRESSION) - {*_PADDLENLP_ONLY, "strategy", "do_compress"}
+
+
+def int_or_none(text: str) -> int | None:
+    """An entry of a list of counts, which may be None."""
+    return None if text == "None" else int(text)
+
+
+def _field(name: str, hint: Any, default: Any, text: str) -> tuple[str, Any, Any]:
+    """Declare a field in the only spellings that PaddleNLP's parser knows: `list[X]` and `Optional[X]`."""
+    metadata = {"help": text.replace("%", "%%")}
+    kind: Any = next(iter(typing.get_args(hint)), hint)
+    if typing.get_origin(hint) is tuple:
+        entry: Any = int_or_none if kind is int else kind
+        return name, list[entry], field(default_factory=lambda: list(default), metadata=metadata)
+    return name, kind if default is not None else Optional[kind], field(default=default, metadata=metadata)  # noqa: UP045
+
+
+def _derived_fields() -> list[tuple[str, Any, Any]]:
+    hints = typing.get_type_hints(Options)
+    derived = [
+        _field(name, hints[name], declared.default, declared.metadata["help"])
+        for name, declared in _OURS.items()
+        if name not in _TRAINING or _TRAINING[name].default not in (declared.default, dataclasses.MISSING)
+    ]
+    for name in FIXED_OPTIONS:
+        kind, (default, *_), text = _PADDLENLP_ONLY[name]
+        derived.append(_field(name, kind, default, f"{text}; compress() supports only the default"))
+    return derived
+
+
+_Derived: Any = make_dataclass("_Derived", _derived_fields(), bases=(trainer.TrainingArguments,), repr=False)
+
+
+@dataclass(repr=False)
+class CompressionArguments(_Derived):
+    """PaddleNLP's training arguments, with every option of ours that is not about files of data.
+
+    The values are checked when `compress` or `quant` reads them, which never changes them.
+    """
+
+    def print_config(self, args: Any = None, key: str = "") -> None:
+        """Show the compression options with their defaults resolved, or every field of `args`."""
+        if args is None:
+            key, values = key or "Compression", {name: self._resolved(name) for name in _COMPRESSION}
+        elif dataclasses.is_dataclass(args):
+            values = {declared.name: getattr(args, declared.name) for declared in fields(args)}
+        else:
+            values = vars(args)
+        say("=" * 60)
+        say(f"{key} Configuration Arguments".strip().center(60).rstrip())
+        for name, value in {"paddle version": paddle.__version__, **values}.items():
+            say(f"{name:<30}: {value}")
+        say()
+
+    def _resolved(self, name: str) -> Any:
+        if (value := getattr(self, name)) is not None:
+            return value
+        default = _OURS[name].default if name in _OURS else FIXED_OPTIONS[name][0]
+        return list(default) if isinstance(default, tuple) else default
+
+
+class PdArgumentParser(trainer.PdArgumentParser):
+    """PaddleNLP's parser. A flag that the user's own dataclass has, such as `--metric`, stays theirs."""
+
+    def __init__(self, dataclass_types: Any, **settings: Any) -> None:
+        kinds: list[Any] = [dataclass_types] if dataclasses.is_dataclass(dataclass_types) else list(dataclass_types)
+        theirs = {f.name for kind in kinds if not issubclass(kind, CompressionArguments) for f in fields(kind)}
+        if clashes := theirs & _ADDED:
+            kinds = [_without(kind, clashes) if issubclass(kind, CompressionArguments) else kind for kind in kinds]
+        super().__init__(kinds, **settings)
+
+
+def _without(kind: Any, names: set[str]) -> type:
+    """Return a dataclass that shows the parser fewer fields, and whose instances are plain ones of `kind`."""
+    hints = typing.get_type_hints(kind)
+    kept = [(f.name, hints[f.name], copy.copy(f)) for f in fields(kind) if f.name not in names]
+    return make_dataclass(kind.__name__, kept, namespace={"__new__": lambda _, **values: kind(**values)}, init=False)

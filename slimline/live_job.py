@@ -1,0 +1,146 @@
+"""A trainer's model, data, criterion and score, as the job that the core runs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import paddle
+
+from compression_core.batches import Batch, Signature, length
+from compression_core.job import Job
+from compression_core.models.model import as_outputs
+from compression_core.options import Options
+from compression_core.task import IGNORED, Feature, Row, Split, Splits, Task
+from compression_core.terminal import unmuted
+from slimline.built_in_scores import BUILT_IN, ignored_label
+from slimline.collation import LabelledSignature
+from slimline.live_model import LiveModel
+
+CUSTOM = "custom"
+_TOKENIZER_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+
+
+class _Tokenised:
+    """An evaluator whose rows already hold their features. All but `encode` is the task's own."""
+
+    def __init__(self, scorer: Any) -> None:
+        self._scorer = scorer
+
+    def encode(self, rows: Sequence[Row]) -> list[Feature]:
+        return [replace(feature, example=index) for index, row in enumerate(rows) for feature in row["features"]]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scorer, name)
+
+
+@dataclass(frozen=True)
+class _TrainingRows:
+    """Rows that are collated as they are drawn."""
+
+    size: int
+    feature: Callable[[int], Feature]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Row:
+        return {"features": [self.feature(index)]}
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(self.size))
+
+
+def make_job(trainer: Any, live: LiveModel, training_set: Any, options: Options, *, built_in_score: bool) -> Job:
+    """Return the job. Without the built-in score, its dev rows hold features and nothing else."""
+    model, collation, dev_set = live.model, live.collation, trainer.eval_dataset
+    features = [collation.feature(dev_set, dev_set[index], live.per_position) for index in range(len(dev_set))]
+    built_in = BUILT_IN.get(model.head.kind) if live.built_in else None
+    settings: dict[str, Any] = {
+        # A task's folder makes only a tokenizer's inputs, so it could not serve a model that takes more.
+        "task": built_in.folder if built_in and set(model.source.input_names) <= _TOKENIZER_INPUTS else CUSTOM,
+        "id2label": {str(index): label for index, label in enumerate(model.head.labels)},
+        "max_seq_length": min(max(options.max_seq_length, *map(length, features)), model.source.max_length),
+        **(built_in.settings(trainer, model, features, options) if built_in else {}),
+    }
+    rows: list[Row] = [{"features": [feature]} for feature in features]
+    scorer, labelled = None, True
+    if built_in and built_in_score:
+        scorer, rows = built_in.scorer(settings), built_in.rows(trainer, model, features)
+        labelled = bool(rows[0].keys() & {"label", "tags", "answers"})
+    rows = [{**row, "features": [replace(feature, targets={}) for feature in row["features"]]} for row in rows]
+
+    by_criterion = trainer.criterion is not None and bool(collation.label_names)
+    paired = _labels_suit_outputs(live)
+
+    def training_feature(index: int) -> Feature:
+        feature = collation.feature(training_set, training_set[index], live.per_position)
+        if by_criterion:
+            return feature
+        return replace(feature, targets=_by_output(feature, live, ignored_label(trainer)) if paired else {})
+
+    evaluator: Any = _Tokenised(scorer)
+    task = Task(
+        splits=Splits(
+            Split("train_dataset", _TrainingRows(len(training_set), training_feature), by_criterion or paired),
+            Split("eval_dataset", rows, labelled),
+        ),
+        head=model.head,
+        outputs=live.outputs,
+        evaluator=evaluator,
+        metrics=scorer.metrics if scorer else (CUSTOM,),
+        settings=settings,
+        label_counts=lambda split: {},
+        loss=_criterion_loss(trainer.criterion, live) if by_criterion else None,
+    )
+    signature = Signature(model.source.input_names, live.outputs, model.source.pad_token_id)
+    if by_criterion:
+        fillers = {name: collation.filler(name) for name in live.per_position}
+        signature = LabelledSignature(signature.inputs, signature.outputs, signature.pad_token_id, fillers)
+    return Job(task, options, signature)
+
+
+def data_digest(job: Job) -> str:
+    """Return a digest of the splits' sizes, the dev rows' tokens and a sample of the training rows."""
+    splits = job.task.splits
+    digest = hashlib.sha256(f"{len(splits.train)} {len(splits.dev)}".encode())
+    for feature in job.task.evaluator.encode([*splits.train.sample(64, seed=0).take(), *splits.dev.take()]):
+        for values in (feature.inputs["input_ids"], *feature.targets.values()):
+            digest.update(np.asarray(values).tobytes())
+    return digest.hexdigest()
+
+
+def _labels_suit_outputs(live: LiveModel) -> bool:
+    """Return whether the label fields, in order, are targets for the outputs' own losses."""
+    names = live.collation.label_names
+    if len(names) != len(live.outputs):
+        return False
+    for name, output, size in zip(names, live.outputs, live.returned.sizes, strict=True):
+        entries = size if output.kind in ("multi_label", "regression") else 1
+        if (name in live.per_position) != (output.kind == "token"):
+            return False
+        if output.kind != "token" and live.collation.probe[name][0].size != entries:
+            return False
+    return True
+
+
+def _by_output(feature: Feature, live: LiveModel, ignored: int | None) -> dict[str, Any]:
+    targets = {}
+    for output, labels in zip(live.outputs, feature.targets.values(), strict=True):
+        is_tags = output.kind == "token"
+        targets[output.name] = np.where((labels < 0) | (labels == ignored), IGNORED, labels) if is_tags else labels
+    return targets
+
+
+def _criterion_loss(criterion: Any, live: LiveModel) -> Callable[[Sequence[Any], Batch], Any]:
+    def loss(logits: Sequence[Any], batch: Batch) -> Any:
+        labels = tuple(paddle.to_tensor(values) for values in batch.targets.values())
+        result = live.returned.rebuild(logits, batch.inputs)
+        with unmuted():
+            value = criterion(result, labels[0] if live.collation.label_names == ("labels",) else labels)
+        return as_outputs(value)[0].mean()
+
+    return loss

@@ -1,0 +1,129 @@
+"""PaddleNLP's trainer, with `compress` and `quant` run by our pipeline."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddlenlp import trainer
+
+from compression_core.errors import InputError
+from compression_core.job import Job
+from compression_core.judging import Judge
+from compression_core.models.framework import copying_kernels, seeded
+from compression_core.options import Options, suggestion
+from compression_core.run import carry_out, quietly
+from compression_core.terminal import collected_warnings, warn
+from slimline.built_in_scores import BUILT_IN
+from slimline.collation import check_dataset
+from slimline.custom_judge import CustomEvaluate, CustomJudge
+from slimline.exported import Requantiser, check_exported
+from slimline.live_job import data_digest, make_job
+from slimline.live_model import LiveModel, adopt, head_kind
+from slimline.trainer_options import read_options, trains
+
+_QUANT_STAGES = ("ptq", "embeddings")
+
+
+class Trainer(trainer.Trainer):
+    """Takes PaddleNLP's arguments and, for question answering, `eval_examples`."""
+
+    custom_evaluate: CustomEvaluate | None = None  # the last that `compress` was given; `quant` scores with it
+
+    def __init__(self, *arguments: Any, eval_examples: Any = None, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._was_given_optimizer = getattr(self, "optimizer", None) is not None
+        if eval_examples is not None:
+            self.eval_examples = eval_examples
+
+    def compress(self, custom_evaluate: CustomEvaluate | None = None) -> dict[str, Any]:
+        """Run the strategy on a copy of the model, write what the scripts write, and return the report.
+
+        `custom_evaluate(trainer, model, data_loader)` returns one number, higher is better, and replaces
+        the built-in score. A model that is none of the three built-in tasks needs it.
+        """
+        self.custom_evaluate = custom_evaluate
+        with collected_warnings() as warnings:
+            options = self._options()
+            with _isolated(options, Path(options.output_dir)):
+                live, job = self._job(options)
+                judge = self._judge(live, job)
+                if judge is None:
+                    raise InputError(
+                        f"{type(self.model).__name__} is not one of PaddleNLP's sequence classifiers, taggers or "
+                        "question answerers, so it has no built-in score; pass custom_evaluate"
+                    )
+                source, data = live.model.source, data_digest(job)
+                return carry_out(job, source, lambda: (live.model, judge), warnings, data_digest=data)
+
+    def quant(self, model_dir: str | os.PathLike[str], strategy: str) -> list[str]:
+        """Run one stage on an exported model, and return the folders that were written to.
+
+        `ptq` reads `model.*` in the folder `model_dir`. For `embeddings`, `model_dir` is a file prefix.
+        """
+        if strategy not in _QUANT_STAGES:
+            raise InputError(
+                f"quant() has no stage {strategy!r}{suggestion(strategy, _QUANT_STAGES)}; "
+                f"give {' or '.join(_QUANT_STAGES)}"
+            )
+        options = self._options(strategy=strategy)
+        if options.dry_run:
+            raise InputError("--dry_run is for compress(); leave it out for quant()")
+        prefix = Path(model_dir, "model") if strategy == "ptq" else Path(model_dir)
+        check_exported(prefix)
+        with _isolated(options, prefix.parent), copying_kernels():
+            live, job = self._job(options)
+            requantiser = Requantiser(prefix, live, job, self._judge(live, job))
+            if strategy == "ptq":
+                return [str(prefix.parent / name) for name in requantiser.ptq()]
+            requantiser.embeddings()
+            return [str(prefix.parent)]
+
+    def _options(self, **overrides: Any) -> Options:
+        if self.model is None:
+            raise InputError("the trainer has no model; give it one")
+        kind = head_kind(self.model)
+        options = read_options(self.args, BUILT_IN[kind].options if kind else Options, **overrides)
+        if self._was_given_optimizer and trains(options):
+            warn("the trainer's optimizers are for train(); compression makes its own from the arguments")
+        return options
+
+    def _job(self, options: Options) -> tuple[LiveModel, Job]:
+        check_dataset(self.eval_dataset, "eval_dataset")
+        training_set = self.train_dataset
+        if training_set is None and not trains(options):
+            training_set = self.eval_dataset
+            if "ptq" in options.stages:
+                warn("the trainer has no train_dataset, so PTQ is calibrated on the rows that it is scored on")
+        check_dataset(training_set, "train_dataset")
+        live = adopt(self, training_set)
+        return live, make_job(self, live, training_set, options, built_in_score=self.custom_evaluate is None)
+
+    def _judge(self, live: LiveModel, job: Job) -> Judge | None:
+        if self.custom_evaluate is not None:
+            return CustomJudge(self.custom_evaluate, self, live, job)
+        return Judge(job.task.evaluator, job.signature, job.task.splits.dev, job.metric) if live.built_in else None
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        """As PaddleNLP's, which by itself would also remove the columns that `label_names` names."""
+        self._set_signature_columns_if_needed()
+        self._signature_columns: list[str] = [*{*self._signature_columns, "labels", "start_positions", "end_positions"}]
+        return super()._remove_unused_columns(dataset, description)
+
+
+@contextmanager
+def _isolated(options: Options, folder: Path) -> Iterator[None]:
+    """Keep the frameworks' noise in `folder`, and leave the caller's random numbers and mode as they were."""
+    if not paddle.in_dynamic_mode():
+        raise InputError("Paddle is in static-graph mode; call paddle.disable_static() first")
+    tracer = paddle.base.framework._dygraph_tracer()
+    was_training = tracer._train_mode  # any layer's `eval` switches this for the whole process
+    try:
+        with quietly(folder), seeded(options.seed):
+            yield
+    finally:
+        tracer._train_mode = was_training
