@@ -45,7 +45,7 @@ class Exporter:
         # The float model is run at every position, which also proves that its head reads no other.
         expected = self.parity.run(eager if plan.inputs else eager.at_every_position)
         noise = rounding_noise(error) if plan.inputs else None
-        runners = {
+        runners: dict[str, Runner] = {
             "paddle_inference": predictor_runner(prefix, options.input_dtype, options.thread_count),
             "onnxruntime": OnnxRunner(onnx_file, options.thread_count),
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -72,7 +73,10 @@ def predictor_runner(prefix: Path, input_dtype: str, threads: int, *, onednn: bo
     def run(inputs: Arrays) -> list[np.ndarray]:
         for name in predictor.get_input_names():
             predictor.get_input_handle(name).copy_from_cpu(inputs[name].astype(input_dtype))
-        predictor.run()
+        try:
+            predictor.run()
+        finally:  # a predictor leaves the whole process on one thread, training included
+            paddle.base.core.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
         return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
 
     return run
