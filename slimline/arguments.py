@@ -92,6 +92,11 @@ class CompressionArguments(_Derived):
             say(f"{name:<30}: {value}")
         say()
 
+    def to_sanitized_dict(self) -> dict[str, Any]:
+        """Return the values for `train` to log. VisualDL, its default logger, fails on a boolean."""
+        values = super().to_sanitized_dict()
+        return {name: str(value) if isinstance(value, bool) else value for name, value in values.items()}
+
     def _resolved(self, name: str) -> Any:
         if (value := getattr(self, name)) is not None:
             return value

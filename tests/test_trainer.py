@@ -57,7 +57,7 @@ def state_of(trainer):
 
 
 def test_a_script_that_trains_saves_and_compresses(tmp_path, capsys):
-    trainer = classifier_trainer(tmp_path, strategy="dynabert ptq", disable_tqdm=True)
+    trainer = classifier_trainer(tmp_path, strategy="dynabert ptq", report_to=None)
     assert trainer.train().global_step == 2
     assert trainer.evaluate()["eval_loss"] > 0
     trainer.save_model()
