@@ -37,3 +37,14 @@ class PlainStack(StackWriter):
     def linear(self, tokens: str, name: str) -> str:
         product = self.graph("MatMul", tokens, self.weights[f"{name}.weight"])
         return self.graph("Add", product, self.weights[f"{name}.bias"])
+
+    def activate(self, values: str) -> str:
+        graph = self.graph
+        if self.shape.activation == "relu":
+            return graph("Relu", values)
+        if self.shape.activation == "gelu":
+            curve = graph("Erf", graph("Div", values, np.float32(math.sqrt(2))))
+        else:
+            cubic = graph("Add", values, graph("Mul", graph("Pow", values, np.float32(3)), np.float32(0.044715)))
+            curve = graph("Tanh", graph("Mul", cubic, np.float32(math.sqrt(2 / math.pi))))
+        return graph("Mul", graph("Mul", values, graph("Add", curve, np.float32(1))), np.float32(0.5))

@@ -66,9 +66,6 @@ class StackWriter:
     def finish(self, tokens: str) -> str:
         return self.norm(tokens, "norm") if self.shape.final_norm else tokens
 
-    def activate(self, values: str) -> str:
-        return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values)
-
     def additive_mask(self, axes: list[int]) -> str:
         padding = self.graph("Sub", np.float32(1), self.graph("Cast", self.real, to=TensorProto.FLOAT))
         return self.graph("Unsqueeze", self.graph("Mul", padding, np.float32(MASKED)), axes)
@@ -114,6 +111,9 @@ class FastStack(StackWriter):
 
     def ffn(self, tokens: str, layer: str) -> str:
         return self.product(self.activate(self.product(tokens, f"{layer}.ffn_in")), f"{layer}.ffn_out")
+
+    def activate(self, values: str) -> str:
+        return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values)
 
     def first_position_block(self, tokens: str, index: int) -> str:
         layer, heads = f"layers.{index}", self.shape.heads[index]
