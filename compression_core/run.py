@@ -138,7 +138,7 @@ def output_folder(job: Job, model_fingerprint: str, train_first: bool) -> Output
 
 def _data_paths(options: Options) -> dict[str, Path]:
     names = ("train_file", "dev_file", "test_file")
-    return {name: Path(getattr(options, name)) for name in names if getattr(options, name)}
+    return {name: Path(getattr(options, name)).expanduser() for name in names if getattr(options, name)}
 
 
 def _check_paths(options: Options) -> None:
@@ -147,12 +147,9 @@ def _check_paths(options: Options) -> None:
     for name, path in _data_paths(options).items():
         if not path.exists():
             raise InputError(f"{path}: no such file; check --{name}")
-    source, output = Path(options.model_name_or_path).resolve(), Path(options.output_dir).resolve()
-    export = Path(options.export_model_dir).resolve()
-    for name, target in {
-        "output_dir": output,
-        **({"export_model_dir": export} if options.do_export else {}),
-    }.items():
+    source = Path(options.model_name_or_path).expanduser().resolve()
+    output, export = Path(options.output_dir).resolve(), Path(options.export_model_dir).resolve()
+    for name, target in (("output_dir", output), ("export_model_dir", export if options.do_export else output)):
         if source.is_dir() and target.is_relative_to(source):
             raise InputError(f"--{name} lies in the model's folder {source}, which is never written to; choose another")
     if source.is_dir() and source.is_relative_to(output) and (output / "manifest.json").exists():

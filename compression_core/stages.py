@@ -106,27 +106,27 @@ class Stages:
                     plan = replace(result.plan, tables=tables)
                     self._add(exporter, base / result.name / "quant_emb", plan, result.error)
 
-    def _add(self, exporter: Exporter, prefix: Path, plan: Plan, error: float = 0.0) -> None:
+    def _add(self, exporter: Exporter, prefix: Path, plan: Plan, error: float | None = None) -> None:
         self.candidates.append(self._save(exporter, prefix, plan, error=error))
 
     def _save(
-        self, exporter: Exporter, prefix: Path, plan: Plan, *, error: float = 0.0, plain: bool = False
+        self, exporter: Exporter, prefix: Path, plan: Plan, *, error: float | None = None, plain: bool = False
     ) -> Candidate:
         with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
-            saved = exporter.save(staged / prefix.name, plan, error=error, plain=plain)
+            saved = exporter.save(staged / prefix.name, plan, error=error or 0.0, plain=plain)
         with self.stopwatch("scoring"):
             verdict = self.judge(saved.runner, self.job.options.serve_batch_size)
         name, path = "original" if plain else str(prefix), prefix.with_suffix(".onnx")
         size = (self.folder.path / path).stat().st_size
         say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
         drift = 0.0 if plain else relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
-        details = _describe(exporter.model, plan) | {"parity": saved.differences}
+        details = _describe(exporter.model, plan, error is not None) | {"parity": saved.differences}
         return Candidate(name, path, size, verdict if plain else replace(verdict, logits=[]), drift, details)
 
 
-def _describe(model: Model, plan: Plan) -> dict[str, Any]:
+def _describe(model: Model, plan: Plan, quantised: bool) -> dict[str, Any]:
     details: dict[str, Any] = {"heads": list(model.shape.heads), "neurons": list(model.shape.neurons)}
-    if plan.weights:
+    if quantised:
         details["float_products"] = [name for name in products(model.shape) if name not in plan.inputs]
         details["run_time_products"] = [name for name, how in plan.inputs.items() if how.threshold is None]
     return details

@@ -29,7 +29,8 @@ def given(tmp_path_factory):
     }
     report = compress(
         "seq-cls", folder / "model", model_name_or_path=write_checkpoint(folder / "bare", head=None), **files,
-        do_train=True, do_eval=True, do_export=True, export_model_dir=folder / "exported", learning_rate=3e-3, max_steps=80,
+        do_train=True, do_eval=True, do_export=True, export_model_dir=folder / "exported",
+        learning_rate=3e-3, max_steps=80,
     )  # fmt: skip
     assert (report["original"]["score"], report["best"], report["candidates"]) == (100, None, [])
     return {"model_name_or_path": folder / "model", **files}
@@ -104,7 +105,7 @@ def test_a_width_reloads_in_another_process_and_trains(run, given, tmp_path):
 
 
 def test_predict_gives_labels_without_paddle(run, given, capsys):
-    script = f"import sys; sys.modules['paddle'] = None; import runpy; runpy.run_path({str(ROOT / 'tools/predict.py')!r}, run_name='__main__')"
+    script = "import sys; sys.modules['paddle'] = None; from slimline.tools.predict import main; main()"
     result = in_new_process("-c", script, run.out / "best", "--text", "a good film", "--text", "very dull", cwd=run.out)
     assert [json.loads(line)["label"] for line in result.stdout.splitlines()] == ["positive", "negative"], result.stderr
     exported = given["model_name_or_path"].parent / "exported"

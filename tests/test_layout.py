@@ -3,14 +3,18 @@
 import ast
 import json
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
+from dataclasses import fields
 
 import pytest
 from jobs import ROOT, write_sentiment
+from runs import SCRIPTS
 from tiny import write_checkpoint
 
 
@@ -107,3 +111,18 @@ def test_the_installed_command_compresses_outside_the_checkout(repository, tmp_p
         "negative",
         "positive",
     )
+
+
+@pytest.mark.parametrize("task", SCRIPTS)
+def test_every_option_is_documented(task):
+    script = SCRIPTS[task]
+    text = (ROOT / "docs/options.md").read_text() + (script.parent / "README.md").read_text()
+    text += (ROOT / "docs/data.md").read_text()
+    names = [declared.name for declared in fields(runpy.run_path(script)["OPTIONS"])]
+    assert [name for name in names if not re.search(rf"`(--)?{name}\b", text)] == []
+
+
+def test_links_between_the_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tasks/**/README.md")):
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)

@@ -45,10 +45,11 @@ def predict(arguments: Namespace) -> None:
         else:
             split = Split("--text", [served.data.row_from_text(parts, served.config) for parts in arguments.text])
     runner = open_graph(served.graph, arguments.threads)
+    escape = "utf" not in (sys.stdout.encoding or "utf-8").lower()  # any terminal can show JSON's escapes
     for start in range(0, len(split), ROWS_AT_A_TIME):
         rows = split.take(range(start, min(start + ROWS_AT_A_TIME, len(split))))
         for answer in served.answers(runner, rows, arguments.batch_size):
-            print(json.dumps(answer, ensure_ascii=False))
+            print(json.dumps(answer, ensure_ascii=escape))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -42,8 +42,9 @@ class Exporter:
         eager = apply_plan(self.model, plan)
         save_paddle_graph(eager, self.job.signature, options.input_dtype, prefix, whole=plain)
         onnx_file.write_bytes((self.writer.plain() if plain else self.writer.fast(plan)).SerializeToString())
-        # The float model is run at every position, which also proves that its head reads no other.
         expected = self.parity.run(eager if plan.inputs else eager.at_every_position)
+        if plain and eager.head.reads == "first":
+            self.parity.check('the model cut to the first position, as reads="first" allows,', eager, expected)
         noise = rounding_noise(error) if plan.inputs else None
         runners: dict[str, Runner] = {
             "paddle_inference": predictor_runner(prefix, options.input_dtype, options.thread_count),

@@ -14,6 +14,7 @@ from compression_core.options import RUN_TIME, Options
 from compression_core.quantization.calibration import calibrate, run_time_scalings
 from compression_core.quantization.plan import Integers, Plan, Scaling, products, to_integers
 from compression_core.quantization.sensitivity import estimate_harms, spare_sensitive
+from compression_core.terminal import warn
 
 ERROR_FOR_ONE_POINT = 0.05
 """The relative error of the logits that is tolerated when one point of score may be lost."""
@@ -80,6 +81,11 @@ def quantise(
     # What even run-time scales hurt stays float everywhere.
     tolerated = tolerated_error(options)
     safe = spare_sensitive(choices[RUN_TIME], {}, harms, within(tolerated))
+    if 2 * len(safe) < len(linears):
+        warn(
+            f"INT8 moves this model's logits so much that {len(linears) - len(safe)} of its {len(linears)} "
+            "products stay float; a higher --max_logit_error quantises more of them"
+        )
     # What only a stored threshold hurts takes run-time scales. They cost far less than a float product,
     # so the aim here is half the error, or failing that nearly as little as they can give.
     aim = within(min(tolerated, max(tolerated / 2, 1.25 * error_of(frozenset(safe.items())))))

@@ -48,7 +48,7 @@ def estimate_harms(
             # The squared change of a sum with random signs is, on average, the sum of squared changes.
             total = paddle.zeros([])
             for output, logits in zip(outputs, model.forward(batch.inputs), strict=True):
-                signs = random.choice(np.float32([-1, 1]), logits.shape)
+                signs = random.choice(np.array([-1, 1], np.float32), logits.shape)
                 if output.per_position:
                     signs[batch.inputs["attention_mask"] == 0] = 0
                 total = total + (logits * paddle.to_tensor(signs)).sum()

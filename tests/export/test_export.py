@@ -166,5 +166,5 @@ def test_a_wrong_integer_graph_or_number_of_outputs_fails_the_check(exporter, pl
 def test_a_head_that_reads_more_than_it_declares_is_caught(tmp_path):
     model = tiny_model(tmp_path)
     model.network.bert.pooler.forward = lambda states: states[:, :2].mean(axis=1)
-    with pytest.raises(CheckError, match="differs"):
-        exporter_of(model).save(tmp_path / "model", Plan())
+    with pytest.raises(CheckError, match="first position"):
+        exporter_of(model).save(tmp_path / "model", Plan(), plain=True)
