@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,8 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
             )
         task = build_task(options, source)
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
+        if task.head.fresh:
+            source = replace(source, head_kind=None)
         untrained = source.head_kind != task.head.kind
         if untrained:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")

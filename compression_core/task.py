@@ -98,6 +98,7 @@ class Head:
     # A custom head: given the family's bare PaddleNLP model, returns the whole network.
     build: Callable[[Any], Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # saved with a checkpoint, for `build`
+    fresh: bool = False  # train a new head even if the source has one of this kind
 
 
 class Evaluator(Protocol):
