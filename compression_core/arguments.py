@@ -17,6 +17,10 @@ from compression_core.options import Options, suggestion, usable_cores
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_ASK_FOR_COMPRESSION = {
+    *("strategy", "max_metric_drop", "width_mult_list", "algo_list", "batch_size_list", "batch_num_list"),
+    *("weight_quantize_type", "weight_limit", "max_logit_error"),
+}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -77,7 +81,7 @@ def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOption
             raise InputError(f"unknown option {name}{suggestion(name, hints)}")
         if value is not None and (typed := _convert(name, value, hints[name])) != ():
             converted[name] = typed
-    if "strategy" in converted:  # naming a strategy asks for it to be run
+    if converted.keys() & _ASK_FOR_COMPRESSION:
         converted.setdefault("do_compress", True)
     return kind(**converted)
 

@@ -6,14 +6,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from compression_core.candidates import Candidate, choose, time_candidates, within
+from compression_core.candidates import SPEED_TIE, Candidate, choose, time_candidates, within
+from compression_core.cautions import warn_of_a_doubtful_baseline
+from compression_core.export.exporter import Exporter
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.framework import copying_kernels
 from compression_core.models.model import Model
 from compression_core.quantization.plan import Plan
 from compression_core.report.content import describe_candidate, describe_run
-from compression_core.results import OutputFolder, make_folder, write_json
+from compression_core.results import OutputFolder, export_folder, write_json
 from compression_core.serving.folder import write_served
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import sample_workload
@@ -41,10 +43,10 @@ def run_pipeline(
     exporter = stages.exporter(model)
     stages.save_original(exporter)
     original = stages.original
-    _warn_near_chance(job, original, train_first)
+    warn_of_a_doubtful_baseline(job, original.score, train_first)
     if options.do_export:
         with stopwatch("export"):
-            _export_float(stages, exporter)
+            _export_float(job, exporter)
     if options.compresses:
         stages.run(exporter)
     del exporter
@@ -70,6 +72,8 @@ def run_pipeline(
         if job.task.splits.test is not None:
             report["test"] = _score_test(job, folder.path, original, winner)
     if winner is not None:
+        if report["best"]["speedup"] < 1 - SPEED_TIE:
+            warn("the winner is slower than the original on this machine, so it gains only in size")
         with folder.writing("best", as_a_whole=True) as staged:
             write_served(staged, folder.path / winner.path, job, model.source.tokenizer)
     report = describe_run(job, stopwatch.seconds, warnings) | report
@@ -78,31 +82,14 @@ def run_pipeline(
     return report
 
 
-def _warn_near_chance(job: Job, original: Candidate, just_trained: bool) -> None:
-    dev = job.task.splits.dev
-    chance = job.task.chance(dev).get(job.metric) if job.task.chance and dev.labelled else None
-    # A tenth of the way from a trivial guess to a perfect score is about what luck gives on a small dev set.
-    if chance is None or chance >= 100 or original.score > chance + (100 - chance) / 10:
-        return
-    cause = (
-        "train for longer, or at another --learning_rate"
-        if just_trained
-        else f"the labels in {dev.source} are probably mismatched with the model's"
-    )
-    warn(f"the original's {job.metric} is {original.score:.2f}, and chance gives {chance:.2f}; {cause}")
-
-
-def _export_float(stages: Stages, exporter: Any) -> None:
+def _export_float(job: Job, exporter: Exporter) -> None:
     """Write the float model, in both formats and ready to serve, to `export_model_dir`."""
-    target = Path(stages.job.options.export_model_dir)
-    make_folder(target, "--export_model_dir")
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=target) as name:
-        staged = Path(name)
+    folder = export_folder(job.options)
+    replacing = bool(folder.files)
+    with folder.claimed(), folder.writing() as staged:
         exporter.save(staged / "model", Plan())
-        write_served(staged, None, stages.job, exporter.model.source.tokenizer)
-        for file in sorted(staged.iterdir()):
-            file.replace(target / file.name)
-    say(f"exported the float model to {target}")
+        write_served(staged, None, job, exporter.model.source.tokenizer)
+    say(f"exported the float model to {folder.path}{', in place of an earlier export' if replacing else ''}")
 
 
 def _batch_effect(job: Job, judge: Judge, path: Path) -> float:

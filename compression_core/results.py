@@ -15,6 +15,7 @@ from typing import Any
 
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION, read_versioned
+from compression_core.options import Options
 
 MANIFEST = "manifest.json"
 _STAGING = ".writing-"
@@ -39,15 +40,17 @@ def make_folder(path: Path, option: str = "--output_dir") -> None:
 class OutputFolder:
     """One run's folder. It only ever removes files that its manifest says a run of ours wrote."""
 
-    def __init__(self, path: Path, fingerprint: str, names: Iterable[str], overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, fingerprint: str, names: Iterable[str], overwrite: bool, option: str = "--output_dir"
+    ) -> None:
         """Check, without changing anything, that a run that writes the top-level `names` may use `path`."""
-        self.path, self.fingerprint = path, fingerprint
+        self.path, self.fingerprint, self.option = path, fingerprint, option
         stored = read_versioned(path / MANIFEST) if (path / MANIFEST).is_file() else {}
         self.files: set[str] = set(stored.get("files", ()))
         self._another_run = bool(self.files) and stored.get("fingerprint") != fingerprint
         ours = {Path(name).parts[0] for name in self.files}
         foreign = [name for name in names if name not in ours and os.path.lexists(path / name)]
-        remedy = "choose another --output_dir, or pass --overwrite_output_dir to replace"
+        remedy = f"choose another {option}, or pass --overwrite_output_dir to replace"
         if self._another_run and not overwrite:
             raise InputError(f"{path} holds a run with other options, model or data; {remedy} it")
         if foreign and not overwrite:
@@ -56,14 +59,14 @@ class OutputFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other runs, and clear away what another run left in it."""
-        make_folder(self.path)
+        make_folder(self.path, self.option)
         handle = os.open(self.path, os.O_RDONLY)
         try:
             with suppress(OSError):  # some network file systems have no locks
                 try:
                     fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    raise InputError(f"{self.path} is in use by another run; choose another --output_dir") from None
+                    raise InputError(f"{self.path} is in use by another run; choose another {self.option}") from None
             for leftover in self.path.glob(f"{_STAGING}*/"):
                 shutil.rmtree(leftover)
             if self._another_run:
@@ -118,6 +121,14 @@ class OutputFolder:
                         (self.path / parent).rmdir()
         self.files, self._another_run = set(), False
         self._save_manifest()
+
+
+def export_folder(options: Options) -> OutputFolder:
+    """Return the folder of `--do_export`. An earlier export gives way, since its run can make it again."""
+    names = ("config.json", "tokenizer.json", "model.json", "model.pdiparams", "model.onnx")
+    return OutputFolder(
+        Path(options.export_model_dir), "export", names, options.overwrite_output_dir, "--export_model_dir"
+    )
 
 
 def _exchange(first: Path, second: Path) -> None:

@@ -21,7 +21,7 @@ from compression_core.models.source import Source, open_source
 from compression_core.options import Options
 from compression_core.report.plan import describe_plan, show_plan, written_names
 from compression_core.report.table import show_report
-from compression_core.results import OutputFolder, make_folder, write_json
+from compression_core.results import MANIFEST, OutputFolder, export_folder, make_folder, write_json
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
 
@@ -132,6 +132,11 @@ def output_folder(job: Job, model_fingerprint: str, train_first: bool) -> Output
             if file.is_file():
                 with file.open("rb") as content:
                     digest.update(hashlib.file_digest(content, "sha256").digest())
+    if options.dataset:
+        splits = job.task.splits
+        digest.update(repr([len(splits.train), splits.train.sample(1000, 0).take(), splits.dev.take()]).encode())
+    if options.do_export:
+        make_folder(export_folder(options).path, "--export_model_dir")
     names = written_names(options, train_first)
     folder = OutputFolder(Path(options.output_dir), digest.hexdigest(), names, options.overwrite_output_dir)
     make_folder(folder.path)
@@ -154,8 +159,10 @@ def _check_paths(options: Options) -> None:
     for name, target in (("output_dir", output), ("export_model_dir", export if options.do_export else output)):
         if source.is_dir() and target.is_relative_to(source):
             raise InputError(f"--{name} lies in the model's folder {source}, which is never written to; choose another")
-    if source.is_dir() and source.is_relative_to(output) and (output / "manifest.json").exists():
-        raise InputError(f"--output_dir holds the run that made {source}, and would replace it; choose another")
+    replaced = [output / name for name in written_names(options, train_first=True)]
+    replaced += [folder for folder in (output, export if options.do_export else output) if (folder / MANIFEST).exists()]
+    if source.is_dir() and any(source.is_relative_to(path) for path in replaced):
+        raise InputError(f"this run would replace the model's folder {source}; choose another --output_dir")
     if options.do_export and export in (output, output / "best"):
         raise InputError("--export_model_dir must be a folder of its own, not --output_dir or its best/")
 

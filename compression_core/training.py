@@ -18,7 +18,7 @@ from compression_core.losses import task_loss
 from compression_core.models.framework import seeded
 from compression_core.models.model import Model, load_weights, set_training, weights_of
 from compression_core.schedule import learning_rate
-from compression_core.terminal import progress, say
+from compression_core.terminal import progress, say, warn
 
 Kept = TypeVar("Kept")
 
@@ -89,11 +89,16 @@ def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
     def losses(batch: Batch) -> list[Tensor]:
         return [task_loss(job.task, student.forward(batch.inputs), batch)]
 
+    if trained := model.source.head_kind == model.head.kind:
+        evaluate(0)  # so that more training cannot lower the baseline unnoticed
+        start = best.kept
     set_training(student.network, True)
     student.encoder.first_only = model.head.reads == "first"
     train(student.network, job, "fine-tuning", losses, evaluate)
     student.encoder.first_only = False
     set_training(student.network, False)
+    if trained and best.kept is start:
+        warn("fine-tuning lowered the dev score, so the model keeps its own weights; try a lower --learning_rate")
     load_weights(student.network, best.kept)
     return student
 

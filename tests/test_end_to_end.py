@@ -85,7 +85,7 @@ def test_the_report_describes_the_saved_files(run):
 def test_the_terminal_has_our_lines_and_no_noise(run):
     assert "dynabert: step 2/3, epoch 1, batch 2, learning rate" in run.stdout
     assert f"* {run.report['best']['name']}" in run.stdout
-    assert all(line.endswith(" left") for line in run.stderr.splitlines())
+    assert all(line.endswith(" left") or line.startswith("warning: ") for line in run.stderr.splitlines())
     assert "Paddle2ONNX" not in run.stdout
     assert "Paddle2ONNX" in (run.out / "framework.log").read_text()
 
@@ -166,6 +166,25 @@ def test_swapped_labels_draw_a_warning(given, tmp_path):
     swapped.write_text(given["dev_file"].read_text().replace("positive", "0").replace("negative", "1"))
     report = compress("seq-cls", tmp_path / "out", **given | {"dev_file": swapped}, do_eval=True)
     assert "probably mismatched" in report["warnings"][0]
+
+
+def test_a_floor_that_cannot_fail_draws_warnings(given, tmp_path):
+    one_class = tmp_path / "dev.tsv"
+    one_class.write_text("sentence\tlabel\na good film\tnegative\nvery great\tnegative\n")
+    report = compress("seq-cls", tmp_path / "out", **given | {"dev_file": one_class}, strategy="embeddings")
+    for cause in ("one answer throughout", "any model is within the floor", "2 dev rows"):
+        assert any(cause in warning for warning in report["warnings"])
+
+
+def test_neither_best_nor_an_export_replaces_a_checkpoint(given, tmp_path, capsys):
+    model = write_checkpoint(tmp_path / "best")
+    before = (model / "config.json").read_bytes()
+    options = given | {"model_name_or_path": model}
+    assert status_of("seq-cls", **options, output_dir=tmp_path, overwrite_output_dir=True) == 2
+    assert "would replace the model's folder" in capsys.readouterr().err
+    assert status_of("seq-cls", **given, output_dir=tmp_path / "out", do_export=True, export_model_dir=model) == 2
+    assert "already holds config.json" in capsys.readouterr().err
+    assert (model / "config.json").read_bytes() == before
 
 
 def test_a_dry_run_writes_only_its_plan_and_needs_no_paddle(given, tmp_path, monkeypatch):

@@ -86,6 +86,7 @@ def test_what_asks_for_compression():
     assert not parse("--do_train", "--do_eval").compresses
     assert parse("--do_train", "--do_compress").compresses
     assert parse("--do_train", "--strategy", "ptq").compresses
+    assert parse("--do_train", "--width_mult_list", "1/2").compresses
 
 
 def rates(steps, *words):

@@ -60,13 +60,20 @@ def test_a_loss_that_is_not_a_number_stops_the_run(model):
 
 
 def test_fine_tuning_keeps_the_best_weights_and_is_repeatable(model):
-    job, seen, scores = make_job(model, max_steps=3, save_steps=1, warmup_ratio=0), [], iter([-5, -1, -3] * 2)
+    job, seen, scores = make_job(model, max_steps=3, save_steps=1, warmup_ratio=0), [], iter([-9, -5, -1, -3] * 2)
 
     def judge(student, size):
         seen.append(weights_of(student.network)["classifier.weight"])
         return SimpleNamespace(score=next(scores))
 
     first, second = (weights_of(fine_tune(model, job, judge).network)["classifier.weight"] for _ in range(2))
-    assert np.array_equal(first, seen[1])
-    assert not np.array_equal(first, seen[2])
+    assert np.array_equal(first, seen[2])
+    assert not np.array_equal(first, seen[3])
     assert np.array_equal(first, second)
+
+
+def test_fine_tuning_never_makes_a_trained_model_worse(model, capsys):
+    scores = iter([90, 80])
+    tuned = fine_tune(model, make_job(model, max_steps=2), lambda *_: SimpleNamespace(score=next(scores)))
+    assert np.array_equal(tuned.network.classifier.weight, model.network.classifier.weight)
+    assert "keeps its own weights" in capsys.readouterr().err

@@ -28,6 +28,8 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     """Run the benchmark that `tools/benchmark.py` has parsed the arguments of."""
     served = open_served(arguments.models[0], tasks, arguments.task_folder)
     if arguments.output_file:
+        if arguments.output_file.is_dir():
+            raise InputError(f"{arguments.output_file} is a folder; give --output_file the name of a file")
         make_folder(arguments.output_file.parent, "--output_file")
     dev = _read(served, arguments.dev_file, arguments).sample(arguments.max_eval_samples, arguments.seed)
     metric = served.config["metric"]
