@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -114,6 +114,24 @@ def head_kind(config: Mapping[str, Any]) -> str | None:
     if "head_kind" in config:
         return config["head_kind"]
     return next((kind for kind in HEAD_KINDS if _architecture(config).endswith(f"For{kind}")), None)
+
+
+def check_head_is_named(config: Mapping[str, Any], family: Family, weights: Iterable[str], origin: str) -> None:
+    """Stop if the weights with these names hold a trained head, but the config does not say of which kind."""
+    if names_its_class(config):
+        return
+    if found := next((name for name in weights if name.startswith(("classifier.", "qa_outputs."))), None):
+        kinds = ", ".join(f"{family.classes}For{kind}" for kind in HEAD_KINDS)
+        raise InputError(
+            f'{origin} has a trained head ({found}), but its config has no "architectures" to say of which kind. '
+            f'Add "architectures": ["..."] to config.json, with one of {kinds}, '
+            f"or with {family.classes}Model to train a new head"
+        )
+
+
+def names_its_class(config: Mapping[str, Any]) -> bool:
+    """Tell whether a config says which head the model has, or that it has none."""
+    return "head_kind" in config or bool(_architecture(config))
 
 
 def label_names(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from paddlenlp import transformers
 
 from compression_core.errors import InputError
 from compression_core.models.adoption import adopt_network
-from compression_core.models.config import DEFAULTS, SIZES
+from compression_core.models.config import DEFAULTS, SIZES, check_head_is_named
 from compression_core.models.encoder import Encoder
 from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS
@@ -33,6 +33,7 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
     """Return the source's model, in evaluation mode. A head that it lacks is initialised from `seed`."""
     files = source.weight_files()
     stored = read_weights(files, source.family, source.shape)
+    check_head_is_named(source.config, source.family, stored.head, source.name)
     with seeded(seed):
         network, prefix = _build(source, head)
     state = network.state_dict()
@@ -46,8 +47,6 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
             warn(f"{files[0]}: a {head.kind} head does not use {_listed(unused)}, so results may differ")
     else:
         optional |= {name for name in state if not name.startswith(prefix)}
-        if not source.config.get("architectures") and any("classifier" in name for name in stored.head):
-            warn(f'{files[0]} has a trained head; to keep it, name its class in the config\'s "architectures"')
     essential = (f"{prefix}embeddings", f"{prefix}encoder.")
     strays = [name for name in weights if name not in state and name.startswith(essential)]
     _check(str(files[0]), state, weights, optional, strays)

@@ -12,12 +12,19 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from compression_core.errors import InputError
-from compression_core.models.config import head_kind, label_names, read_config, stack_shape
+from compression_core.models.config import (
+    check_head_is_named,
+    head_kind,
+    label_names,
+    names_its_class,
+    read_config,
+    stack_shape,
+)
 from compression_core.models.families import Family
 from compression_core.models.hub import Location, locate
 from compression_core.models.shape import StackShape
 from compression_core.models.tokenizer import padding_id, read_tokenizer, uses_token_types
-from compression_core.models.weights import weight_files
+from compression_core.models.weights import read_arrays, weight_files
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,8 @@ def open_source(name_or_path: str) -> Source:
         for path in weight_files(location.folder):
             if not path.is_file():
                 raise InputError(f"{path} is missing; copy or download the model again")
+            if path.suffix == ".safetensors" and not names_its_class(config):  # only its header is read
+                check_head_is_named(config, family, read_arrays(path), name)
     return describe(name, family, config, tokenizer, pad_token, location)
 
 

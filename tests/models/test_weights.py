@@ -153,12 +153,19 @@ def test_head_weights_that_go_unused_draw_a_warning(folder):
     assert "does not use crf.transitions" in warnings[0]
 
 
-def test_a_head_that_the_config_does_not_name_draws_a_warning(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"architectures": None}))
-    with collected_warnings() as warnings:
-        logits(folder)
-    assert "has a trained head" in warnings[0]
+def test_a_head_that_the_config_does_not_name_is_refused(folder):
+    source, config = open_source(folder), json.loads((folder / "config.json").read_text())
+    name = config.pop("architectures")[0]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"has a trained head.*architectures"):
+        open_source(folder)
+    with pytest.raises(InputError, match="has a trained head"):  # as for pickled weights
+        load_model(replace(source, head_kind=None, config=source.config | {"architectures": []}), TAGGER)
+    (folder / "config.json").write_text(json.dumps(config | {"init_class": name}))
+    assert open_source(folder).head_kind == source.head_kind
+    (folder / "config.json").write_text(json.dumps(config))
+    rewrite(folder, without("classifier"))
+    assert open_source(folder).head_kind is None
 
 
 def test_a_new_head_follows_its_seed_and_leaves_the_rest(folder):
