@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -30,16 +31,47 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     return parser.parse_args(argv)
 
 
+def check_texts(examples: Sequence[Sequence[str]]) -> None:
+    """Refuse bytes that the command line could not decode, which Python passes on as surrogates."""
+    for number, parts in enumerate(examples, 1):
+        if any(re.search("[\ud800-\udfff]", part) for part in parts):
+            raise InputError(
+                f"--text number {number} is not valid {sys.getfilesystemencoding().upper()}; "
+                "convert it, or give it in a --file, whose encoding is detected"
+            )
+
+
+def note_blank_lines(path: Path, examples: int) -> None:
+    """Say so if a file has an example a line, and blank lines put the answers out of step with it."""
+    from compression_core.data.text import read_lines
+
+    filled = last = 0
+    try:
+        for number, line in enumerate(read_lines(path), 1):
+            if line.strip():
+                filled, last = filled + 1, number
+    except InputError:  # the task has read it, so it is a folder or Parquet
+        return
+    if last > filled and filled - examples in (0, 1):  # one line may be a header
+        print(
+            f"note: {path} has {last - filled:,} blank line(s), which get no answer, "
+            "so the answers do not match its line numbers",
+            file=sys.stderr,
+        )
+
+
 def predict(arguments: Namespace) -> None:
     from compression_core.serving.folder import open_served
     from compression_core.serving.runtime import open_graph
     from compression_core.task import Split
 
+    check_texts(arguments.text or ())
     served = open_served(arguments.folder, TASKS, arguments.task_folder)
     with redirect_stdout(sys.stderr):  # notes on the file must not get among the answers
         if arguments.file:
             columns = tuple(arguments.text_columns)
             split = served.data.read_split(arguments.file, served.config, text_columns=columns, labels=False)
+            note_blank_lines(arguments.file, len(split))
         elif arguments.text_columns:
             raise InputError("--text_columns names columns of a file; give --file, or leave it out")
         else:
