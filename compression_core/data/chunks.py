@@ -25,6 +25,10 @@ _SCHEMES = {"IOB1": tuple("IIII"), "IOB2": tuple("BBII"), "BIOES": tuple("SBIE")
 _FALLBACKS = {"B": "BISE", "I": "IBES", "E": "EIBS", "S": "SBIE"}
 
 
+class UnknownTagError(InputError):
+    """The data has a tag that the model cannot give."""
+
+
 def looks_like_tag(text: str) -> bool:
     marked = " " not in text and bool(_PREFIXED.fullmatch(text) or _SUFFIXED.fullmatch(text))
     return marked or text.upper() == OUTSIDE
@@ -70,7 +74,8 @@ def new_labels(tags: Iterable[str], scheme: str | None = None) -> tuple[str, ...
 class TagSet:
     """A model's labels. Data in any scheme meets them by way of its chunks."""
 
-    def __init__(self, labels: Sequence[str], scheme: str | None = None) -> None:
+    def __init__(self, labels: Sequence[str], scheme: str | None = None, remedy: str = "") -> None:
+        self._remedy = f", or {remedy}" if remedy else ""  # for a tag that the model lacks
         standard = standard_tags(labels)
         self.labels = tuple(labels)
         self.scheme = scheme or scheme_of(standard.values())
@@ -85,9 +90,9 @@ class TagSet:
         alike = [kind for kind in self.types if kind.casefold() == tag[2:].casefold()]
         if len(alike) != 1:
             kind = tag[2:] or tag
-            raise InputError(
+            raise UnknownTagError(
                 f"{place}: the model has no label for {kind!r}{suggestion(kind, self.types)}; it knows "
-                f"{', '.join(self.types)}. Rename the tag, or fine-tune from a checkpoint without this head"
+                f"{', '.join(self.types)}. Rename the tag{self._remedy}"
             )
         return tag[:2] + alike[0]
 

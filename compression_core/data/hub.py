@@ -1,4 +1,4 @@
-"""`--dataset`: a hub data set, or a folder laid out like one, as one Parquet file a split."""
+"""`--dataset`: a hub data set, or a folder laid out like one, as one file a split."""
 
 from __future__ import annotations
 
@@ -10,21 +10,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.dataset_path import DatasetPath
+from compression_core.data.folders import SPLIT_NAMES, text_splits
 from compression_core.data.store import scratch_folder
 from compression_core.errors import InputError
+from compression_core.terminal import warn
 
 HUB_SECONDS = 5.0
 
-_SPLIT_NAMES = {
-    "train": ("train",),
-    "dev": ("validation", "dev", "valid", "val", "validation_matched"),
-    "test": ("test",),
-}
 _LOCAL_REMEDY = "or give local files with --train_file and --dev_file"
 
 
 def dataset_files(dataset: str) -> dict[str, Path]:
-    """Return a temporary Parquet file, with its class names, for each of train, dev and test that exists."""
+    """Return a file for each of train, dev and test that exists: a folder's own text file, or Parquet."""
     name, subset = _name_and_subset(dataset)
     folder = Path(name).expanduser()
     if folder.is_file():
@@ -32,28 +30,40 @@ def dataset_files(dataset: str) -> dict[str, Path]:
     if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"--dataset {name}: no such folder, and not a hub name; check it, {_LOCAL_REMEDY}")
     arguments = _folder_arguments(folder, subset) if folder.is_dir() else _hub_arguments(name, subset)
-    target = scratch_folder() / re.sub(r"\W+", "-", f"{folder.name} {subset or ''}".strip())
-    target.mkdir(exist_ok=True)
+    local = Path(arguments["path"]) if folder.is_dir() else None
     with _quiet_datasets() as datasets:
         try:
-            if (Path(arguments["path"]) / "dataset_dict.json").is_file():  # from `save_to_disk`
-                splits = datasets.load_from_disk(arguments["path"])
-            else:
-                splits = datasets.load_dataset(**arguments)
+            if local and (local / "dataset_dict.json").is_file():  # from `save_to_disk`
+                splits = datasets.load_from_disk(str(local))
+            else:  # PaddleNLP, once imported, puts its own loader in the place of `datasets.load_dataset`
+                splits = (local and text_splits(local, arguments["name"])) or datasets.load.load_dataset(**arguments)
         except Exception as error:  # `datasets` lets each reader's and transport's own errors through
             cause = " ".join(str(error.__cause__ or error).split())[:400]
             raise InputError(f"--dataset {dataset!r} cannot be loaded: {cause}. Fix that, {_LOCAL_REMEDY}") from None
         files = {}
-        for role, names in _SPLIT_NAMES.items():
+        for role, names in SPLIT_NAMES.items():
             if found := next((split for split in names if split in splits), None):
-                files[role] = target / f"{found}.parquet"
-                splits[found].to_parquet(str(files[role]), batch_size=10_000)
+                rows = splits[found]
+                files[role] = rows if isinstance(rows, Path) else _as_parquet(rows, found, dataset, local)
     if not files.keys() & {"train", "dev"}:
         raise InputError(
             f"--dataset {dataset!r} has no train or validation split, only {', '.join(splits)}; "
             f"choose another subset, {_LOCAL_REMEDY}"
         )
     return files
+
+
+def _as_parquet(rows: Any, split: str, dataset: str, folder: Path | None) -> Path:
+    """Return a temporary Parquet file with a loaded split's rows and class names."""
+    path = DatasetPath(scratch_folder() / f"{split}.parquet")
+    rows.to_parquet(os.fspath(path), batch_size=10_000)
+    path.shown, path.folder = f"{dataset} ({split})", folder
+    if rows.info.builder_name in ("csv", "text"):
+        warn(
+            f"{path}: {len(rows):,} rows were parsed by `datasets`, which can misread bare quotes and files "
+            f"without a header; check that count, {_LOCAL_REMEDY}"
+        )
+    return path
 
 
 def _name_and_subset(dataset: str) -> tuple[str, str | None]:

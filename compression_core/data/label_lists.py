@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.dataset_path import DatasetPath
 from compression_core.data.json_rows import json_rows
 from compression_core.data.text import read_lines
 from compression_core.errors import InputError
@@ -20,6 +21,7 @@ class LabelList:
 
     source: str  # for messages
     names: Mapping[str, str]
+    given: bool = False  # named by the user, who so vouches for its order
 
     @classmethod
     def numbered(cls, source: str, names: Iterable[str]) -> LabelList:
@@ -36,10 +38,12 @@ class LabelList:
 def lists_beside(path: Path) -> list[LabelList]:
     """Return the label lists in a data file's folder. A file that only has such a name is passed over."""
     found = []
-    for candidate in (path.parent / f"{stem}{suffix}" for stem in LIST_STEMS for suffix in (".txt", ".json")):
+    folders = [path.parent, *([path.folder] if isinstance(path, DatasetPath) and path.folder else [])]
+    names = [f"{stem}{suffix}" for stem in LIST_STEMS for suffix in (".txt", ".json")]
+    for candidate in (folder / name for folder in dict.fromkeys(folders) for name in names):
         if candidate.is_file() and not candidate.samefile(path):
             try:
-                found.append(read_label_list(candidate))
+                found.append(replace(read_label_list(candidate), given=False))
             except InputError:
                 continue
     return found
@@ -68,7 +72,7 @@ def read_label_list(path: str | Path) -> LabelList:
     names = {entry[0]: entry[1] for entry in entries}
     if len(set(names.values())) < len(entries):
         raise InputError(f"{path} lists a label twice; give each label one line")
-    return LabelList(str(path), names)
+    return LabelList(str(path), names, given=True)
 
 
 def _json_entries(records: list[dict[str, Any]]) -> list[list[Any]]:

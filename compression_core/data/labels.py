@@ -9,13 +9,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from compression_core.data.abbreviations import match_abbreviations
 from compression_core.data.headers import is_placeholder
 from compression_core.data.label_lists import LabelList
 from compression_core.errors import InputError
 from compression_core.options import suggestion
-from compression_core.terminal import warn
+from compression_core.terminal import say, warn
 
 MAX_LABELS = 20_000
+# What else to do about an unknown label, where the head is trained and where it is new.
+NEW_HEAD_REMEDY = "train a new head with --do_train and a training file in which such labels are common"
+MORE_DATA_REMEDY = "add examples of it to the training file"
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _LIST_REMEDY = "in a labels.txt beside the data, or in a file given as --label_names_file"
@@ -81,6 +85,13 @@ def new_labels(counts: Mapping[str, int], listed: LabelList | None, source: str)
     return tuple(totals)
 
 
+def are_other_classes(counts: Mapping[str, int], unknown: Iterable[str]) -> bool:
+    """Tell whether the `unknown` ones among the counted labels are classes of their own, and not slips."""
+    new = [counts[label] for label in unknown if not is_placeholder(label) and label_key(label) != "-1"]
+    total = sum(counts.values())
+    return bool(new) and (2 * sum(new) > total or max(new) >= max(5, 0.1 * total / len(counts)))
+
+
 def shown(labels: Sequence[str], most: int = 12) -> str:
     """Return labels for a message."""
     return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if len(labels) > most else "")
@@ -91,9 +102,15 @@ class LabelMatcher:
 
     A name matches the model's in any letter case. A number is first looked up in the file's label list.
     Without one it is an id, unless the model's own labels are numbers: then it is a name like any other.
+
+    For the messages, `takes_lists` says that the task has --label_names_file, and `remedy` is one more way out.
     """
 
-    def __init__(self, labels: Sequence[str], listed: LabelList | None = None) -> None:
+    def __init__(
+        self, labels: Sequence[str], listed: LabelList | None = None, *, takes_lists: bool = False, remedy: str = ""
+    ) -> None:
+        self._takes_lists, self._remedy = takes_lists, remedy
+        self._abbreviations: dict[str, str] = {}
         self.labels = tuple(labels)
         self.listed = listed
         self._exact = {label: number for number, label in enumerate(labels)}
@@ -119,6 +136,10 @@ class LabelMatcher:
 
     def _listed_ids(self, listed: LabelList) -> dict[str, int]:
         entries = [(label_key(code), label_key(name)) for code, name in listed.names.items()]
+        if not any(code in self._ids for code, _ in entries):
+            matches = match_abbreviations([name for _, name in entries], self._ids)
+            self._abbreviations = {name: full for name, full in matches.items() if name != full}
+            self._ids |= {name: self._ids[full] for name, full in self._abbreviations.items()}
         for side in (1, 0):  # the model may know the list's names, or its codes
             ids = {key: self._ids[entry[side]] for entry in entries if entry[side] in self._ids for key in entry}
             if ids:
@@ -132,31 +153,57 @@ class LabelMatcher:
         count = len(self.labels)
         is_number = parse_number(text) is not None
         listed = self.listed.names if self.listed else {}
-        if are_placeholders(self.labels) and not is_number and len(listed) != count:
+        otherwise = f", or {self._remedy}" if self._remedy else ""
+        if self._takes_lists and are_placeholders(self.labels) and not is_number and len(listed) != count:
             return (
                 f"the label {text[:60]!r} is a name, but the model only has {shown(self.labels, 3)}; "
-                f"list its {count} names, one a line in the order of their ids, {_LIST_REMEDY}"
+                f"list its {count} names, one a line in the order of their ids, {_LIST_REMEDY}{otherwise}"
             )
         if self.listed and label_key(text) in listed:
             hint = f" ({listed[label_key(text)]} in {self.listed.source})"
         else:
             hint = "" if is_number else suggestion(text, self.labels)
         ids = f" (or 0 to {count - 1})" if self._ids.get("0") == 0 and "0" not in self.labels else ""
-        remedy = f"list the data's labels in the model's order {_LIST_REMEDY}"
-        return (
-            f"unknown label {text[:60]!r}{hint}; the model's labels are {shown(self.labels)}{ids}. "
-            f"Fix the row, or {remedy}"
-        )
+        if self._takes_lists:
+            otherwise = f", or list the data's labels in the model's order in --label_names_file{otherwise}"
+        known = f"the model's labels are {shown(self.labels)}{ids}"
+        return f"unknown label {text[:60]!r}{hint}; {known}. Fix the row{otherwise}"
 
-    def warn_if_matched_by_order(self, texts: Collection[str], source: str) -> None:
-        """Warn when a file's label list shares no name with the model, so that only the order links them."""
-        if self.listed is None or are_placeholders(self.labels):
-            return
+    def only_order_links(self, texts: Collection[str]) -> bool:
+        """Tell whether a file with these labels, and its label list, share no name with the model."""
+        if self.listed is None or are_placeholders(self.labels) or self._abbreviations:
+            return False
         ours = {label_key(label) for label in self.labels}
         theirs = {label_key(text) for entry in self.listed.names.items() for text in entry}
         are_ids = list(self.listed.labels) == [str(number) for number in range(len(self.labels))]
-        if not ours & theirs and not are_ids and not any(label_key(text) in ours for text in texts):
-            warn(
-                f"{source} calls its labels {shown(self.listed.labels)}, and the model {shown(self.labels)}; "
-                "they were matched in that order. If that is wrong, give the model's names in --label_names_file"
+        return not ours & theirs and not are_ids and not any(label_key(text) in ours for text in texts)
+
+    def check_list(self, texts: Collection[str], source: str) -> None:
+        """Show how a list without the model's names was matched, and stop if that would be a guess."""
+        if self._abbreviations:
+            pairs = [f"{name} as {self.labels[self._ids[name]]}" for name in self._abbreviations]
+            say(f"{source}: reading the label {shown(pairs)}")
+        if self.listed is None or not self.only_order_links(texts):
+            return
+        clash = f"{self.listed.source} calls the labels {shown(self.listed.labels)}, and the model {shown(self.labels)}"
+        if not self.listed.given:
+            raise InputError(
+                f"{source}: {clash}, so they cannot be matched. In --label_names_file, give a line to each label: "
+                "as the data writes it, a tab, and the model's name for it"
+                + (f". Or {self._remedy}" if self._remedy else "")
             )
+        warn(f"{source}: {clash}; they were matched in that order. If that is wrong, list the model's names")
+
+    def check_ids(self, counts: Mapping[str, int], source: str) -> None:
+        """Warn when bare ids form a run that is shorter than the model's, as 0 and 1 for three classes."""
+        keys = set(map(label_key, counts))
+        runs = [{str(number + first) for number in range(len(keys))} for first in (0, 1)]
+        enough = sum(counts.values()) >= 3 * len(self.labels)  # a few rows may miss a class by chance
+        if self.listed is None and keys in runs and enough and 1 < len(keys) < len(self.labels):
+            ids = {key: number for key in sorted(keys, key=int) if (number := self.find(key)) is not None}
+            if len(ids) == len(keys) and not keys & set(self.labels):
+                pairs = [f"{key} as {self.labels[number]}" for key, number in ids.items()]
+                warn(
+                    f"{source}: the data has {len(keys)} classes, but the model {len(self.labels)}; reading "
+                    f"{shown(pairs)}. If the data numbers them otherwise, name its labels in --label_names_file"
+                )

@@ -31,6 +31,11 @@ class DataFiles:
         """The distinct files, the training file first."""
         return list(dict.fromkeys(path for path in (self.train, self.dev, self.test) if path is not None))
 
+    @property
+    def deciding(self) -> list[Path]:
+        """The files from which labels and settings may be taken. The test file chooses nothing."""
+        return replace(self, test=None).paths
+
 
 def locate_files(options: Options) -> DataFiles:
     """Return the files that the options name, or those of `--dataset`. Each exists and is not empty."""
@@ -50,14 +55,25 @@ def locate_files(options: Options) -> DataFiles:
     return DataFiles(**paths)
 
 
-def read_splits(options: Options, files: DataFiles, read: Callable[[Path], Split]) -> Splits:
-    """Read the files with `read`, hold out dev rows if there is no dev file, and take the samples."""
+def read_splits(
+    options: Options,
+    files: DataFiles,
+    read: Callable[[Path], Split],
+    read_test: Callable[[Path], Split] | None = None,
+) -> Splits:
+    """Read the files with `read`, hold out dev rows if there is no dev file, and take the samples.
+
+    If `read` learns from what it reads, give `read_test`, which gets the test file after all the others.
+    """
+    # The small files first, so that their faults show at once.
+    readers = dict.fromkeys(reversed(files.deciding if read_test else files.paths), read)
+    if read_test and files.test:
+        readers.setdefault(files.test, read_test)
     splits = {}
-    for path in reversed(files.paths):  # the small files first, so that their faults show at once
-        split = read(path)
+    for path, reader in readers.items():
+        splits[path] = split = reader(path)
         if not len(split):
             raise InputError(f"{path} has no examples; name a file with at least one row of data")
-        splits[path] = replace(split, source=f"{options.dataset} ({path.stem})") if options.dataset else split
 
     train = splits[files.train] if files.train else Split("no training file", [], labelled=False)
     if files.dev is None:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.dataset_path import card_class_names
 from compression_core.data.delimited import MAX_COLUMNS, find_layout
 from compression_core.data.headers import column_key
 from compression_core.data.json_rows import is_json, json_rows
@@ -67,7 +68,7 @@ def read_table(path: str | Path, names: Collection[str] = ()) -> Table:
 
     `names` are column names that the caller expects. They help to tell a header from a row of data.
     """
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)
     check_file(path)
     with path.open("rb") as stream:
         if stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
@@ -75,7 +76,7 @@ def read_table(path: str | Path, names: Collection[str] = ()) -> Table:
     if is_json(path):
         return _json_table(path)
     layout = find_layout(path, names)
-    return Table(path, layout.columns, layout.rows, layout.header is not None)
+    return Table(path, layout.columns, layout.rows, layout.header is not None, card_class_names(path))
 
 
 def _json_table(path: Path) -> Table:
@@ -90,7 +91,8 @@ def _json_table(path: Path) -> Table:
         for number, record in records():
             yield number, {column: record.get(column) for column in columns}
 
-    return Table(path, columns, rows, has_header=not all(column.isdecimal() for column in columns))
+    has_header = not all(column.isdecimal() for column in columns)
+    return Table(path, columns, rows, has_header, card_class_names(path))
 
 
 def _parquet_table(path: Path) -> Table:

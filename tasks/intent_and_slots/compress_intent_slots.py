@@ -33,9 +33,10 @@ def build_task(options: Options, source: Source) -> Task:
 
     if source.head_kind == HEAD:
         intents, slots = (source.head_settings[name] for name in ("intent_labels", "slot_labels"))
+        remedy = "fine-tune from a checkpoint without this head"
     else:
         found = Reader()
-        labelled = [path for path in files.paths if found.read(path).labelled]
+        labelled = [path for path in files.deciding if found.read(path).labelled]
         if files.train not in labelled:
             raise InputError(
                 f"{source.name} has no trained intent and slot head, and there are no labels to train one "
@@ -43,6 +44,7 @@ def build_task(options: Options, source: Source) -> Task:
             )
         intents = labels.new_labels(found.intent_counts, None, str(files.train))
         slots = chunks.new_labels(found.tags)
+        remedy = labels.MORE_DATA_REMEDY
     head_settings = {"intent_labels": list(intents), "slot_labels": list(slots)}
     settings = {
         "task": Path(__file__).resolve().parent.name,
@@ -62,7 +64,7 @@ def build_task(options: Options, source: Source) -> Task:
         return {"mean_score": share / 2, "intent_accuracy": share, "slot_f1": 0.0, "sentence_accuracy": 0.0}
 
     return Task(
-        splits=read_splits(options, files, Reader(intents, chunks.TagSet(slots)).read),
+        splits=read_splits(options, files, Reader(intents, chunks.TagSet(slots, remedy=remedy), remedy).read),
         head=Head(HEAD, tuple(intents), build=build, settings=head_settings),
         outputs=(Output("intent_logits", "class"), Output("slot_logits", "token")),
         evaluator=Evaluator(settings, source.tokenizer),

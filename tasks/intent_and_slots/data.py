@@ -27,6 +27,7 @@ class Reader:
 
     intents: Sequence[str] = ()
     slots: TagSet | None = None
+    remedy: str = ""  # for an intent that the head lacks
     intent_counts: Counter[str] = field(default_factory=Counter)
     tags: set[str] = field(default_factory=set)
 
@@ -42,7 +43,10 @@ class Reader:
         for number, row in rows.items():
             for tag in row["tags"]:
                 places.setdefault(tag, f"{path.with_name(SLOTS)}, row {number}")
-        standard, matcher = translate_tags(places, self.slots, self.tags), LabelMatcher(self.intents)
+        standard, matcher = (
+            translate_tags(places, self.slots, self.tags),
+            LabelMatcher(self.intents, remedy=self.remedy),
+        )
         for number, row in rows.items():
             row["tags"] = [standard[tag] for tag in row["tags"]]
             if self.intents:

@@ -32,7 +32,9 @@ class QAOptions(Options):
     n_best_size: int = option(20, "the best starts and ends that are paired in each window", least=1)
     max_answer_length: int = option(30, "the most tokens of an answer", least=1)
     null_score_diff_threshold: float = option(0.0, "how far 'no answer' must outscore the best answer")
-    allow_no_answer: bool | None = option(None, "true or false; by default, whether any question lacks one")
+    allow_no_answer: bool | None = option(
+        None, "true or false; by default, whether a training or dev question lacks one"
+    )
     language: str | None = option(
         None, "SQuAD's metric or CMRC's; by default, that of the questions", choices=("en", "zh")
     )
@@ -48,13 +50,13 @@ def build_task(options: QAOptions, source: Source) -> Task:
     from .data import Reader, label_counts
     from .evaluator import Evaluator
 
-    reader = Reader(options.text_columns, options.label_column)
-    splits = reader.for_training(read_splits(options, locate_files(options), reader.read))
-    no_answer = bool(reader.unanswerable) if options.allow_no_answer is None else options.allow_no_answer
+    reader, test_reader = (Reader(options.text_columns, options.label_column) for _ in range(2))
+    splits = reader.for_training(read_splits(options, locate_files(options), reader.read, test_reader.read))
+    no_answer = reader.detect_no_answer() if options.allow_no_answer is None else options.allow_no_answer
     if options.null_score_diff_threshold and not no_answer:
         raise InputError("--null_score_diff_threshold has no effect here; add --allow_no_answer true")
-    if reader.unanswerable and not no_answer:
-        warn(f"{reader.unanswerable:,} questions have no answer, and will score 0 without --allow_no_answer")
+    if (unanswerable := reader.unanswerable + test_reader.unanswerable) and not no_answer:
+        warn(f"{unanswerable:,} questions have no answer, and will score 0 without --allow_no_answer")
     settings = {
         "task": Path(__file__).resolve().parent.name,
         "problem_type": "question_answering",

@@ -24,6 +24,7 @@ CONTEXTS = ("context", "passage", "paragraph", "context_text", "document", "text
 ANSWERS = ("answers", "answer", "answer_text", "answers_text")
 STARTS = ("answer_start", "answers_answer_start", "answer_starts", "start", "start_position")
 _LEVELS = ("data", "paragraphs", "qas")
+_RARE = 0.02  # data that is meant to have unanswerable questions has far more of them
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Reader:
     text_columns: Sequence[str] = ()
     label_column: str | None = None
     labels: bool = True
+    labelled: int = 0  # questions, with an answer or without
     unanswerable: int = 0
     unlocated: int = 0
     chinese_letters: int = 0
@@ -69,9 +71,20 @@ class Reader:
                 row["answers"] = [gold.text for gold in own]
                 row["start"], row["end"] = locator.span(row["context"], own, place)
             locator.report(path)
+            self.labelled += len(golds)
             self.unanswerable += golds.count([])
             self.unlocated += locator.lost_questions
         return Split(str(path), store_rows(rows.values()), labelled=golds is not None)
+
+    def detect_no_answer(self) -> bool:
+        """Tell whether the files that were read call for "no answer", and say so if they do."""
+        if not self.unanswerable:
+            return False
+        found = f"{self.unanswerable:,} of {self.labelled:,} training and dev questions have no answer"
+        say(f'{found}, so the model may say "no answer"; --allow_no_answer false turns that off.')
+        if self.unanswerable < _RARE * self.labelled:
+            warn(f"only {found}, which looks accidental; fill them in, or give --allow_no_answer true or false")
+        return True
 
     def for_training(self, splits: Splits) -> Splits:
         """Return the splits less the training questions whose answers are nowhere in their contexts."""

@@ -13,6 +13,8 @@ from compression_core import Head, Options, Output, Task, folder_package, option
 if TYPE_CHECKING:
     from compression_core.models.source import Source
 
+LENGTH_SAMPLE = 1000
+
 
 @dataclass(frozen=True)
 class ClassificationOptions(Options):
@@ -29,19 +31,27 @@ OPTIONS = ClassificationOptions
 
 
 def build_task(options: ClassificationOptions, source: Source) -> Task:
+    from compression_core.terminal import warn
+
     from .data import read_data
     from .evaluator import Evaluator
 
-    splits, problem = read_data(options, source)
+    splits, problem, fresh = read_data(options, source)
     settings = {
         "task": Path(__file__).resolve().parent.name,
         **problem,
         "max_seq_length": options.max_seq_length,
     }
     evaluator = Evaluator(settings, source.tokenizer)
+    sample = splits.dev.sample(LENGTH_SAMPLE, options.seed).take()
+    if cut := evaluator.count_truncated(sample):
+        warn(
+            f"{cut / len(sample):.1%} of the dev rows ({cut:,} of {len(sample):,} looked at) are over "
+            f"--max_seq_length {options.max_seq_length}, and lose their ends; raise it if those matter"
+        )
     return Task(
         splits=splits,
-        head=Head("SequenceClassification", evaluator.labels, settings["problem_type"], reads="first"),
+        head=Head("SequenceClassification", evaluator.labels, settings["problem_type"], reads="first", fresh=fresh),
         outputs=(Output("logits", evaluator.kind),),
         evaluator=evaluator,
         metrics=evaluator.metrics,

@@ -8,28 +8,30 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from compression_core.data.label_lists import LabelList, read_label_list
-from compression_core.data.labels import LabelMatcher, are_placeholders, new_labels
+from compression_core.data.labels import MORE_DATA_REMEDY, NEW_HEAD_REMEDY, LabelMatcher, shown
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.data.store import store_rows
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
-from compression_core.terminal import warn
+from compression_core.terminal import say, warn
 
 from . import targets
-from .columns import Columns, is_score_column
+from .columns import Columns
 from .evaluator import label_names
+from .heads import has_other_classes, named_labels, new_head
 from .survey import Examples, survey
 from .targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Cell
 
 
-def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any]]:
-    """Return the splits of a run, and the settings that the model and the data decide."""
+def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any], bool]:
+    """Return a run's splits, the settings that the model and the data decide, and whether the head is replaced."""
     files = locate_files(options)
     given = read_label_list(options.label_names_file) if options.label_names_file else None
     trained = source.head_kind == "SequenceClassification"
@@ -38,15 +40,23 @@ def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any]]:
     look_at = partial(survey, labels=labels, problem_type=problem_type, given=given)
     surveyed = {path: look_at(path, options.text_columns, options.label_column) for path in files.paths}
     first = surveyed[files.paths[0]]
-    if trained:
-        labels = _named(labels, surveyed.values(), given) if problem_type != REGRESSION else labels
+    deciding = [surveyed[path] for path in files.deciding]
+    fresh = bool(trained and options.do_train and files.train) and has_other_classes(first, labels, problem_type)
+    if fresh:
+        problem_type, labels = new_head(first, options.problem_type)
+        say(
+            f"The data's labels ({shown(labels)}) are not the model's ({shown(source.labels)}), "
+            "so its head is replaced."
+        )
+    elif trained:
+        labels = named_labels(labels, deciding, given) if problem_type != REGRESSION else labels
     elif files.train is None or not first.cells:
         raise InputError(
             f"{source.name} has no trained classification head, and fine-tuning one needs labelled examples; "
             "give a --train_file with a label column, or a fine-tuned model"
         )
     else:
-        problem_type, labels = _new_head(first, problem_type)
+        problem_type, labels = new_head(first, problem_type)
 
     settings: dict[str, Any] = {
         "problem_type": problem_type,
@@ -55,13 +65,23 @@ def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any]]:
     }
     if problem_type == MULTI_LABEL:
         settings["multi_label_threshold"] = options.multi_label_threshold
+    elif options.multi_label_threshold != type(options).multi_label_threshold:
+        raise InputError(
+            f"--multi_label_threshold has no effect on {problem_type}; leave it out, "
+            f"or give --problem_type {MULTI_LABEL} if the model gives several labels"
+        )
     if given is not None:
         settings["label_names"] = dict(given.names)
-    rows = {path: _rows(examples, settings) for path, examples in surveyed.items()}
+    keeps_head = trained and not fresh
+    remedy = NEW_HEAD_REMEDY if keeps_head else MORE_DATA_REMEDY
+    rows = {path: _rows(examples, settings, remedy) for path, examples in surveyed.items()}
+    if keeps_head and problem_type == SINGLE_LABEL and not any(examples.listed for examples in deciding):
+        counts = sum((examples.label_counts(several=False) for examples in deciding), Counter[str]())
+        LabelMatcher(labels).check_ids(counts, " and ".join(map(str, files.deciding)))
     splits = read_splits(
         options, files, lambda path: Split(str(path), store_rows(rows[path]), bool(surveyed[path].cells))
     )
-    return splits, settings
+    return splits, settings, fresh
 
 
 def read_split(
@@ -80,7 +100,7 @@ def read_split(
         label_column,
         labels=label_names(settings),
         problem_type=settings["problem_type"],
-        given=LabelList("the model's config.json", names) if names else None,
+        given=LabelList("the model's config.json", names, given=True) if names else None,
         labelled=labels,
     )
     return Split(str(path), store_rows(_rows(examples, settings)), bool(examples.cells))
@@ -105,36 +125,7 @@ def _model_problem_type(options: Any, source: Any) -> str:
     return str(problem_type)
 
 
-def _named(labels: tuple[str, ...], files: Iterable[Examples], given: LabelList | None) -> tuple[str, ...]:
-    """Return the model's labels or, for LABEL_0 and the like, the names that the data is written in."""
-    if not are_placeholders(labels):
-        return labels
-    if given is not None:
-        if len(given.names) != len(labels):
-            raise InputError(f"{given.source} lists {len(given.names)} labels, but the model has {len(labels)}")
-        return given.labels
-    matcher = LabelMatcher(labels)
-    for examples in files:
-        named = any(matcher.find(label) is None for label in examples.label_counts(several=True))
-        if named and examples.listed is not None and len(examples.listed.names) == len(labels):
-            return examples.listed.labels
-    return labels
-
-
-def _new_head(train: Examples, problem_type: str | None) -> tuple[str, tuple[str, ...]]:
-    """Return the problem type and the labels of a head that is to be trained on `train`."""
-    source = str(train.table.path)
-    problem_type = problem_type or targets.guess_problem_type(
-        train.cells, source, scores=is_score_column(train.columns.label), listed=train.listed is not None
-    )
-    if problem_type == REGRESSION:
-        return problem_type, ("score",)
-    counts = train.label_counts(several=problem_type == MULTI_LABEL)
-    listed = train.listed or (LabelList.numbered(source, train.flag_names) if train.flag_names else None)
-    return problem_type, new_labels(counts, listed, source)
-
-
-def _rows(examples: Examples, settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _rows(examples: Examples, settings: Mapping[str, Any], remedy: str = "") -> Iterator[dict[str, Any]]:
     """Check a file against the settings at once, and return its rows to come."""
     path, columns = examples.table.path, examples.columns
     if (len(columns.texts) == 2) != bool(settings.get("pair")):
@@ -143,7 +134,7 @@ def _rows(examples: Examples, settings: Mapping[str, Any]) -> Iterator[dict[str,
             f"{path} has {has} a row ({', '.join(columns.texts)}), but the model is used on {takes}; "
             "choose the columns with --text_columns"
         )
-    target = _target_reader(examples, settings)
+    target = _target_reader(examples, settings, remedy)
     known = {cell: target(cell, f"{path}, row {number}") for cell, number in examples.first_rows.items()}
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -166,12 +157,12 @@ def _rows(examples: Examples, settings: Mapping[str, Any]) -> Iterator[dict[str,
     return rows()
 
 
-def _target_reader(examples: Examples, settings: Mapping[str, Any]) -> Callable[[Cell, str], Any]:
+def _target_reader(examples: Examples, settings: Mapping[str, Any], remedy: str) -> Callable[[Cell, str], Any]:
     if settings["problem_type"] == REGRESSION:
         return partial(targets.number_target, decimal_commas=targets.have_decimal_commas(examples.cells))
     several = settings["problem_type"] == MULTI_LABEL
-    matcher = LabelMatcher(label_names(settings), examples.listed)
-    matcher.warn_if_matched_by_order(examples.label_counts(several=several), str(examples.table.path))
+    matcher = LabelMatcher(label_names(settings), examples.listed, takes_lists=True, remedy=remedy)
+    matcher.check_list(examples.label_counts(several=several), str(examples.table.path))
     read = targets.classes_target if several else targets.class_target
     return lambda cell, where: read(examples.unflagged(cell), matcher, where)
 

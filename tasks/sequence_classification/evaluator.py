@@ -58,6 +58,14 @@ class Evaluator:
                 features.append(Feature(index, inputs, targets))
         return features
 
+    def count_truncated(self, rows: Sequence[Row]) -> int:
+        """Return how many of the rows `encode` cuts short."""
+        whole = Tokenizer.from_str(self._tokenizer.to_str())
+        whole.no_truncation()
+        texts = [tuple(row[name][: self._most_characters] for name in self._fields) for row in rows]
+        encodings = whole.encode_batch([text if text[1:] else text[0] for text in texts])
+        return sum(len(encoding) > self._tokenizer.truncation["max_length"] for encoding in encodings)
+
     def decode(
         self, rows: Sequence[Row], features: Sequence[Feature], logits: Sequence[Sequence[np.ndarray]]
     ) -> list[Answer]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.abbreviations import match_abbreviations
 from compression_core.data.label_lists import LabelList, lists_beside
 from compression_core.data.labels import label_key, list_for
 from compression_core.data.tables import Table, read_table
@@ -91,7 +92,7 @@ def survey(
         if labels and not columns.flags and width != len(labels):
             raise InputError(f"{path}: its labels are lists of {width} flags, but the model has {len(labels)} labels")
         examples.flag_names = columns.flags or tuple(map(str, range(width)))
-    examples.listed = given or _own_list(examples)
+    examples.listed = given or _own_list(examples) or _abbreviated(examples, labels, several)
     return examples
 
 
@@ -99,8 +100,16 @@ def _own_list(examples: Examples) -> LabelList | None:
     """Return the label list that comes with a file, in it or beside it."""
     table, columns = examples.table, examples.columns
     if names := table.class_names.get(columns.label or ""):
-        return LabelList.numbered(table.path.name, names)
+        return LabelList.numbered(str(table.path), names)
     lists = lists_beside(table.path)
     if columns.spans:
         lists.append(LabelList.numbered("CLUE WSC", ("true", "false")))
     return list_for(examples.label_counts(several=False), lists) or list_for(examples.label_counts(several=True), lists)
+
+
+def _abbreviated(examples: Examples, labels: Sequence[str], several: bool) -> LabelList | None:
+    """Return a file's own labels as a list, if they are the model's in short or in full."""
+    keys = sorted(set(map(label_key, examples.label_counts(several=several))))
+    matches = match_abbreviations(keys, set(map(label_key, labels)))
+    differ = any(key != full for key, full in matches.items())
+    return LabelList(str(examples.table.path), {key: key for key in keys}) if differ else None

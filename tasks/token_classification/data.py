@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.chunks import TagSet, looks_like_tag, translate_tags
+from compression_core.data.chunks import TagSet, UnknownTagError, looks_like_tag, translate_tags
+from compression_core.data.dataset_path import card_class_names
 from compression_core.data.json_rows import is_json
 from compression_core.data.label_lists import LabelList, lists_beside
-from compression_core.data.labels import are_placeholders, label_key, shown
+from compression_core.data.labels import NEW_HEAD_REMEDY, are_placeholders, label_key, shown
 from compression_core.data.store import column_values, store_rows
 from compression_core.data.text import check_file, read_lines
 from compression_core.data.words import text_row
@@ -37,6 +38,7 @@ class Reader:
     listed: LabelList | None = None  # the user's own list of what numbers stand for
     labels: bool = True
     unit: str = "word"
+    former_labels: Sequence[str] = ()  # of a head that is being replaced; they still show the column of tags
     tags: set[str] = field(default_factory=set)  # every standard tag that was read
     by_character: set[bool] = field(default_factory=set)  # of each labelled file
 
@@ -72,7 +74,7 @@ class Reader:
     def _label_lists(self, path: Path) -> list[LabelList]:
         """Return the lists that may say what a file's numbers stand for, the most trusted first."""
         lists = [self.listed] if self.listed else []
-        if _is_parquet(path):
+        if _is_parquet(path) or (card_class_names(path) and is_json(path)):
             table = open_table(request := self._request(path))
             if names := table.class_names.get(find_tag_column(request, table) or ""):
                 lists.append(LabelList.numbered(str(path), names))
@@ -81,7 +83,7 @@ class Reader:
     def _request(self, path: Path) -> Request:
         if len(self.text_columns) > 1:
             raise InputError("--text_columns names several columns, but tagging reads one: that of the words")
-        known = frozenset(label.lower() for label in self.model.labels) if self.model else frozenset()
+        known = frozenset(label.lower() for label in (self.model.labels if self.model else self.former_labels))
         return Request(path, next(iter(self.text_columns), None), self.label_column, self.labels, known, self.unit)
 
     def _sentences(self, request: Request) -> Iterator[Sentence]:
@@ -109,9 +111,9 @@ class Reader:
         if "" in places:
             raise InputError(f"{places['']}: a word has no tag; give it one, such as O")
         if self.model and are_placeholders(self.model.labels):
-            raise InputError(
+            raise UnknownTagError(
                 f"the model's {len(self.model.labels)} labels have no names, so the tags of {path} cannot be "
-                f"matched to them; {_NAME_THEM}"
+                f"matched to them; {_NAME_THEM}, or {NEW_HEAD_REMEDY}"
             )
         if not all(label_key(tag).lstrip("-").isdecimal() for tag in places):
             return {tag: tag for tag in places}

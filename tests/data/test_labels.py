@@ -33,16 +33,34 @@ def test_class_ids_win_over_names_that_are_numbers():
     assert ids(LabelMatcher(("1", "2", "3"), LabelList.numbered("list", "123")), "0", "1", "2") == [0, 1, 2]
 
 
-def test_a_list_with_no_name_in_common_gives_the_order_and_a_warning(capsys):
-    matcher = LabelMatcher(("no", "yes"), LabelList.numbered("list", ("different", "same")))
-    matcher.warn_if_matched_by_order(["0", "1"], "dev.tsv")
+def test_a_list_with_no_name_in_common_gives_the_order_only_if_the_user_gave_it(capsys):
+    names = {"0": "different", "1": "same"}
+    with pytest.raises(InputError, match=r"cannot be matched.*--label_names_file"):
+        LabelMatcher(("no", "yes"), LabelList("list", names)).check_list(["0", "1"], "dev.tsv")
+    LabelMatcher(PLACEHOLDERS, LabelList("list", names)).check_list(["0", "1"], "dev.tsv")
+    matcher = LabelMatcher(("no", "yes"), LabelList("list", names, given=True))
+    matcher.check_list(["0", "1"], "dev.tsv")
     assert ids(matcher, "same", "0") == [1, 0]
     assert "matched in that order" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("names", [("pos", "neg", "neu"), ("P", "neg", "ntrl"), ("positively", "neg", "neutral")])
+def test_abbreviations_are_matched_by_name(names):
+    matcher = LabelMatcher(("negative", "neutral", "positive"), LabelList.numbered("list", names))
+    matcher.check_list(["0", "1"], "dev.tsv")
+    assert ids(matcher, "0", "1", "2", names[0]) == [2, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"), [(("p", "n"), "negative neutral positive"), (("no", "yes"), "normal odd")]
+)
+def test_doubtful_abbreviations_are_not(names, labels):
+    assert LabelMatcher(labels.split(), LabelList.numbered("list", names)).only_order_links(["0", "1"])
+
+
 def test_placeholders_need_a_list_for_names():
     with pytest.raises(InputError, match=r"row 2: .*'good' is a name.*labels.txt"):
-        LabelMatcher(PLACEHOLDERS).id_of("good", "dev.tsv, row 2")
+        LabelMatcher(PLACEHOLDERS, takes_lists=True).id_of("good", "dev.tsv, row 2")
     assert LabelMatcher(PLACEHOLDERS, LabelList.numbered("list", ("good", "bad"))).find("Bad") == 1
 
 

@@ -81,6 +81,30 @@ def test_a_folder_of_subsets_is_read_and_left_alone(tmp_path, capfd):
             splits_for(dataset=dataset)
 
 
+def test_a_folders_text_files_are_read_as_any_others(tmp_path):
+    (tmp_path / "train.tsv").write_text('"an open quote\t1\nplain words\t0\na closing one"\t1\n')
+    (tmp_path / "my.dev.conll").write_text("Ada B-PER\n")
+    (tmp_path / "labels.txt").write_text("a\nb\n")
+    files = locate_files(Options(output_dir="out", dataset=str(tmp_path)))
+    assert files.paths == [tmp_path / "train.tsv", tmp_path / "my.dev.conll"]
+    assert len(list(read_table(files.train))) == 3
+    write(tmp_path / "train-2.csv", 2)
+    with pytest.raises(InputError, match=r"several files.*train-2.csv, train.tsv.*--train_file"):
+        splits_for(dataset=str(tmp_path))
+
+
+def test_a_card_gives_the_files_and_their_class_names(tmp_path):
+    write(tmp_path / "one.csv", 4)
+    configs = [{"config_name": name, "data_files": [{"split": "dev", "path": "one.*"}]} for name in "ab"]
+    label = {"name": "label", "dtype": {"class_label": {"names": {"0": "good", "1": "bad"}}}}
+    info = [{"config_name": "a", "features": [label]}]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\ndataset_info: {json.dumps(info)}\n---\n")
+    files = locate_files(Options(output_dir="out", dataset=f"{tmp_path} a"))
+    assert read_table(files.dev).class_names == {"label": ("good", "bad")}
+    with pytest.raises(InputError, match="has the subsets a, b"):
+        splits_for(dataset=str(tmp_path))
+
+
 def test_a_folder_from_save_to_disk(tmp_path):
     import datasets
 
@@ -142,6 +166,6 @@ def test_a_short_name_is_loaded_under_its_full_one(fake_hub, monkeypatch, file, 
     fake_hub["body"] = {"id": "owner/glue", "siblings": [{"rfilename": file}]}
     calls = []
     loaded = {"validation": datasets.Dataset.from_dict({"text": ["a"]})}
-    monkeypatch.setattr(datasets, "load_dataset", lambda **arguments: calls.append(arguments) or loaded)
+    monkeypatch.setattr(datasets.load, "load_dataset", lambda **arguments: calls.append(arguments) or loaded)
     assert texts(splits_for(dataset="glue sst2").dev) == ["a"]
     assert calls == [{"path": "owner/glue", **expected}]

@@ -99,3 +99,11 @@ def test_real_data(tmp_path):
     task = build(compress_intent_slots, tmp_path, train_file=snips / "train", dev_file=snips / "dev")
     assert (len(task.splits.train), len(task.splits.dev)) == (13084, 700)
     assert list(task.label_counts(task.splits.dev).values()) == [100] * 7
+
+
+@pytest.mark.parametrize("change", [{"label": "Play\nRate\n"}, {"seq.out": "O B-artist\nO O\n"}])
+def test_the_test_file_adds_no_label(tmp_path, change):
+    train, test = folder(tmp_path / "train"), folder(tmp_path / "test", change)
+    with pytest.raises(InputError, match="add examples of it to the training file") as error:
+        build(compress_intent_slots, tmp_path, train_file=train, dev_file=train, test_file=test)
+    assert "--label_names_file" not in str(error.value)

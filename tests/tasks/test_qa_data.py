@@ -159,3 +159,20 @@ def test_real_data(tmp_path, capsys, name, counts, language, wrong):
     task = reader(tmp_path, dev_file=REAL_DATA / name)
     assert (task.label_counts(task.splits.dev), task.settings["language"]) == (counts, language)
     assert capsys.readouterr().err.partition(" answers are not")[0].rpartition(" ")[2] == wrong
+
+
+def test_the_test_file_chooses_nothing(tmp_path, capsys):
+    dev = lines(tmp_path / "dev.jsonl", [ANSWER], [ANSWER])
+    test = lines(tmp_path / "test.jsonl", [ANSWER], [], question="是谁在唱歌")
+    settings = build(compress_qa, tmp_path, "QuestionAnswering", dev_file=dev, test_file=test).settings
+    assert (settings["allow_no_answer"], settings["language"]) == (False, "en")
+    assert "1 questions have no answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("answered", "warns"), [(3, False), (99, True)])
+def test_detecting_no_answer_is_announced(tmp_path, capsys, answered, warns):
+    dev = lines(tmp_path / "dev.jsonl", [], *[[ANSWER]] * answered)
+    assert build(compress_qa, tmp_path, "QuestionAnswering", dev_file=dev).settings["allow_no_answer"]
+    out, err = capsys.readouterr()
+    assert 'may say "no answer"' in out
+    assert ("looks accidental" in err) == warns

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import task_building
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
@@ -253,3 +254,61 @@ def test_public_data_sets_need_no_options(capsys, train, dev, rows, kind, labels
     assert (task.outputs[0].kind, len(task.head.labels), task.settings["pair"]) == (kind, labels, pair)
     assert data.read_split(dev, task.settings).rows.to_list() == task.splits.dev.rows.to_list()
     assert capsys.readouterr().err == ""
+
+
+def labelled(folder, labels, name="data.csv"):
+    return saved(folder, "text,label\n" + "".join(f"some words,{label}\n" for label in labels), name)
+
+
+def test_a_data_sets_label_list_counts_and_its_messages_name_the_split(tmp_path):
+    import datasets
+
+    saved(tmp_path, "pos\nneg\n", "labels.txt")
+    path = labelled(tmp_path, "011", "dev.csv")
+    assert labels_of(build(dataset=str(tmp_path))) == [1, 0, 0]
+    path.unlink()
+    datasets.Dataset.from_dict({"text": TEXTS, "label": [0, 1, 1, 7]}).to_parquet(tmp_path / "dev.parquet")
+    with pytest.raises(InputError, match="unknown label '7'") as error:
+        build(dataset=str(tmp_path))
+    assert str(error.value).startswith(f"{tmp_path} (validation), row 4")
+
+
+def test_abbreviated_labels_keep_the_head(tmp_path):
+    task = on(labelled(tmp_path, ["pos", "neg"] * 5), do_train=True)
+    assert (labels_of(task)[:2], task.head.fresh) == ([1, 0], False)
+
+
+@pytest.mark.parametrize(("cells", "warns"), [("01", True), ("12", True), ("012", False)])
+def test_ids_that_cover_too_few_classes_draw_a_warning(tmp_path, capsys, cells, warns):
+    build(("bad", "fair", "good"), dev_file=labelled(tmp_path, cells * 10))
+    assert ("has 2 classes, but the model 3" in capsys.readouterr().err) == warns
+
+
+def test_other_classes_get_a_new_head_only_in_training(tmp_path, capsys):
+    path = labelled(tmp_path, ["negative", "neutral", "positive"] * 5)
+    with pytest.raises(InputError, match=r"'neutral'.*--do_train"):
+        on(path)
+    head = on(path, do_train=True).head
+    assert (head.fresh, head.labels) == (True, ("negative", "neutral", "positive"))
+    assert "head is replaced" in capsys.readouterr().out
+    with pytest.raises(InputError, match="unknown label 'postive'"):
+        on(labelled(tmp_path, ["negative", "positive"] * 9 + ["postive"] * 2), do_train=True)
+
+
+def test_a_list_of_other_classes_is_not_matched_by_order(tmp_path):
+    path, names = labelled(tmp_path, "0101"), saved(tmp_path, "spam\nham\n", "labels.txt")
+    with pytest.raises(InputError, match=r"--label_names_file.*--do_train"):
+        on(path)
+    assert on(path, do_train=True).head.labels == ("spam", "ham")
+    assert on(path, do_train=True, label_names_file=names).head.labels == SENTIMENT
+
+
+def test_a_threshold_needs_several_labels(tmp_path):
+    with pytest.raises(InputError, match="--multi_label_threshold has no effect"):
+        on(labelled(tmp_path, "01"), multi_label_threshold=0.3)
+
+
+def test_truncation_draws_one_warning(tmp_path, capsys):
+    path = saved(tmp_path, "text,label\n" + "a film,1\n" * 3 + "a film " * 20 + ",0\n")
+    task_building.build(script, tmp_path, "SequenceClassification", SENTIMENT, dev_file=path, max_seq_length=16)
+    assert capsys.readouterr().err.count("25.0% of the dev rows") == 1

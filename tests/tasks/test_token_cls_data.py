@@ -162,13 +162,39 @@ def test_data_is_converted_to_the_models_scheme(tmp_path, scheme, counts):
     assert task.label_counts(task.splits.dev) == counts
 
 
-def test_a_new_head_takes_its_labels_from_every_file(tmp_path):
+def test_a_new_head_takes_its_labels_from_the_training_and_dev_files(tmp_path):
     train, dev = write(tmp_path / "a.txt", "张 B-PER\n说 O\n"), write(tmp_path / "b.txt", "京 B-LOC\n7 O\n")
     task = build(compress_token_cls, tmp_path, train_file=train, dev_file=dev)
     assert task.head.labels == ("O", "B-LOC", "I-LOC", "B-PER", "I-PER")
     settings = json.loads(json.dumps(task.settings))
     assert settings["task"] == "token_classification"
     assert words_of(row_from_text(["在1997年"], settings)) == list("在1997年")  # as in its training data
+
+
+def test_the_test_file_chooses_nothing(tmp_path):
+    train = write(tmp_path / "a.txt", "张 B-PER\n说 O\n\n李 B-PER\n说 O\n")
+    test = write(tmp_path / "b.txt", "Ada S-per\nsings O\n")
+    task = build(compress_token_cls, tmp_path, train_file=train, test_file=test)
+    assert (task.head.labels, task.settings["word_unit"]) == (("O", "B-PER", "I-PER"), "character")
+    with pytest.raises(InputError, match=r"b.txt, row 1: .*'LOC'.*training file"):
+        build(compress_token_cls, tmp_path, train_file=train, test_file=write(test, "Rome B-LOC\nfell O\n"))
+
+
+def test_other_types_get_a_new_head_only_in_training(tmp_path):
+    people = "Ada B-PER\nsings O\n\n" * 9
+    path = write(tmp_path / "a.txt", people + "aspirin B-DRUG\nhelps O\n\n" * 5)
+    with pytest.raises(InputError, match=r"'DRUG'.*--do_train"):
+        tagger(tmp_path, train_file=path)
+    head = tagger(tmp_path, train_file=path, do_train=True).head
+    assert (head.fresh, head.labels) == (True, ("O", "B-DRUG", "I-DRUG", "B-PER", "I-PER"))
+    assert not tagger(tmp_path, train_file=write(path, people), do_train=True).head.fresh
+    with pytest.raises(InputError, match="'PRE'"):
+        tagger(tmp_path, train_file=write(path, people + "Tom B-PRE\nruns O\n"), do_train=True)
+
+
+def test_a_scheme_that_the_model_cannot_tag_in_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no E- or S- labels"):
+        tagger(tmp_path, dev_file=write(tmp_path / "a.txt", columns()), tag_scheme="BIOES")
 
 
 def test_a_new_head_needs_tags(tmp_path):
