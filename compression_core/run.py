@@ -47,7 +47,7 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
         if task.head.fresh:
             source = replace(source, head_kind=None)
         untrained = source.head_kind != task.head.kind
-        if untrained:
+        if untrained and not task.head.fresh:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
 
         def load() -> tuple[Model, Judge]:

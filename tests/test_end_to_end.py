@@ -261,3 +261,14 @@ def test_a_run_changes_neither_its_model_nor_the_framework(given, tmp_path, monk
     options = {"strategy": "dynabert ptq embeddings", "max_steps": 2, **QUICK_GRID}
     assert status_of("seq-cls", **given, output_dir=tmp_path, **options) == int(fails)
     assert states[0] == states[1]
+
+
+def test_do_train_replaces_a_head_whose_classes_differ(given, tmp_path, capsys):
+    data = tmp_path / "three.tsv"
+    data.write_text(given["train_file"].read_text() + "the music was fine\tneutral\n" * 150)
+    options = {"model_name_or_path": given["model_name_or_path"], "train_file": data, "max_steps": 60}
+    assert status_of("seq-cls", **options, output_dir=tmp_path / "refused") == 2
+    assert "--do_train" in capsys.readouterr().err
+    report = compress("seq-cls", tmp_path / "out", **options, do_train=True, learning_rate=3e-3)
+    assert report["original"]["score"] > 90
+    assert len(json.loads((tmp_path / "out/config.json").read_text())["labels"]) == 3
