@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed, Workload, time_models
 
 SPEED_TIE = 0.05
-_TIMED_TOGETHER = 6  # bounds the memory of the sessions that are open at once
+_TIMED_TOGETHER = 8  # bounds the memory of the sessions that are open at once
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Candidate:
     verdict: Verdict
     logit_error: float = 0.0  # relative to the original's logits on dev
     details: Mapping[str, Any] = field(default_factory=dict)
+    # Equal for candidates that run the same kernels on the same shapes, and so are equally fast.
+    work: Hashable = field(default_factory=object)
 
     @property
     def score(self) -> float:
@@ -58,28 +60,30 @@ def time_candidates(
 ) -> dict[str, Speed]:
     """Return everyone's speed, by name.
 
-    Candidates are timed in groups, each interleaved with the original, and the fastest of those within
-    the floor meet again in a longer final. Times are rescaled by the original's to that last run.
+    Of candidates that do the same work only the smallest is timed, so that noise cannot choose between
+    them. Many are first timed in groups, each interleaved with the original, and the leaders then meet in
+    a longer final. Times are rescaled by the original's to that last run.
     """
+    timed = {c.work: c for c in sorted(candidates, key=lambda candidate: -candidate.size_bytes)}
     baseline = OnnxRunner(folder / original.path, threads)
-    ratios: dict[str, Speed] = {}
+    ratios = {original.name: Speed(1.0, 1.0)}
 
-    def race(group: Sequence[Candidate], rounds: int) -> Speed:
-        runners = {original.name: baseline} | {c.name: OnnxRunner(folder / c.path, threads) for c in group}
-        speeds = time_models(runners, workload, rounds)
+    def race(works: Sequence[Hashable], rounds: int) -> Speed:
+        runners = {timed[work].name: OnnxRunner(folder / timed[work].path, threads) for work in works}
+        speeds = time_models({original.name: baseline} | runners, workload, rounds)
         base = speeds[original.name]
-        for name, speed in speeds.items():
-            ratios[name] = Speed(speed.latency_ms / base.latency_ms, speed.throughput / base.throughput)
+        for candidate in (candidate for candidate in candidates if candidate.work in works):
+            speed = speeds[timed[candidate.work].name]
+            ratios[candidate.name] = Speed(speed.latency_ms / base.latency_ms, speed.throughput / base.throughput)
         return base
 
-    finalists = list(candidates)
-    if len(candidates) > _TIMED_TOGETHER:
-        for start in range(0, len(candidates), _TIMED_TOGETHER):
-            race(candidates[start : start + _TIMED_TOGETHER], rounds=1)
+    finalists = list(timed)
+    if len(timed) > _TIMED_TOGETHER:
+        for start in range(0, len(timed), _TIMED_TOGETHER):
+            race(finalists[start : start + _TIMED_TOGETHER], rounds=1)
         finalists = []
         for _ in range(_TIMED_TOGETHER):  # the winner, then whoever would win without it, and so on
-            others = [c for c in candidates if all(c is not finalist for finalist in finalists)]
-            finalists.append(choose(others, ratios, floor))
+            finalists.append(choose([c for c in candidates if c.work not in finalists], ratios, floor).work)
     base = race(finalists, rounds=5)
     return {
         name: Speed(ratio.latency_ms * base.latency_ms, ratio.throughput * base.throughput)

@@ -121,7 +121,9 @@ class Stages:
         say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
         drift = 0.0 if plain else relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
         details = _describe(exporter.model, plan, error is not None) | {"parity": saved.differences}
-        return Candidate(name, path, size, verdict if plain else replace(verdict, logits=[]), drift, details)
+        # Thresholds cost nothing, and decoding the rows fetched from a table next to nothing.
+        work = exporter.model.shape, frozenset((key, how.threshold is None) for key, how in plan.inputs.items())
+        return Candidate(name, path, size, verdict if plain else replace(verdict, logits=[]), drift, details, work)
 
 
 def _describe(model: Model, plan: Plan, quantised: bool) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from compression_core import Feature, Output, Split
+from compression_core import candidates as choosing
 from compression_core.batches import Signature
 from compression_core.candidates import Candidate, choose
 from compression_core.judging import Judge
@@ -61,6 +62,27 @@ def test_models_take_turns_and_one_slow_moment_is_ignored(monkeypatch):
     assert calls[2:6] == ["a", "b", "b", "a"]
     assert (speeds["a"].throughput, speeds["b"].throughput) == pytest.approx((100, 400))
     assert speeds["a"].latency_ms == pytest.approx(10)
+
+
+def test_twins_share_a_time_and_the_leaders_of_many_meet_again(monkeypatch):
+    races = []
+
+    def race(runners, workload, rounds):
+        races.append((rounds, list(runners)))
+        drift = len(races)
+        return {name: Speed(drift, (1 if name == "original" else int(name.split()[1])) / drift) for name in runners}
+
+    monkeypatch.setattr(choosing, "OnnxRunner", lambda *_: None)
+    monkeypatch.setattr(choosing, "time_models", race)
+    original, *models = (
+        Candidate(name, Path(name), len(name), SimpleNamespace(score=90), work=name.split()[-1])
+        for name in ["original", *(f"{size} {speed}" for speed in range(2, 12) for size in ("larger", "small"))]
+    )
+    speeds = choosing.time_candidates(Path(), original, models, 89, None, 1)
+    assert races[-1] == (5, ["original", *(f"small {speed}" for speed in range(11, 3, -1))])
+    assert speeds["larger 5"] == speeds["small 5"]
+    for speed in (2, 11):  # from different races
+        assert speeds[f"small {speed}"].throughput / speeds["original"].throughput == pytest.approx(speed)
 
 
 def test_the_interval_is_paired():

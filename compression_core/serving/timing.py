@@ -58,7 +58,9 @@ def time_models(runners: Mapping[str, Runner], workload: Workload, rounds: int) 
                 runners[name](batch.inputs)
             seconds[name][number, turn] = time.perf_counter() - start
     sequences = sum(len(batch.inputs["input_ids"]) for batch in workload.batches)
-    medians = {name: np.median(times, axis=0) for name, times in seconds.items()}
+    # Each time is first set against the others' in the same turn, which removes the machine's drift.
+    pace = np.exp(np.mean(np.log(list(seconds.values())), axis=0))
+    medians = {name: np.median(times / pace, axis=0) * np.median(pace, axis=0) for name, times in seconds.items()}
     return {
         name: Speed(float(1000 * times[-1] / len(workload.singles)), float(sequences / times[:-1].sum()))
         for name, times in medians.items()
