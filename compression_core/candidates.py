@@ -27,6 +27,7 @@ class Candidate:
     details: Mapping[str, Any] = field(default_factory=dict)
     # Equal for candidates that run the same kernels on the same shapes, and so are equally fast.
     work: Hashable = field(default_factory=object)
+    rounding_noise: float | None = None  # how far two runtimes may differ, where activations are rounded
 
     @property
     def score(self) -> float:

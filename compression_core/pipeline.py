@@ -22,9 +22,9 @@ from compression_core.serving.timing import sample_workload
 from compression_core.stages import Stages, Stopwatch
 from compression_core.terminal import say, warn
 from compression_core.training import fine_tune
+from compression_core.winner import check_winner
 
 TIMING_TOKENS = 4000
-BATCH_EFFECT_FEATURES = 64
 
 
 @copying_kernels()
@@ -67,7 +67,7 @@ def run_pipeline(
                 "met": within(floor, winner),
                 "drop_interval": judge.drop_interval(original.verdict, winner.verdict, options.seed),
                 "agreement": judge.agreement(winner.verdict.answers, original.verdict.answers),
-                "batch_effect": _batch_effect(job, judge, folder.path / winner.path),
+                **check_winner(job, judge, stages.parity, folder.path, winner),
             }
         if job.task.splits.test is not None:
             report["test"] = _score_test(job, folder.path, original, winner)
@@ -90,15 +90,6 @@ def _export_float(job: Job, exporter: Exporter) -> None:
         exporter.save(staged / "model", Plan())
         write_served(staged, None, job, exporter.model.source.tokenizer)
     say(f"exported the float model to {folder.path}{', in place of an earlier export' if replacing else ''}")
-
-
-def _batch_effect(job: Job, judge: Judge, path: Path) -> float:
-    """Return the largest change in a logit between running sequences alone and padded into batches."""
-    runner = OnnxRunner(path, job.options.thread_count)
-    features = judge.features[:: max(1, len(judge.features) // BATCH_EFFECT_FEATURES)][:BATCH_EFFECT_FEATURES]
-    alone, together = (job.signature.run(runner, features, size) for size in (1, 16))
-    pairs = zip(alone, together, strict=True)
-    return max(float(abs(a - b).max()) for first, second in pairs for a, b in zip(first, second, strict=True))
 
 
 def _score_test(job: Job, folder: Path, original: Candidate, winner: Candidate | None) -> dict[str, Any]:

@@ -123,7 +123,8 @@ class Stages:
         details = _describe(exporter.model, plan, error is not None) | {"parity": saved.differences}
         # Thresholds cost nothing, and decoding the rows fetched from a table next to nothing.
         work = exporter.model.shape, frozenset((key, how.threshold is None) for key, how in plan.inputs.items())
-        return Candidate(name, path, size, verdict if plain else replace(verdict, logits=[]), drift, details, work)
+        kept = verdict if plain else replace(verdict, logits=[])
+        return Candidate(name, path, size, kept, drift, details, work, saved.rounding_noise)
 
 
 def _describe(model: Model, plan: Plan, quantised: bool) -> dict[str, Any]:

@@ -79,6 +79,8 @@ def test_the_report_describes_the_saved_files(run):
     assert best["met"]
     assert best["throughput"] >= 0.95 * max(model["throughput"] for model in eligible)
     assert best["drop_interval"][0] <= best["drop"] <= best["drop_interval"][1]
+    assert best["parity"].keys() == {"paddle_inference", "onnxruntime", "jit_load", "executor"}
+    assert best["runtime_agreement"] == 100
     assert (report["test"]["rows"], report["test"]["original"]) == (30, 100)
 
 

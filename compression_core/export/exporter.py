@@ -21,6 +21,7 @@ from compression_core.serving.runtime import OnnxRunner
 class Saved:
     runner: Runner  # the saved ONNX file, in the runtime that will serve it
     differences: dict[str, float]  # by runtime: the largest difference of a logit from the eager model's
+    rounding_noise: float | None  # what the check allowed, where activations are rounded
 
 
 class Exporter:
@@ -56,4 +57,4 @@ class Exporter:
         }
         if plan.inputs and not plan.tables:
             write_record(prefix, plan, options, error)
-        return Saved(runners["onnxruntime"], differences)
+        return Saved(runners["onnxruntime"], differences, noise)

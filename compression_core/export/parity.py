@@ -34,24 +34,30 @@ class Parity:
         return [logits for group in self.groups for logits in self.signature.run(runner, group, len(group))]
 
     def check(self, what: str, runner: Runner, expected: Logits, rounding_noise: float | None = None) -> float:
-        """Return the largest difference from `expected`, and raise if the runner is not the same model.
+        """Run the three batches, and compare the result with `expected`."""
+        try:
+            found = self.run(runner)
+        except Exception as error:
+            raise CheckError(f"{what} does not run as the model that it came from does: {error}") from error
+        return self.compare(what, found, expected, rounding_noise)
+
+    def compare(self, what: str, found: Logits, expected: Logits, rounding_noise: float | None) -> float:
+        """Return the largest difference, and raise if the logits are not those of the same model.
 
         Where activations are rounded, a last-bit difference can move a value by a whole step. Then the
         typical row may differ by `rounding_noise`, as a share of how much the logits vary.
         """
         outputs = self.signature.outputs
-        try:
-            found = self.run(runner)
-        except Exception as error:
-            raise CheckError(f"{what} does not run as the model that it came from does: {error}") from error
         largest = 0.0
-        for ours, theirs in zip(by_output(found, outputs), by_output(expected, outputs), strict=True):
+        for output, ours, theirs in zip(outputs, by_output(found, outputs), by_output(expected, outputs), strict=True):
             if ours.shape != theirs.shape:
                 raise CheckError(f"{what} gives logits of shape {ours.shape}, not {theirs.shape}")
-            differences = np.abs(ours - theirs).max(axis=1)
+            differences = np.abs(ours - theirs)
             close = differences.max() <= TOLERANCE * (1 + np.abs(theirs).max())
             if rounding_noise is not None and np.isfinite(differences).all():
-                close = close or np.median(differences) <= rounding_noise * theirs.std()
+                # The values that a regressor gives a few rows may happen to be alike, so their size is the scale.
+                scale = np.abs(theirs).max() if output.kind == "regression" else theirs.std()
+                close = close or np.median(np.sqrt(np.mean(differences**2, axis=1))) <= rounding_noise * scale
             if not close:
                 raise CheckError(
                     f"{what} differs from the model that it came from, by up to {differences.max():.3g} in a logit"
