@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jobs import assert_equal, dev_batch, logits_of, make_job
 from tiny import tiny_model
 
+from compression_core.losses import distillation_loss
 from compression_core.models.encoder import Encoder
 from compression_core.models.model import hooked, weights_of
 from compression_core.models.shape import StackShape
@@ -102,13 +103,21 @@ def test_sub_model_sizes(width, heads, neurons, parameters):
 @pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
 def test_distillation_brings_every_width_closer_to_the_teacher(tmp_path, head):
     model = tiny_model(tmp_path, head=head)
-    job = make_job(model, rows=200, width_mult_list=("3/4", "1/2"), max_steps=60, learning_rate=2e-3)
-    expected = logits_of(job, model)
+    job = make_job(model, rows=200, width_mult_list=("3/4", "1/2"), max_steps=150, learning_rate=2e-3)
+    batch = dev_batch(job, slice(None))
+    taught = model.forward(batch.inputs)
+
+    def divergence(student):  # not of raw logits, whose common shift no softmax sees
+        found, least = (
+            distillation_loss(job.task.outputs, z, taught, batch) for z in (student.forward(batch.inputs), taught)
+        )
+        return float(found - least)
+
     students = dynabert(model, job, lambda *_: SimpleNamespace(score=0.0))
     assert [student.shape.heads for student in students.values()] == [(3, 3), (2, 2)]
     for width, student in students.items():
         cut = sub_model(by_importance(model, job), width)
-        assert np.std(logits_of(job, student) - expected) < 0.8 * np.std(logits_of(job, cut) - expected)
+        assert divergence(student) < 0.8**2 * divergence(cut)
         assert not any(parameter.stop_gradient for parameter in student.network.parameters())
 
 
