@@ -103,7 +103,8 @@ def test_sub_model_sizes(width, heads, neurons, parameters):
 @pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
 def test_distillation_brings_every_width_closer_to_the_teacher(tmp_path, head):
     model = tiny_model(tmp_path, head=head)
-    job = make_job(model, rows=200, width_mult_list=("3/4", "1/2"), max_steps=150, learning_rate=2e-3)
+    training = {"max_steps": 60, "learning_rate": 2e-3, "per_device_train_batch_size": 48}
+    job = make_job(model, rows=2000, width_mult_list=("3/4", "1/2"), **training)
     batch = dev_batch(job, slice(None))
     taught = model.forward(batch.inputs)
 
