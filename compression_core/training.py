@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -92,6 +93,8 @@ def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
     if trained := model.source.head_kind == model.head.kind:
         evaluate(0)  # so that more training cannot lower the baseline unnoticed
         start = best.kept
+    else:
+        _start_at_base_rates(student, job)
     set_training(student.network, True)
     student.encoder.first_only = model.head.reads == "first"
     train(student.network, job, "fine-tuning", losses, evaluate)
@@ -101,6 +104,21 @@ def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
         warn("fine-tuning lowered the dev score, so the model keeps its own weights; try a lower --learning_rate")
     load_weights(student.network, best.kept)
     return student
+
+
+def _start_at_base_rates(model: Model, job: Job) -> None:
+    """Set a new multi-label head's bias to each label's log-odds in the training data.
+
+    Most labels are rare. From a bias of zero, the quickest way to learn that is to saturate the pooler,
+    after which the input no longer reaches the logits.
+    """
+    for output in (output for output in job.task.outputs if output.kind == "multi_label"):
+        sample = job.training_sample("base rates", tokens=0, least=2000)
+        targets = np.array([feature.targets[output.name] for feature in sample])
+        rates = (targets.sum(axis=0) + 0.5) / (len(targets) + 1)
+        linears = [layer for layer in model.network.sublayers() if isinstance(layer, nn.Linear)]
+        if fitting := [layer for layer in linears if layer.bias is not None and layer.bias.shape == [len(rates)]]:
+            fitting[-1].bias.set_value(np.log(rates / (1 - rates)).astype(np.float32))
 
 
 def _optimiser(network: nn.Layer, job: Job) -> paddle.optimizer.Optimizer:

@@ -56,6 +56,17 @@ def test_multi_label(tmp_path, capsys):
     assert sorted(answer["labels"]) == ["good", "music"]
 
 
+def test_a_new_multi_label_head_starts_at_the_labels_rates(tmp_path, capsys):
+    rows = [{"text": "the film", "labels": ["common", "rare"] if n % 20 == 0 else ["common"]} for n in range(400)]
+    options = {"train_file": json_lines(tmp_path / "train.jsonl", rows), "multi_label_threshold": 0.001}
+    options |= {"max_steps": 1, "do_train": True, "do_export": True, "export_model_dir": tmp_path / "exported"}
+    compress("seq-cls", tmp_path / "out", model_name_or_path=write_checkpoint(tmp_path / "m", head=None), **options)
+    (answer,) = predict(capsys, tmp_path / "exported", "--text", "the film")
+    assert dict(zip(answer["labels"], answer["scores"], strict=True)) == pytest.approx(
+        {"common": 1, "rare": 0.05}, abs=0.03
+    )
+
+
 def test_regression(tmp_path, capsys):
     values = {"awful": -1.0, "dull": -0.3, "fine": 0.4, "great": 1.1}
     rows = [{"text": " ".join(words), "score": values[cue]} for words, cue in sentences(list(values))]
