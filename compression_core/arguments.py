@@ -19,7 +19,9 @@ AnyOptions = TypeVar("AnyOptions", bound=Options)
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _ASK_FOR_COMPRESSION = {
     *("strategy", "max_metric_drop", "width_mult_list", "algo_list", "batch_size_list", "batch_num_list"),
-    *("weight_quantize_type", "weight_limit", "max_logit_error"),
+    *("weight_quantize_type", "weight_limit", "max_logit_error", "activation_quantize_type", "round_type"),
+    *("bias_correction", "input_infer_model_path", "onnx_format", "use_pact", "moving_rate"),
+    "embedding_quantize_type",
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 

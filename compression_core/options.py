@@ -14,7 +14,8 @@ from typing import Any
 
 from compression_core.errors import InputError
 
-STAGES = ("dynabert", "ptq", "embeddings")
+STAGES = ("dynabert", "ptq", "qat", "embeddings")
+ALGORITHMS = ("abs_max", "min_max", "avg", "mse", "emd", "hist", "KL")
 RUN_TIME = "dynamic"  # the PTQ candidate whose activation scales are taken at run time
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
 
@@ -58,6 +59,8 @@ class Options:
     max_train_samples: int | None = option(None, "train on a seeded random sample", least=1)
     max_eval_samples: int | None = option(None, "score on a seeded random sample", least=1)
     max_seq_length: int = option(128, "the most tokens in one sequence", least=4)
+    do_lower_case: bool = option(False, "lower-case the text, whatever the tokenizer does")
+    config: str | None = option(None, "a config.json to use in place of the model's own")
 
     strategy: str = option("dynabert+ptq", f"stages, joined by + or spaces: {', '.join(STAGES)}")
     metric: str | None = option(None, "the score that candidates are judged by; the task has a default")
@@ -66,11 +69,12 @@ class Options:
     threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
     input_dtype: str = option("int64", "type of an exported model's inputs", choices=("int32", "int64"))
 
+    prune_embeddings: bool = option(False, "first cut the vocabulary to the training text, and the position table")
+    max_vocab_size: int = option(8000, "the most tokens that --prune_embeddings keeps", least=1)
+
     width_mult_list: tuple[str, ...] = option(("3/4",), "shares of heads and FFN neurons to keep, in (0, 1]")
 
-    algo_list: tuple[str, ...] = option(
-        ("mse", "KL"), "how activation thresholds are chosen", choices=("abs_max", "mse", "KL")
-    )
+    algo_list: tuple[str, ...] = option(("mse", "KL"), "how activation thresholds are chosen", choices=ALGORITHMS)
     batch_size_list: tuple[int, ...] = option((4, 8, 16), "calibration batch sizes", least=1)
     batch_num_list: tuple[int, ...] = option((1,), "calibration batch counts; 0 is all the data", least=0)
     weight_quantize_type: str = option(
@@ -85,6 +89,20 @@ class Options:
         None,
         "relative error of the logits past which products are spared INT8; follows max_metric_drop",
         above=0,
+    )
+    activation_quantize_type: str | None = option(
+        None,
+        "abs_max scales activations at run time; unset, ptq takes range_abs_max and qat the moving average",
+        choices=("range_abs_max", "moving_average_abs_max", "abs_max"),
+    )
+    round_type: str = option("round", "how ptq rounds weights", choices=("round", "adaround"))
+    bias_correction: bool = option(False, "in ptq, restore each channel's spread and mean after rounding")
+    input_infer_model_path: str | None = option(None, "the file prefix of an exported float model to quantise")
+    onnx_format: bool = option(True, "the layout of a quantised Paddle graph; an .onnx file is written either way")
+    use_pact: bool = option(True, "in qat, learn a clipping bound for each activation and weight")
+    moving_rate: float = option(0.9, "the decay of qat's moving average", least=0, below=1)
+    embedding_quantize_type: str = option(
+        "per_row", "a step for each row of a table, or a logarithmic codebook", choices=("per_row", "log")
     )
 
     device: str = option("cpu", "where training runs", choices=("cpu",))
@@ -122,6 +140,24 @@ class Options:
             raise InputError("--output_dir is required: name a folder for the results")
         if self.lr_scheduler_type == "polynomial" and self.lr_end >= self.learning_rate:
             raise InputError(f"--lr_end is {self.lr_end}; it must be below --learning_rate")
+        if self.input_infer_model_path:
+            self._check_exported_model()
+
+    def _check_exported_model(self) -> None:
+        training = [stage for stage in self.stages if stage in ("dynabert", "qat")]
+        if training:
+            raise InputError(
+                f"--input_infer_model_path gives a graph, which {' and '.join(training)} cannot train; "
+                "use --strategy ptq, with or without embeddings"
+            )
+        for name in ("do_train", "do_export", "prune_embeddings"):
+            if getattr(self, name):
+                raise InputError(f"--{name} needs the model's source, not --input_infer_model_path; leave one out")
+
+    @property
+    def trains(self) -> bool:
+        """Whether a stage of the strategy trains."""
+        return self.compresses and bool({"dynabert", "qat"} & {*self.stages})
 
     @property
     def stages(self) -> tuple[str, ...]:

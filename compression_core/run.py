@@ -44,6 +44,10 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
             )
         task = build_task(options, source)
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
+        if options.input_infer_model_path:
+            from compression_core.exported.run import run_exported
+
+            return run_exported(job, source, warnings)
         if task.head.fresh:
             source = replace(source, head_kind=None)
         untrained = source.head_kind != task.head.kind
@@ -107,7 +111,7 @@ def check_data(job: Job, train_first: bool) -> None:
     """Check that the splits are enough for what the run will do."""
     options, splits = job.options, job.task.splits
     stages = options.stages if options.compresses else ()
-    trains = train_first or "dynabert" in stages
+    trains = train_first or options.trains
     if (trains or "ptq" in stages) and not len(splits.train):
         raise InputError("this run needs training text; give --train_file, with or without labels")
     if trains and not job.steps_per_epoch:
@@ -115,6 +119,8 @@ def check_data(job: Job, train_first: bool) -> None:
             f"{splits.train.source} has {len(splits.train)} rows, fewer than one batch, and "
             "--dataloader_drop_last would leave none; lower --per_device_train_batch_size"
         )
+    if "qat" in stages and not splits.train.labelled:
+        raise InputError(f"{splits.train.source} has no labels, which qat needs; add them, or use --strategy ptq")
     for split in (splits.train, splits.dev) if train_first else ():
         if not split.labelled:
             raise InputError(

@@ -77,7 +77,8 @@ class FastStack(StackWriter):
     def __init__(
         self, graph: Builder, shape: StackShape, weights: Weights, real: str, plan: Plan, first_only: bool
     ) -> None:
-        super().__init__(graph, shape, weights, real)
+        replaced = {f"{linear}.bias": bias for linear, bias in plan.biases.items()}
+        super().__init__(graph, shape, {**weights, **replaced}, real)
         self.plan, self.first_only, self.linears = plan, first_only, products(shape)
         flat = graph("Reshape", real, [-1])
         self.rows = graph("Reshape", graph("NonZero", flat), [-1])
@@ -181,4 +182,5 @@ class FastStack(StackWriter):
             self.graph("Mul", self.graph(extreme, tokens, axes=[1], keepdims=0), reach)
             for extreme, reach in zip(("ReduceMin", "ReduceMax"), scaling.reaches, strict=True)
         ]
-        return self.graph("Max", *needed, np.float32(SMALLEST_THRESHOLD))
+        step = self.graph("Max", *needed, np.float32(SMALLEST_THRESHOLD))
+        return step if scaling.largest_step is None else self.graph("Min", step, np.float32(scaling.largest_step))

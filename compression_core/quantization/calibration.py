@@ -11,34 +11,36 @@ import paddle
 from compression_core.batches import Batch
 from compression_core.models.model import Model, evaluation_mode, hooked
 from compression_core.quantization.plan import Scaling, products
-from compression_core.quantization.thresholds import THRESHOLDS, Magnitudes
+from compression_core.quantization.thresholds import Extremes, Histogram, choose_scaling
 
 
-def observe(model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray], None]) -> None:
-    """Run the float model, and show `see` each product's name and its input [real tokens, features]."""
-    hooks = {
-        linears[0]: lambda tokens, _, name=name: see(name, tokens.numpy())
-        for name, linears in products(model.shape).items()
-    }
-    with paddle.no_grad(), evaluation_mode(model.network), hooked(model.encoder, hooks):
+def observe(model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray, Batch], None]) -> None:
+    """Run the float model, and show `see` each product's name, its input [real tokens, features] and the batch."""
+    linears = products(model.shape)
+    with paddle.no_grad(), evaluation_mode(model.network):
         for batch in batches:
-            model.forward(batch.inputs)
+            hooks = {
+                names[0]: lambda tokens, _, name=name, batch=batch: see(name, tokens.numpy(), batch)
+                for name, names in linears.items()
+            }
+            with hooked(model.encoder, hooks):
+                model.forward(batch.inputs)
 
 
 def calibrate(
     model: Model, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str]
 ) -> dict[str, dict[str, Scaling]]:
     """Return each algorithm's scaling of each product, from two passes that all algorithms share."""
-    largest: dict[str, float] = defaultdict(float)
+    extremes: dict[str, Extremes] = defaultdict(Extremes)
 
-    def see_largest(name: str, tokens: np.ndarray) -> None:
-        largest[name] = max(largest[name], float(np.abs(tokens).max()))
+    def see_examples(name: str, tokens: np.ndarray, batch: Batch) -> None:
+        extremes[name].add(np.split(tokens, np.cumsum(batch.inputs["attention_mask"].sum(axis=1))[:-1]))
 
-    observe(model, batches(), see_largest)
-    seen = {name: Magnitudes(value) for name, value in largest.items()}
-    observe(model, batches(), lambda name, tokens: seen[name].add(tokens))
+    observe(model, batches(), see_examples)
+    seen = {name: Histogram(found) for name, found in extremes.items()}
+    observe(model, batches(), lambda name, tokens, _: seen[name].add(tokens))
     return {
-        algorithm: {name: Scaling(THRESHOLDS[algorithm](magnitudes)) for name, magnitudes in seen.items()}
+        algorithm: {name: choose_scaling(algorithm, histogram) for name, histogram in seen.items()}
         for algorithm in algorithms
     }
 
@@ -51,7 +53,7 @@ def run_time_scalings(model: Model, batches: Iterable[Batch]) -> dict[str, Scali
     """
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    def see(name: str, tokens: np.ndarray) -> None:
+    def see(name: str, tokens: np.ndarray, _: Batch) -> None:
         below, above = np.maximum(-tokens.min(axis=1), 0), np.maximum(tokens.max(axis=1), 0)
         totals[name] += (below / np.maximum(below + above, 1e-12)).sum(), len(tokens)
 

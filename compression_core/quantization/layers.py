@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -21,9 +22,10 @@ class _Stored(nn.Layer):
 class IntegerLinear(_Stored):
     """y = round(x)·W + b. Without a scaling, only the weights are rounded."""
 
-    def __init__(self, weights: Integers, bias: Tensor, scaling: Scaling | None) -> None:
+    def __init__(self, weights: Integers, bias: np.ndarray, scaling: Scaling | None) -> None:
         super().__init__(weights)
-        self.bias, self.scaling = bias, scaling
+        self.register_buffer("bias", paddle.to_tensor(bias))
+        self.scaling = scaling
 
     def forward(self, tokens: Tensor) -> Tensor:
         weights = self.codes.astype("float32")
@@ -32,7 +34,7 @@ class IntegerLinear(_Stored):
         if self.scaling.threshold is None:
             down, up = map(float, self.scaling.reaches)
             needed = paddle.maximum(tokens.min(1, keepdim=True) * down, tokens.max(1, keepdim=True) * up)
-            step = paddle.clip(needed, min=SMALLEST_THRESHOLD)
+            step = paddle.clip(needed, min=SMALLEST_THRESHOLD, max=self.scaling.largest_step)
         else:
             step = paddle.full([1], float(self.scaling.step))
         zero = self.scaling.zero_point
@@ -59,7 +61,8 @@ def apply_plan(model: Model, plan: Plan) -> Model:
     linears = products(model.shape)
     for product, scaling in plan.inputs.items():
         for name in linears[product]:
-            layer = IntegerLinear(plan.weights[name], layers[name].bias, None if name in folded else scaling)
+            bias = plan.biases[name] if name in plan.biases else layers[name].bias.numpy()
+            layer = IntegerLinear(plan.weights[name], bias, None if name in folded else scaling)
             replace_sublayer(result.encoder, name, layer)
     for name, table in plan.tables.items():
         replace_sublayer(result.network, name, IntegerEmbedding(table))

@@ -29,11 +29,13 @@ class Scaling:
     """How a product's input becomes bytes: q = clip(round(x / step) + zero_point, 0, 255).
 
     With a threshold T, the step is T/127. Without one, each token takes at run time the least step
-    that clips none of its values. Either way a row's result does not depend on the rest of its batch.
+    that clips none of its values, but at most `largest_step`. Either way a row's result does not depend
+    on the rest of its batch.
     """
 
     threshold: float | None
     zero_point: int = 128
+    largest_step: float | None = None
 
     @property
     def step(self) -> np.float32:
@@ -50,7 +52,7 @@ class Scaling:
         if self.threshold is None:
             down, up = self.reaches
             needed = np.maximum(tokens.min(1, keepdims=True) * down, tokens.max(1, keepdims=True) * up)
-            step: np.ndarray | np.float32 = np.maximum(needed, np.float32(SMALLEST_THRESHOLD))
+            step: np.ndarray | np.float32 = np.clip(needed, np.float32(SMALLEST_THRESHOLD), self.largest_step)
         else:
             step = self.step
         return np.clip(np.rint(tokens / step), -self.zero_point, 255 - self.zero_point) * step
@@ -63,6 +65,7 @@ class Plan:
     inputs: Mapping[str, Scaling] = field(default_factory=dict)  # by product
     weights: Mapping[str, Integers] = field(default_factory=dict)  # by linear layer of the stack
     tables: Mapping[str, Integers] = field(default_factory=dict)  # by embedding layer of the network
+    biases: Mapping[str, np.ndarray] = field(default_factory=dict)  # by linear layer, in place of its own
 
 
 def products(shape: StackShape) -> dict[str, tuple[str, ...]]:

@@ -1,48 +1,114 @@
-"""Choosing the magnitude at which an activation is clipped, from a histogram of its magnitudes."""
+"""Choosing the range to which an activation is clipped, from running statistics of its values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
+from compression_core.quantization.plan import SMALLEST_THRESHOLD, Scaling
+
 KL_BINS = 2048
 BINS = KL_BINS * 32  # so fine that a bin is a small fraction of any INT8 step that is tried
+HIST_SHARE = 0.9999
+_SHARES = tuple(fiftieths / 50 for fiftieths in range(50, 14, -1))  # falling, so that ties go to the larger
 
 
-class Magnitudes:
-    """A running histogram of |x|, from 0 to a largest value that an earlier pass has found."""
+@dataclass
+class Extremes:
+    """What a first pass over the data finds. The range always holds zero."""
 
-    def __init__(self, largest: float) -> None:
-        self.largest = largest
+    low: float = 0.0
+    high: float = 0.0
+    summed_maxima: float = 0.0
+    examples: int = 0
+
+    def add(self, examples: Iterable[np.ndarray]) -> None:
+        """Take in each example's values at its real positions."""
+        for values in examples:
+            low, high = float(values.min()), float(values.max())
+            self.low, self.high = min(self.low, low), max(self.high, high)
+            self.summed_maxima += max(-low, high)
+            self.examples += 1
+
+
+class Histogram:
+    """What a second pass finds: counts of |x| from 0 to the largest, and the balance of their signs."""
+
+    def __init__(self, extremes: Extremes) -> None:
+        self.extremes, self.largest = extremes, max(-extremes.low, extremes.high)
         self.counts = np.zeros(BINS, dtype=np.int64)
+        self.signs = np.zeros(BINS)
 
     def add(self, values: np.ndarray) -> None:
         scale = BINS / self.largest if self.largest else 0.0
-        bins = (np.abs(values, dtype=np.float64).ravel() * scale).astype(np.int64)
-        self.counts += np.bincount(np.minimum(bins, BINS - 1), minlength=BINS)
+        bins = np.minimum((np.abs(values, dtype=np.float64).ravel() * scale).astype(np.int64), BINS - 1)
+        self.counts += np.bincount(bins, minlength=BINS)
+        self.signs += np.bincount(bins, np.sign(values).ravel(), minlength=BINS)
+
+    def filled(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the centres, as shares of the largest magnitude, the counts and the signs of the bins in use."""
+        bins = np.flatnonzero(self.counts)
+        return (bins + 0.5) / BINS, self.counts[bins], self.signs[bins]
+
+    def coarse(self) -> np.ndarray:
+        return self.counts.reshape(KL_BINS, -1).sum(axis=1).astype(np.float64)
 
 
-def abs_max_threshold(seen: Magnitudes) -> float:
+def choose_scaling(algorithm: str, seen: Histogram) -> Scaling:
+    """Return the stored scaling that an entry of `algo_list` gives."""
+    return min_max_scaling(seen.extremes) if algorithm == "min_max" else Scaling(THRESHOLDS[algorithm](seen))
+
+
+def min_max_scaling(extremes: Extremes) -> Scaling:
+    """Return the scaling that spreads all 256 codes from the least value to the largest."""
+    step = max(extremes.high - extremes.low, SMALLEST_THRESHOLD) / 255
+    return Scaling(127 * step, round(-extremes.low / step))
+
+
+def abs_max_threshold(seen: Histogram) -> float:
     """Return the largest magnitude, so that nothing is clipped."""
     return seen.largest
 
 
-def mse_threshold(seen: Magnitudes) -> float:
+def avg_threshold(seen: Histogram) -> float:
+    """Return the mean, over the examples, of each one's largest magnitude."""
+    return seen.extremes.summed_maxima / seen.extremes.examples
+
+
+def mse_threshold(seen: Histogram) -> float:
     """Return the share of the largest magnitude, from 0.30 to 1, with the least squared rounding error."""
-    filled = np.flatnonzero(seen.counts)
-    centres, counts = (filled + 0.5) / BINS, seen.counts[filled]
-
-    def error(share: float) -> float:
-        step = share / 127
-        return float(counts @ (centres - np.minimum(np.rint(centres / step), 127) * step) ** 2)
-
-    return seen.largest * min((fiftieths / 50 for fiftieths in range(50, 14, -1)), key=error)
+    centres, counts, _ = seen.filled()
+    return seen.largest * min(_SHARES, key=lambda share: float(counts @ (centres - _rounded(centres, share)) ** 2))
 
 
-def kl_threshold(seen: Magnitudes) -> float:
+def emd_threshold(seen: Histogram) -> float:
+    """Return the share, likewise, at which rounding changes the mean and the standard deviation least."""
+    centres, counts, signs = seen.filled()
+
+    def moments(magnitudes: np.ndarray) -> np.ndarray:
+        mean, square = signs @ magnitudes / counts.sum(), counts @ magnitudes**2 / counts.sum()
+        return np.array([mean, np.sqrt(max(square - mean**2, 0))])
+
+    exact = moments(centres)
+    return seen.largest * min(_SHARES, key=lambda share: np.abs(moments(_rounded(centres, share)) - exact).sum())
+
+
+def _rounded(magnitudes: np.ndarray, threshold: float) -> np.ndarray:
+    step = threshold / 127
+    return np.minimum(np.rint(magnitudes / step), 127) * step
+
+
+def hist_threshold(seen: Histogram) -> float:
+    """Return the magnitude that all but one value in 10,000 lie within."""
+    cumulative = np.cumsum(seen.coarse())
+    return (int(np.argmax(cumulative / cumulative[-1] >= HIST_SHARE)) + 0.5) * seen.largest / KL_BINS
+
+
+def kl_threshold(seen: Histogram) -> float:
     """Return the clipping point at which 127 levels keep the most of the histogram's shape."""
-    histogram = seen.counts.reshape(KL_BINS, -1).sum(axis=1).astype(np.float64)
+    histogram = seen.coarse()
     first = KL_BINS // 2 - 1
     ends = [end for end in range(first, KL_BINS) if histogram[end - 1]]
     if ends:
@@ -63,8 +129,11 @@ def _divergence(histogram: np.ndarray, end: int) -> float:
     return float(shares @ np.log(shares * merged.sum() / merged))
 
 
-THRESHOLDS: dict[str, Callable[[Magnitudes], float]] = {
+THRESHOLDS: dict[str, Callable[[Histogram], float]] = {
     "abs_max": abs_max_threshold,
+    "avg": avg_threshold,
     "mse": mse_threshold,
+    "emd": emd_threshold,
+    "hist": hist_threshold,
     "KL": kl_threshold,
 }

@@ -24,7 +24,7 @@ def describe_plan(job: Job, source: Source, train_first: bool) -> dict[str, Any]
         "model": {"name": source.name, "family": source.family.name, "layers": len(source.shape.heads)},
         "stages": stages,
     }
-    if train_first or "dynabert" in stages:
+    if train_first or options.trains:
         plan["training_steps"] = job.training_steps
     if "dynabert" in stages:
         plan["widths"] = [str(width) for width in options.widths]
@@ -63,12 +63,16 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
 def written_names(options: Options, train_first: bool) -> list[str]:
     """Return the files and folders that the run will write at the top of its output folder."""
     stages = options.stages if options.compresses else ()
-    prefixes = ["model", *(["quant_emb"] if "embeddings" in stages and "ptq" not in stages else [])]
+    qat_on_top = "qat" in stages and "dynabert" not in stages
+    tables_on_top = "embeddings" in stages and (qat_on_top or not {"ptq", "qat"} & {*stages})
+    prefixes = ["model", *(["int8"] if qat_on_top else []), *(["quant_emb"] if tables_on_top else [])]
     names = ["report.json", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
     if train_first:
         names += ["model_state.pdparams", "config.json", "tokenizer.json"]
     if "dynabert" in stages:
         names += map(width_folder, options.widths)
-    if "ptq" in stages:
-        names += [RUN_TIME, *(() if "dynabert" in stages else options.grid)]
+    if qat_on_top:
+        names += ["best_quant.pdparams", "int8.scales"]
+    if {"ptq", "qat"} & {*stages}:
+        names += [RUN_TIME, *(options.grid if "ptq" in stages and "dynabert" not in stages else ())]
     return [*names, "best"] if stages else names

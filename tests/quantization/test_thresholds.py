@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from compression_core.quantization.plan import Scaling, to_integers
-from compression_core.quantization.thresholds import THRESHOLDS, Magnitudes
+from compression_core.quantization.thresholds import THRESHOLDS, Extremes, Histogram, choose_scaling
 
 EVEN = np.linspace(-1, 1, 100_001)
 INDEX = np.arange(200_000)
@@ -13,15 +13,28 @@ HEAVY_TAIL = (-1.0) ** INDEX * -np.log(1 - (INDEX + 0.5) / 200_000)
 MATRICES = arrays(np.float32, (5, 6), elements=st.floats(-50, 50, width=32))
 
 
-def threshold(algorithm, *batches):
-    seen = Magnitudes(max(float(np.abs(batch).max()) for batch in batches))
-    for batch in batches:
-        seen.add(np.asarray(batch))
-    return THRESHOLDS[algorithm](seen)
+def scaling(algorithm, *examples):
+    extremes = Extremes()
+    extremes.add(map(np.asarray, examples))
+    seen = Histogram(extremes)
+    for example in examples:
+        seen.add(np.asarray(example))
+    return choose_scaling(algorithm, seen)
+
+
+def threshold(algorithm, *examples):
+    return scaling(algorithm, *examples).threshold
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "outlier", "heavy"), [("abs_max", 8, 12.89922), ("mse", 5.44, 9.80341), ("KL", 1.001953, 10.33890)]
+    ("algorithm", "outlier", "heavy"),
+    [
+        ("abs_max", 8, 12.89922),
+        ("mse", 5.44, 9.80341),
+        ("emd", 7.2, 10.57736),
+        ("hist", 0.998047, 9.18629),
+        ("KL", 1.001953, 10.33890),
+    ],
 )
 def test_known_thresholds(algorithm, outlier, heavy):
     assert threshold(algorithm, EVEN, [8]) == pytest.approx(outlier, abs=1e-6)
@@ -30,14 +43,36 @@ def test_known_thresholds(algorithm, outlier, heavy):
 
 def test_simple_thresholds():
     assert threshold("abs_max", [1, -2], [0.5, 4]) == 4
-    assert threshold("mse", EVEN) == 1
+    assert threshold("avg", [1, -2], [0.5, 4]) == 3
+    assert threshold("mse", EVEN) == threshold("emd", EVEN) == 1
+
+
+def test_min_max_is_asymmetric():
+    found = scaling("min_max", [-1, 0.5], [3])
+    assert (found.step, found.zero_point - 128) == (pytest.approx(4 / 255), -64)
+    codes = found.rounded(np.float32([[-1, 0, 1, 3]])) / found.step + found.zero_point - 128
+    assert codes[0] == pytest.approx([-128, -64, 0, 127], abs=1e-3)
+    assert scaling("min_max", [2, 3]).zero_point == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_emd_matches_its_definition_on_lopsided_data(seed):
+    data = np.random.default_rng(seed).gamma(2, size=50_000) - 0.3
+
+    def distance(limit):
+        rounded = np.clip(np.rint(data / limit * 127), -127, 127) * limit / 127
+        return abs(data.mean() - rounded.mean()) + abs(data.std() - rounded.std())
+
+    least = min(distance(data.max() * share / 50) for share in range(15, 51))
+    assert distance(threshold("emd", data)) <= least + 2e-5
 
 
 @pytest.mark.parametrize("algorithm", THRESHOLDS)
 def test_thresholds_ignore_sign_and_batching_and_follow_the_scale(algorithm):
     data = np.random.default_rng(0).standard_t(5, 20_000)
     expected = threshold(algorithm, data)
-    assert threshold(algorithm, -data) == threshold(algorithm, *np.array_split(data, 7)) == expected
+    assert threshold(algorithm, -data) == expected
+    assert (threshold(algorithm, *np.array_split(data, 7)) == expected) == (algorithm != "avg")  # other examples
     assert threshold(algorithm, 2 * data) == pytest.approx(2 * expected)
 
 
@@ -64,10 +99,9 @@ def test_table_rows():
 
 @given(MATRICES)
 def test_rounding_is_within_half_a_step_and_happens_once(values):
-    scaling = Scaling(50.0)
-    rounded = scaling.rounded(values)
+    rounded = Scaling(50.0).rounded(values)
     assert np.abs(rounded - values).max() <= 50 / 254 + 1e-5
-    assert np.array_equal(scaling.rounded(rounded), rounded)
+    assert np.array_equal(Scaling(50.0).rounded(rounded), rounded)
 
 
 @given(MATRICES, st.integers(1, 254))
