@@ -84,6 +84,13 @@ class Attention(nn.Layer):
     ) -> tuple[Tensor, Attended]:
         if not self.heads:
             return self.out_proj.bias, Attended()
+        context, attended = self.attend(tokens, packing, mask, gates, past, first)
+        return self.out_proj(context), attended
+
+    def attend(
+        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
+    ) -> tuple[Tensor, Attended]:
+        """Return the heads' outputs side by side, before their projection."""
         keys, values = (self._split(packing.pad(project(tokens))) for project in (self.k_proj, self.v_proj))
         if first:
             queries, mask = self.q_proj(packing.first(tokens)).unsqueeze(1), mask[:, :, :1]
@@ -97,7 +104,7 @@ class Attention(nn.Layer):
             probabilities = probabilities * gates[: keys.shape[1]].reshape([1, -1, 1, 1])
         context = paddle.matmul(probabilities, values).transpose([0, 2, 1, 3]).flatten(2)
         context = context[:, 0] if first else packing.pack(context)
-        return self.out_proj(context), Attended(probabilities, (keys, values))
+        return context, Attended(probabilities, (keys, values))
 
     def _split(self, padded: Tensor) -> Tensor:
         """[batch, length, heads × head size] to [batch, heads, length, head size]."""
@@ -126,7 +133,7 @@ class Block(nn.Layer):
         tokens = self._add(packing.first(tokens) if first else tokens, update, self.norm1)
         if self.neurons:
             inner = self.linear1(self.norm2(tokens) if pre_norm else tokens)
-            update = self.linear2(_activate(inner, self.stack_shape.activation))
+            update = self.linear2(activate(inner, self.stack_shape.activation))
         else:
             update = self.linear2.bias
         return self._add(tokens, update, self.norm2), attended
@@ -222,7 +229,7 @@ def real_positions(mask: Tensor) -> Tensor:
     return visible > visible.max() + MASKED / 2
 
 
-def _activate(values: Tensor, activation: str) -> Tensor:
+def activate(values: Tensor, activation: str) -> Tensor:
     if activation == "relu":
         return functional.relu(values)
     return functional.gelu(values, approximate=activation == "gelu_tanh")
