@@ -40,7 +40,7 @@ class Exporter:
         float model as an ordinary exporter would, to serve as the baseline.
         """
         options, onnx_file = self.job.options, Path(f"{prefix}.onnx")
-        eager = apply_plan(self.model, plan)
+        eager = apply_plan(self.model, plan, options.onnx_format)
         save_paddle_graph(eager, self.job.signature, options.input_dtype, prefix, whole=plain)
         onnx_file.write_bytes((self.writer.plain() if plain else self.writer.fast(plan)).SerializeToString())
         expected = self.parity.run(eager if plan.inputs else eager.at_every_position)

@@ -27,7 +27,7 @@ from compression_core.export.onnx_stack import FastStack, StackWriter
 from compression_core.export.paddle_graph import input_specs, save_traced
 from compression_core.models.encoder import additive_mask, find_encoder, real_positions
 from compression_core.models.model import Model, as_outputs, replace_sublayer, set_training, weights_of
-from compression_core.quantization.plan import Integers, Plan
+from compression_core.quantization.plan import Codebook, Plan, Table
 
 OPSET = 17
 _ENCODED = "encoded"
@@ -59,7 +59,7 @@ class OnnxWriter:
         """Return the float graph that an ordinary exporter would write."""
         return self._assemble(lambda graph, real: PlainStack(graph, self.shape, self.weights, real), {})
 
-    def _assemble(self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Integers]) -> onnx.ModelProto:
+    def _assemble(self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Table]) -> onnx.ModelProto:
         embedded, real, *results = (output.name for output in self.shell.output)
         graph = Builder("embeddings")
         for node in self.shell.node:
@@ -91,9 +91,11 @@ class OnnxWriter:
         return result
 
 
-def _integer_lookup(graph: Builder, table: Integers, ids: str) -> str:
-    codes = graph("Cast", graph("Gather", table.codes, ids), to=TensorProto.FLOAT)
-    return graph("Mul", codes, graph("Gather", table.steps, ids))
+def _integer_lookup(graph: Builder, table: Table, ids: str) -> str:
+    codes = graph("Gather", table.codes, ids)
+    if isinstance(table, Codebook):
+        return graph("Gather", table.signed_book, graph("Cast", codes, to=TensorProto.INT32))
+    return graph("Mul", graph("Cast", codes, to=TensorProto.FLOAT), graph("Gather", table.steps, ids))
 
 
 def _in_running_order(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:

@@ -25,6 +25,25 @@ class Integers:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """A table stored as one byte a value: a code c stands for book[c], or for -book[c + 128] if it is negative."""
+
+    codes: np.ndarray  # int8
+    book: np.ndarray  # 128 magnitudes in float32, the first of them zero
+
+    @property
+    def signed_book(self) -> np.ndarray:
+        """The values of all 256 codes, where a negative code counts from the end."""
+        return np.concatenate([self.book, -self.book])
+
+    def decode(self) -> np.ndarray:
+        return self.signed_book[self.codes]
+
+
+Table = Integers | Codebook
+
+
+@dataclass(frozen=True)
 class Scaling:
     """How a product's input becomes bytes: q = clip(round(x / step) + zero_point, 0, 255).
 
@@ -64,7 +83,7 @@ class Plan:
 
     inputs: Mapping[str, Scaling] = field(default_factory=dict)  # by product
     weights: Mapping[str, Integers] = field(default_factory=dict)  # by linear layer of the stack
-    tables: Mapping[str, Integers] = field(default_factory=dict)  # by embedding layer of the network
+    tables: Mapping[str, Table] = field(default_factory=dict)  # by embedding layer of the network
     biases: Mapping[str, np.ndarray] = field(default_factory=dict)  # by linear layer, in place of its own
 
 

@@ -1,0 +1,168 @@
+"""What `onnx_format` and `embedding_quantize_type` put in the saved files."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from itertools import cycle
+
+import numpy as np
+import onnx
+import paddle
+import pytest
+from jobs import assert_equal, dev_features, logits_of, make_job
+from paddle.static import InputSpec
+from tiny import tiny_model
+
+from compression_core.export.exporter import Exporter
+from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
+from compression_core.export.parity import Parity
+from compression_core.quantization.embeddings import integer_tables
+from compression_core.quantization.layouts import decoded_weights, rounded_input
+from compression_core.quantization.plan import Plan, Scaling, products, to_integers
+
+SCALINGS = [
+    Scaling(3.0),
+    Scaling(2.0, zero_point=0),
+    Scaling(2.5, zero_point=77),
+    Scaling(2.0, zero_point=255),
+    Scaling(None),
+    Scaling(None, zero_point=21),
+    Scaling(None, zero_point=140, largest_step=0.02),
+]
+FAKE_QUANTISE = "fake_quantize_dequantize_moving_average_abs_max"
+
+
+def operators(prefix):
+    """Return the name and the output types of each operator in a saved graph."""
+    block = json.loads(prefix.with_suffix(".json").read_text())["program"]["regions"][0]["blocks"][0]
+    return [(op["#"].split(".")[-1], json.dumps(op["O"])) for op in block["ops"]]
+
+
+def stored_arrays(prefix):
+    return [tensor.numpy() for tensor in paddle.jit.load(str(prefix)).state_dict().values()]
+
+
+def static_routes(prefix):
+    return (
+        predictor_runner(prefix, "float32", 1),
+        jit_runner(prefix, "float32", ["x"]),
+        executor_runner(prefix, "float32"),
+    )
+
+
+def save_function(function, prefix, shape):
+    layer = paddle.nn.Linear(1, 1)  # a graph without weights has no .pdiparams
+    save_traced(layer, lambda given: (*function(given["x"]), layer.bias + 0), [InputSpec(shape, name="x")], prefix)
+
+
+@pytest.mark.parametrize("onnx_format", [True, False])
+def test_every_scaling_rounds_as_the_plan_says_eagerly_and_in_every_route(tmp_path, onnx_format):
+    scalings = [*SCALINGS, Scaling(0.0)]
+
+    def rounded(values):
+        return [rounded_input(values, scaling, onnx_format) for scaling in scalings]
+
+    save_function(rounded, tmp_path / "graph", [None, None, 8])
+    for runner in (lambda given: rounded(paddle.to_tensor(given["x"])), *static_routes(tmp_path / "graph")):
+        for shape in ((1, 3, 8), (4, 9, 8)):
+            values = 2 * np.random.default_rng(0).standard_normal(shape, np.float32)
+            values[0, 1] = 0
+            for scaling, found in zip(scalings, runner({"x": values}), strict=False):
+                assert_equal(np.array(found), scaling.rounded(values.reshape(-1, 8)).reshape(shape))
+
+
+@pytest.mark.parametrize("onnx_format", [True, False])
+def test_ties_round_to_even_as_in_onnx(onnx_format):
+    values = paddle.to_tensor([[0.5, 1.5, 2.5, -0.5, -2.5, -200, 200]])
+    assert rounded_input(values, Scaling(127.0), onnx_format).tolist() == [[0, 2, 2, 0, -2, -128, 127]]
+
+
+@pytest.mark.parametrize("onnx_format", [True, False])
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("shape", [(6, 6), (1, 5), (5, 1)])
+def test_weights_decode_along_any_axis(onnx_format, axis, shape):
+    stored = to_integers(np.random.default_rng(0).standard_normal(shape, np.float32), 63, axis)
+    found = decoded_weights(paddle.to_tensor(stored.codes), paddle.to_tensor(stored.steps), onnx_format)
+    assert_equal(found.numpy(), stored.decode(), 1e-6)
+
+
+def test_paddles_own_dequantize_linear_quantises_which_is_why_it_is_not_used(tmp_path):
+    def both(values):
+        threshold, zero, zero_point = (paddle.full([1], value) for value in (12.7, 0.0, 50.0))
+        settings = (zero_point, zero, zero, -1, 8, -128, 127, 0, True, False)
+        pair = (paddle._C_ops.quantize_linear, paddle._C_ops.dequantize_linear)
+        return [operator(values, threshold, *settings)[0] for operator in pair]
+
+    save_function(both, tmp_path / "graph", [None])
+    quantised, dequantised, _ = executor_runner(tmp_path / "graph", "float32")({"x": np.array([1, -3])})
+    assert quantised.tolist() == [10, -30]  # the zero point is ignored
+    assert dequantised.tolist() == [10, -30]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), head="TokenClassification")
+
+
+@pytest.fixture(scope="module")
+def exporter(model):
+    job = make_job(model)
+    return Exporter(model, job, Parity(job.signature, dev_features(job)))
+
+
+def mixed_plan(model):
+    """Return a plan with every kind of scaling, steps per channel and per tensor, and biases of its own."""
+    layers, linears = dict(model.encoder.named_sublayers()), products(model.shape)
+    names = [name for group in linears.values() for name in group]
+    weights = {name: to_integers(layers[name].weight.numpy(), 63, axis) for name, axis in zip(names, cycle([0, None]))}
+    biases = {name: layers[name].bias.numpy() + np.float32(0.3) for name in names[::3]}
+    return Plan(dict(zip(linears, cycle(SCALINGS))), weights, biases=biases)
+
+
+def test_the_flag_changes_the_operators_and_nothing_else(exporter, tmp_path, monkeypatch):
+    job, plan = exporter.job, mixed_plan(exporter.model)
+    pairs, fake = tmp_path / "pairs", tmp_path / "fake"
+    for prefix, onnx_format in ((pairs, True), (fake, False)):
+        monkeypatch.setattr(exporter, "job", replace(job, options=replace(job.options, onnx_format=onnx_format)))
+        served = logits_of(job, exporter.save(prefix, plan).runner)
+        assert np.median(np.abs(logits_of(job, predictor_runner(prefix, "int64", 1)) - served)) < 1e-5
+        matrices = [array for array in stored_arrays(prefix) if array.shape in ((32, 32), (32, 64), (64, 32))]
+        assert {array.dtype for array in matrices} == {np.dtype(np.int8)}
+        assert sorted(m.tobytes() for m in matrices) == sorted(w.codes.tobytes() for w in plan.weights.values())
+    assert np.median(np.abs(logits_of(job, exporter.runner(replace(plan, biases={}))) - served)) > 1e-2
+    for suffix in (".onnx", ".scales"):
+        assert pairs.with_suffix(suffix).read_bytes() == fake.with_suffix(suffix).read_bytes()
+    assert sorted(map(bytes, stored_arrays(pairs))) == sorted(map(bytes, stored_arrays(fake)))
+
+    def quantising(prefix):
+        found = operators(prefix)
+        names = (name for name, types in found if name.startswith("fake") or (name == "cast" and "t_i8" in types))
+        return Counter(names)
+
+    assert quantising(pairs) == {"cast": 12}
+    assert quantising(fake) == {
+        FAKE_QUANTISE: 12,
+        "fake_channel_wise_dequantize_max_abs": 6,
+        "fake_dequantize_max_abs": 6,
+    }
+
+
+@pytest.mark.parametrize("kind", ["per_row", "log"])
+def test_both_graphs_hold_tables_as_bytes_and_decode_only_fetched_rows(exporter, tmp_path, kind):
+    model, job, prefix = exporter.model, exporter.job, tmp_path / "quant_emb"
+    tables = integer_tables(model, kind)
+    decoded = model.copy()
+    for name, table in tables.items():
+        dict(decoded.network.named_sublayers())[name].weight.set_value(table.decode())
+    saved = exporter.save(prefix, Plan(tables=tables))
+    assert_equal(logits_of(job, saved.runner), logits_of(job, decoded))
+    assert np.abs(logits_of(job, decoded) - logits_of(job, model)).max() > 1e-3
+
+    # In Paddle, the only value of a table's shape is the stored one. In ONNX, only a lookup reads it.
+    for table in tables.values():
+        holders = [types for _, types in operators(prefix) if json.dumps(table.codes.shape) in types]
+        assert len(holders) == 1
+        assert "t_i8" in holders[0]
+    graph = onnx.load(prefix.with_suffix(".onnx")).graph
+    stored = [tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8]
+    assert [node.op_type for node in graph.node if set(node.input) & set(stored)] == ["Gather"] * len(tables)
