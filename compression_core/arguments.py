@@ -21,7 +21,19 @@ _ASK_FOR_COMPRESSION = {
     *("strategy", "max_metric_drop", "width_mult_list", "algo_list", "batch_size_list", "batch_num_list"),
     *("weight_quantize_type", "weight_limit", "max_logit_error", "activation_quantize_type", "round_type"),
     *("bias_correction", "input_infer_model_path", "onnx_format", "use_pact", "moving_rate"),
-    "embedding_quantize_type",
+    *("embedding_quantize_type", "smooth_outliers"),
+}
+# PaddleNLP's options that have one setting here, which a command line may spell out, and why.
+_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "overwrite_cache": ((False, True), ""),  # no tokenised data is cached, so both are true of what happens
+    "preprocessing_num_workers": ((1,), "rows are tokenised as they are drawn, in this process"),
+    "dataloader_num_workers": ((0,), "rows are tokenised as they are drawn, in this process"),
+    "remove_unused_columns": ((True,), "the model is fed only the inputs that it takes"),
+    "gradient_accumulation_steps": ((1,), "a step is one batch, which --per_device_train_batch_size sets"),
+    "fp16": ((False,), "training runs in float32"),
+    "label_names": ((), "--label_column names the labels in a file"),
+    "eval_steps": ((), "dev is scored every --save_steps steps"),
+    "resume_from_checkpoint": ((), "a run starts from --model_name_or_path, which may be a checkpoint"),
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -61,6 +73,8 @@ def parse_options(kind: type[AnyOptions], argv: Sequence[str], description: str 
     hints = typing.get_type_hints(kind)
     for declared in fields(kind):
         _add_argument(parser, declared, hints[declared.name])
+    for name in _FIXED:
+        parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
     stored: dict[str, Any] = {}
     if argv and argv[0].endswith(".json") and not argv[0].startswith("-"):
         stored, argv = _read_json(Path(argv[0])), argv[1:]
@@ -79,6 +93,9 @@ def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOption
     hints = typing.get_type_hints(kind)
     converted = {}
     for name, value in values.items():
+        if name in _FIXED:
+            _check_fixed(name, value)
+            continue
         if name not in hints:
             raise InputError(f"unknown option {name}{suggestion(name, hints)}")
         if value is not None and (typed := _convert(name, value, hints[name])) != ():
@@ -86,6 +103,12 @@ def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOption
     if converted.keys() & _ASK_FOR_COMPRESSION:
         converted.setdefault("do_compress", True)
     return kind(**converted)
+
+
+def _check_fixed(name: str, value: Any) -> None:
+    allowed, reason = _FIXED[name]
+    if value is not None and not (allowed and _convert_entry(name, value, type(allowed[0])) in allowed):
+        raise InputError(f"--{name} {value} cannot be honoured: {reason}; leave it out")
 
 
 def _add_argument(parser: Parser, declared: Any, hint: Any) -> None:

@@ -1,11 +1,41 @@
-"""Warnings for the cases in which a score, or the floor under it, says less than it seems to."""
+"""Warnings for the cases in which an option, a score, or the floor under it, means less than it seems to."""
 
 from __future__ import annotations
 
+from dataclasses import fields
+
 from compression_core.job import Job
+from compression_core.options import Options
 from compression_core.terminal import warn
 
 FEW_ROWS = 100
+
+_READ_BY = {
+    ("dynabert",): "width_mult_list",
+    ("ptq",): "algo_list batch_size_list batch_num_list",
+    ("ptq", "qat"): "weight_quantize_type weight_limit activation_quantize_type smooth_outliers onnx_format "
+    "round_type bias_correction max_logit_error",
+    ("qat",): "use_pact moving_rate",
+    ("embeddings",): "embedding_quantize_type",
+}
+
+
+def warn_of_idle_options(options: Options) -> None:
+    """Warn of each option that was changed, but that nothing in this run reads."""
+    changed = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
+    stages = options.stages if options.compresses else ()
+    for readers, names in _READ_BY.items():
+        for name in () if {*readers} & {*stages} else sorted(changed & {*names.split()}):
+            warn(f"--{name} has no effect without {' or '.join(readers)} in --strategy")
+    if "max_vocab_size" in changed and not options.prune_embeddings:
+        warn("--max_vocab_size has no effect without --prune_embeddings")
+    if "qat" in stages and "ptq" not in stages and changed & {"round_type", "bias_correction"}:
+        warn("qat rounds by itself: --round_type and --bias_correction reach only the untrained model in dynamic/")
+    averaged = options.activation_quantize_type in (None, "moving_average_abs_max")
+    if "qat" in stages and "moving_rate" in changed and not averaged:
+        warn(f"--moving_rate has no effect with --activation_quantize_type {options.activation_quantize_type}")
+    if "ptq" in stages and options.activation_quantize_type == "abs_max":
+        warn("--activation_quantize_type abs_max stores no thresholds, so every cell of the grid is the same model")
 
 
 def warn_of_a_doubtful_baseline(job: Job, score: float, just_trained: bool) -> None:

@@ -97,6 +97,7 @@ class Options:
     )
     round_type: str = option("round", "how ptq rounds weights", choices=("round", "adaround"))
     bias_correction: bool = option(False, "in ptq, restore each channel's spread and mean after rounding")
+    smooth_outliers: bool = option(True, "before rounding, move the outliers of each norm's output into the weights")
     input_infer_model_path: str | None = option(None, "the file prefix of an exported float model to quantise")
     onnx_format: bool = option(True, "the layout of a quantised Paddle graph; an .onnx file is written either way")
     use_pact: bool = option(True, "in qat, learn a clipping bound for each activation and weight")

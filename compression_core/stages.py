@@ -25,7 +25,8 @@ from compression_core.options import width_folder
 from compression_core.pruning.dynabert import dynabert
 from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan, products
-from compression_core.quantization.ptq import quantise
+from compression_core.quantization.ptq import error_meter, quantise
+from compression_core.quantization.qat import qat, save_state
 from compression_core.results import OutputFolder
 from compression_core.terminal import progress, say
 
@@ -58,9 +59,9 @@ class Stages:
         with self.stopwatch("export"):
             return Exporter(model, self.job, self.parity)
 
-    def save_original(self, exporter: Exporter) -> None:
+    def save_original(self, exporter: Exporter, name: str = "original", base: Path = Path()) -> None:
         """Save and score the baseline. It comes before any stage, so a model that cannot export fails early."""
-        self.original = self._save(exporter, Path("model"), Plan(), plain=True)
+        self.original = self._save(exporter, base / "model", Plan(), plain=name)
 
     def save_trainable(self, model: Model, base: Path) -> None:
         """Save a checkpoint, and check that it reloads as the same model."""
@@ -72,11 +73,17 @@ class Stages:
 
     def run(self, exporter: Exporter) -> None:
         """Run the strategy on the exporter's model."""
-        pruning = "dynabert" in self.job.options.stages
-        # After pruning, the unpruned INT8 model is the one to fall back on; it needs no grid.
-        self._quantise(exporter, Path(), with_grid=not pruning)
-        if not pruning:
+        stages = self.job.options.stages
+        if "dynabert" not in stages:
+            self._quantise(exporter, Path())
+            if "qat" in stages and "ptq" not in stages:
+                self._ptq(exporter, Path(), with_grid=False)
             return
+        # The unpruned INT8 model is the one to fall back on; it needs no grid.
+        if "ptq" in stages or "qat" in stages:
+            self._ptq(exporter, Path(), with_grid=False)
+        else:
+            self._quantise(exporter, Path())
         with self.stopwatch("dynabert"):
             narrow = dynabert(exporter.model, self.job, self.judge)
         for width in list(narrow):
@@ -86,37 +93,59 @@ class Stages:
             self.save_trainable(model, base)
             narrow_exporter = self.exporter(model)
             self._add(narrow_exporter, base / "model", Plan())
-            self._quantise(narrow_exporter, base, with_grid=True)
+            self._quantise(narrow_exporter, base)
 
-    def _quantise(self, exporter: Exporter, base: Path, *, with_grid: bool) -> None:
+    def _quantise(self, exporter: Exporter, base: Path) -> None:
+        """Run the strategy's quantising stages. PTQ and QAT are separate branches from the same float model."""
         stages = self.job.options.stages
-        tables = integer_tables(exporter.model) if "embeddings" in stages else {}
-        if "embeddings" in stages and not tables:
-            raise InputError("the model has no embedding table; leave embeddings out of --strategy")
-        if "ptq" not in stages:
-            if tables:
-                self._add(exporter, base / "quant_emb", Plan(tables=tables))
-            return
-        total = 1 + (len(self.job.options.grid) if with_grid else 0)
+        if "ptq" in stages:
+            self._ptq(exporter, base, with_grid=True)
+        if "qat" in stages:
+            self._qat(exporter.model, base)
+        if "embeddings" in stages and "ptq" not in stages and "qat" not in stages:
+            self._add(exporter, base / "quant_emb", self._tables(exporter.model))
+
+    def _ptq(self, exporter: Exporter, base: Path, *, with_grid: bool) -> None:
+        tables, total = self._tables(exporter.model), 1 + (len(self.job.options.grid) if with_grid else 0)
         with self.stopwatch("ptq"):
             results = quantise(exporter.model, self.job, exporter.runner, with_grid=with_grid)
             for result in progress(results, "ptq", total):
-                self._add(exporter, base / result.name / "int8", result.plan, result.error)
-                if tables:
-                    plan = replace(result.plan, tables=tables)
-                    self._add(exporter, base / result.name / "quant_emb", plan, result.error)
+                self._add_integers(exporter, base / result.name, result.plan, tables, result.error)
+
+    def _qat(self, model: Model, base: Path) -> None:
+        with self.stopwatch("qat"):
+            trained = qat(model, self.job, self.judge)
+            with self.folder.writing(base) as staged:
+                save_state(trained, staged)
+            exporter = self.exporter(trained.model)
+            error = error_meter(self.job, exporter.runner)(trained.plan)
+            self._add_integers(exporter, base, trained.plan, self._tables(trained.model), error)
+
+    def _tables(self, model: Model) -> Plan:
+        """Return a plan with the tables that the strategy stores as bytes, if any."""
+        if "embeddings" not in self.job.options.stages:
+            return Plan()
+        if not (tables := integer_tables(model, self.job.options.embedding_quantize_type)):
+            raise InputError("the model has no embedding table; leave embeddings out of --strategy")
+        return Plan(tables=tables)
+
+    def _add_integers(self, exporter: Exporter, folder: Path, plan: Plan, tables: Plan, error: float) -> None:
+        self._add(exporter, folder / "int8", plan, error)
+        if tables.tables:
+            self._add(exporter, folder / "quant_emb", replace(plan, tables=tables.tables), error)
 
     def _add(self, exporter: Exporter, prefix: Path, plan: Plan, error: float | None = None) -> None:
         self.candidates.append(self._save(exporter, prefix, plan, error=error))
 
     def _save(
-        self, exporter: Exporter, prefix: Path, plan: Plan, *, error: float | None = None, plain: bool = False
+        self, exporter: Exporter, prefix: Path, plan: Plan, *, error: float | None = None, plain: str = ""
     ) -> Candidate:
+        """Save and score a model. With `plain`, it is the unoptimised float one, and that is its name."""
         with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
-            saved = exporter.save(staged / prefix.name, plan, error=error or 0.0, plain=plain)
+            saved = exporter.save(staged / prefix.name, plan, error=error or 0.0, plain=bool(plain))
         with self.stopwatch("scoring"):
             verdict = self.judge(saved.runner, self.job.options.serve_batch_size)
-        name, path = "original" if plain else str(prefix), prefix.with_suffix(".onnx")
+        name, path = plain or str(prefix), prefix.with_suffix(".onnx")
         size = (self.folder.path / path).stat().st_size
         say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
         drift = 0.0 if plain else relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)

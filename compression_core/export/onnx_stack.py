@@ -138,7 +138,7 @@ class FastStack(StackWriter):
         queries = self.product(self.first(tokens), f"{layer}.qkv", (query_name,))
         queries = swap(graph("Reshape", queries, [-1, heads, size]))
         probes = swap(graph("MatMul", queries, self.by_head(key_name, heads, (1, 2, 0))))
-        padded = graph("Gather", tokens, self.slots)
+        padded = graph("Gather", self.smoothed(tokens, f"{layer}.qkv"), self.slots)
         scores = graph("FusedMatMul", probes, padded, transB=1, alpha=size**-0.5)
         probabilities = graph("Softmax", graph("Add", scores, self.additive_mask([1])), axis=-1)
         mixed = swap(graph("MatMul", probabilities, padded))
@@ -163,6 +163,7 @@ class FastStack(StackWriter):
         bias = np.concatenate([self.weights[f"{linear}.bias"] for linear in linears])
         if (scaling := self.plan.inputs.get(name)) is None:
             return graph("Gemm", tokens, np.hstack([self.weights[f"{n}.weight"] for n in linears]), bias)
+        tokens = self.smoothed(tokens, name)
         stored = [self.plan.weights[linear] for linear in linears]
         codes = np.hstack([part.codes for part in stored])
         steps = np.concatenate([np.broadcast_to(part.steps[0], part.codes.shape[1]) for part in stored])
@@ -176,6 +177,9 @@ class FastStack(StackWriter):
         result = graph("MatMulIntegerToFloat", rounded, codes, np.float32(1), steps, zero)
         # A bias of rank 2 is not fused into `BiasGelu`.
         return graph("Add", graph("Mul", result, graph("Unsqueeze", step, [1])), bias[None])
+
+    def smoothed(self, tokens: str, name: str) -> str:
+        return self.graph("Mul", tokens, self.plan.factors[name]) if name in self.plan.factors else tokens
 
     def step_of_each_token(self, tokens: str, scaling: Scaling) -> str:
         needed = [

@@ -128,6 +128,13 @@ def replace_sublayer(root: nn.Layer, name: str, layer: nn.Layer) -> nn.Layer:
     return before
 
 
+def freeze_tables(model: Model, frozen: bool) -> None:
+    """Keep the embedding tables out of training, where they would take a large share of each step, or let them in."""
+    for layer in model.network.sublayers():
+        if isinstance(layer, nn.Embedding):
+            layer.weight.stop_gradient = frozen
+
+
 def set_training(network: nn.Layer, training: bool) -> None:
     """Set the network's mode. Paddle's own `train` and `eval` also switch a mode of the whole process."""
     for layer in network.sublayers(include_self=True):

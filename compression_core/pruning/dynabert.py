@@ -7,49 +7,59 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from compression_core.batches import Batch
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.losses import distillation_loss, hidden_loss, self_labelled_loss, task_loss
-from compression_core.models.model import Model, evaluation_mode, set_training
+from compression_core.models.model import Model, evaluation_mode, freeze_tables, set_training
 from compression_core.pruning.importance import measure_importance
+from compression_core.pruning.refit import refit
 from compression_core.pruning.supernet import elastic
 from compression_core.pruning.surgery import reorder, sub_model
 from compression_core.terminal import progress, say
 from compression_core.training import BestSoFar, train
 
 IMPORTANCE_TOKENS, IMPORTANCE_EXAMPLES = 16_000, 64
+REFIT_TOKENS = 24_000
 
 
 def dynabert(teacher: Model, job: Job, judge: Judge) -> dict[Fraction, Model]:
     """Return a smaller model for each width, each with the weights at which it scored best on dev."""
-    student = by_importance(teacher, job)
+    student, full = _supernet(teacher, job), teacher.shape
     best: dict[Fraction, BestSoFar[Model]] = {width: BestSoFar() for width in job.options.widths}
 
     def losses(batch: Batch) -> Iterator[Tensor]:
         with paddle.no_grad(), evaluation_mode(teacher.network):
             taught, taught_states = _with_states(teacher, batch)
         for width in best:
-            with elastic(student, width):
+            with elastic(student, width, full):
                 logits, states = _with_states(student, batch)
             yield distillation_loss(job.task.outputs, logits, taught, batch) + hidden_loss(states, taught_states)
 
     def evaluate(step: int) -> None:
         for width, holder in best.items():
-            narrow = sub_model(student, width)
+            narrow = sub_model(student, width, full)
             score = judge(narrow, job.options.per_device_eval_batch_size).score
             say(f"dynabert: step {step}, width {width}, dev {job.metric} {score:.2f}")
             holder.offer(score, lambda narrow=narrow: narrow)  # type: ignore[misc]
 
-    # The tables lose nothing to pruning, and updating them would take a large share of each step.
-    _freeze_tables(student, True)
+    freeze_tables(student, True)  # they lose nothing to pruning
     set_training(student.network, False)
     train(student.network, job, "dynabert", losses, evaluate)
     for holder in best.values():
-        _freeze_tables(holder.kept, False)
+        freeze_tables(holder.kept, False)
     return {width: holder.kept for width, holder in best.items()}
+
+
+def _supernet(teacher: Model, job: Job) -> Model:
+    """Return the widest width, refitted, which gives distillation a start that a short run could not reach."""
+    widest = sub_model(by_importance(teacher, job), job.options.widths[0])
+    if widest.shape == teacher.shape:
+        return widest
+    sample = job.training_sample("refit", tokens=REFIT_TOKENS, least=IMPORTANCE_EXAMPLES)
+    return refit(widest, teacher, [batch for _, batch in job.signature.sorted_batches(sample, 16)])
 
 
 def by_importance(model: Model, job: Job) -> Model:
@@ -67,9 +77,3 @@ def _with_states(model: Model, batch: Batch) -> tuple[tuple[Tensor, ...], list[T
     states: list[Tensor] = []
     with model.stack_arguments(record=states):
         return model.forward(batch.inputs), states
-
-
-def _freeze_tables(model: Model, frozen: bool) -> None:
-    for layer in model.network.sublayers():
-        if isinstance(layer, nn.Embedding):
-            layer.weight.stop_gradient = frozen

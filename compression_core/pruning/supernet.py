@@ -11,16 +11,18 @@ from paddle import nn
 from paddleslim.nas.ofa.layers import SuperLinear
 
 from compression_core.models.model import Model, replace_sublayer
+from compression_core.models.shape import StackShape
 from compression_core.pruning.surgery import at_width
 
 
 @contextmanager
-def elastic(model: Model, width: Fraction) -> Iterator[None]:
+def elastic(model: Model, width: Fraction, full: StackShape | None = None) -> Iterator[None]:
     """Inside the block, the model runs on its leading heads and neurons, and trains only those.
 
     Its linear layers give way to elastic ones over the same parameters, and come back on any exit.
+    `full` is the shape of which `width` is a share, if the model is already narrower than that.
     """
-    shape, encoder = at_width(model.shape, width), model.encoder
+    shape, encoder = at_width(full or model.shape, width), model.encoder
     outputs: dict[str, int] = {}
     for index, (heads, neurons) in enumerate(zip(shape.heads, shape.neurons, strict=True)):
         if heads:

@@ -60,7 +60,7 @@ def reorder(model: Model, importance: Importance) -> Model:
     return keep(model, [ranking(s) for s in importance.heads], [ranking(s) for s in importance.neurons])
 
 
-def sub_model(model: Model, width: Fraction) -> Model:
-    """Return an ordinary, trainable model made of the leading slices at `width`."""
-    shape = at_width(model.shape, width)
+def sub_model(model: Model, width: Fraction, full: StackShape | None = None) -> Model:
+    """Return an ordinary, trainable model made of the leading slices at `width` of `full`, or of its own shape."""
+    shape = at_width(full or model.shape, width)
     return keep(model, [np.arange(n) for n in shape.heads], [np.arange(n) for n in shape.neurons])

@@ -8,7 +8,7 @@ import numpy as np
 
 from compression_core.quantization.plan import Integers
 
-STEPS, RATE, PENALTY, WARMUP = 100, 0.01, 0.01, 0.1
+STEPS, RATE, PENALTY, WARMUP = 100, 0.1, 5.0, 0.1
 DAMPING = 0.01
 _COLUMNS = 256  # columns do not affect each other, so they are learnt in blocks that fit the cache
 

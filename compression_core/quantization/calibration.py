@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import paddle
@@ -13,22 +14,28 @@ from compression_core.models.model import Model, evaluation_mode, hooked
 from compression_core.quantization.plan import Scaling, products
 from compression_core.quantization.thresholds import Extremes, Histogram, choose_scaling
 
+Factors = Mapping[str, np.ndarray] | None
+"""A plan's smoothing factors. An input is watched as it is after them."""
 
-def observe(model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray, Batch], None]) -> None:
+
+def observe(
+    model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray, Batch], None], factors: Factors = None
+) -> None:
     """Run the float model, and show `see` each product's name, its input [real tokens, features] and the batch."""
     linears = products(model.shape)
+
+    def show(name: str, batch: Batch, tokens: paddle.Tensor, _: paddle.Tensor) -> None:
+        see(name, tokens.numpy() * factors[name] if factors and name in factors else tokens.numpy(), batch)
+
     with paddle.no_grad(), evaluation_mode(model.network):
         for batch in batches:
-            hooks = {
-                names[0]: lambda tokens, _, name=name, batch=batch: see(name, tokens.numpy(), batch)
-                for name, names in linears.items()
-            }
+            hooks = {names[0]: functools.partial(show, name, batch) for name, names in linears.items()}
             with hooked(model.encoder, hooks):
                 model.forward(batch.inputs)
 
 
 def calibrate(
-    model: Model, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str]
+    model: Model, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str], factors: Factors = None
 ) -> dict[str, dict[str, Scaling]]:
     """Return each algorithm's scaling of each product, from two passes that all algorithms share."""
     extremes: dict[str, Extremes] = defaultdict(Extremes)
@@ -36,16 +43,16 @@ def calibrate(
     def see_examples(name: str, tokens: np.ndarray, batch: Batch) -> None:
         extremes[name].add(np.split(tokens, np.cumsum(batch.inputs["attention_mask"].sum(axis=1))[:-1]))
 
-    observe(model, batches(), see_examples)
+    observe(model, batches(), see_examples, factors)
     seen = {name: Histogram(found) for name, found in extremes.items()}
-    observe(model, batches(), lambda name, tokens, _: seen[name].add(tokens))
+    observe(model, batches(), lambda name, tokens, _: seen[name].add(tokens), factors)
     return {
         algorithm: {name: choose_scaling(algorithm, histogram) for name, histogram in seen.items()}
         for algorithm in algorithms
     }
 
 
-def run_time_scalings(model: Model, batches: Iterable[Batch]) -> dict[str, Scaling]:
+def run_time_scalings(model: Model, batches: Iterable[Batch], factors: Factors = None) -> dict[str, Scaling]:
     """Return scalings whose steps are taken at run time, each with zero where its tokens usually have it.
 
     GELU's output is hardly ever negative, and a norm's outliers lie on one side, so a zero point in
@@ -57,7 +64,7 @@ def run_time_scalings(model: Model, batches: Iterable[Batch]) -> dict[str, Scali
         below, above = np.maximum(-tokens.min(axis=1), 0), np.maximum(tokens.max(axis=1), 0)
         totals[name] += (below / np.maximum(below + above, 1e-12)).sum(), len(tokens)
 
-    observe(model, batches, see)
+    observe(model, batches, see, factors)
     return {
         name: Scaling(None, int(np.clip(round(255 * share / count), 1, 254))) for name, (share, count) in totals.items()
     }

@@ -23,11 +23,21 @@ class _Stored(nn.Layer):
 class IntegerLinear(_Stored):
     """y = round(x)·W + b. Without a scaling, only the weights are rounded."""
 
-    def __init__(self, weights: Integers, bias: np.ndarray, scaling: Scaling | None, onnx_format: bool = True) -> None:
+    def __init__(
+        self,
+        weights: Integers,
+        bias: np.ndarray,
+        scaling: Scaling | None,
+        onnx_format: bool = True,
+        factors: np.ndarray | None = None,
+    ) -> None:
         super().__init__(codes=weights.codes, steps=weights.steps, bias=bias)
+        self.register_buffer("factors", None if factors is None else paddle.to_tensor(factors))
         self.scaling, self.onnx_format = scaling, onnx_format
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if self.factors is not None:
+            tokens = tokens * self.factors
         if self.scaling is not None:
             tokens = rounded_input(tokens, self.scaling, self.onnx_format)
         return paddle.matmul(tokens, decoded_weights(self.codes, self.steps, self.onnx_format)) + self.bias
@@ -60,7 +70,8 @@ def apply_plan(model: Model, plan: Plan, onnx_format: bool = True) -> Model:
     for product, scaling in plan.inputs.items():
         for name in linears[product]:
             bias = plan.biases[name] if name in plan.biases else layers[name].bias.numpy()
-            layer = IntegerLinear(plan.weights[name], bias, None if name in folded else scaling, onnx_format)
+            rounding = None if name in folded else scaling
+            layer = IntegerLinear(plan.weights[name], bias, rounding, onnx_format, plan.factors.get(product))
             replace_sublayer(result.encoder, name, layer)
     for name, table in plan.tables.items():
         lookup = CodebookEmbedding(table) if isinstance(table, Codebook) else IntegerEmbedding(table)

@@ -85,6 +85,8 @@ class Plan:
     weights: Mapping[str, Integers] = field(default_factory=dict)  # by linear layer of the stack
     tables: Mapping[str, Table] = field(default_factory=dict)  # by embedding layer of the network
     biases: Mapping[str, np.ndarray] = field(default_factory=dict)  # by linear layer, in place of its own
+    # By product: what each feature of its input is multiplied by first. Its weights' rows are divided by the same.
+    factors: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 def products(shape: StackShape) -> dict[str, tuple[str, ...]]:

@@ -7,19 +7,25 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from compression_core.batches import Runner, relative_error
+import numpy as np
+
+from compression_core.batches import Batch, Runner, relative_error
 from compression_core.job import Job
 from compression_core.models.model import Model
 from compression_core.options import RUN_TIME, Options
-from compression_core.quantization.calibration import calibrate, run_time_scalings
-from compression_core.quantization.plan import Integers, Plan, Scaling, products, to_integers
+from compression_core.quantization.calibration import calibrate, observe, run_time_scalings
+from compression_core.quantization.plan import Plan, Scaling, products
+from compression_core.quantization.rounding import Moments, needs_moments, round_weights
 from compression_core.quantization.sensitivity import estimate_harms, spare_sensitive
-from compression_core.terminal import warn
+from compression_core.quantization.smoothing import smoothing_factors
+from compression_core.task import Feature
+from compression_core.terminal import progress, warn
 
 ERROR_FOR_ONE_POINT = 0.05
 """The relative error of the logits that is tolerated when one point of score may be lost."""
 
 PROBE_TOKENS, PROBE_EXAMPLES = 3000, 24
+ROUNDING_TOKENS = 8000
 
 
 @dataclass(frozen=True)
@@ -42,38 +48,74 @@ def tolerated_error(options: Options) -> float:
     return ERROR_FOR_ONE_POINT * math.sqrt(max(options.max_metric_drop, 0.5))
 
 
-def integer_weights(model: Model, options: Options) -> dict[str, Integers]:
-    """Return the rounded weights of every linear layer of the stack."""
+def rounded_weights(model: Model, job: Job) -> Plan:
+    """Return a plan with the integer weights and the bias of every linear layer of the stack, and no inputs."""
+    options, linears = job.options, products(model.shape)
     layers = dict(model.encoder.named_sublayers())
-    axis = 0 if options.weight_quantize_type == "channel_wise_abs_max" else None
-    return {
-        name: to_integers(layers[name].weight.numpy(), options.weight_limit, axis)
-        for linears in products(model.shape).values()
-        for name in linears
-    }
+    factors = factors_for(model, job)
+    moments: dict[str, Moments] = {}
+    if needs_moments(options):
+        # A cell of the grid has far too few rows for these, so all cells share one larger sample.
+        sample = job.training_sample("rounding", tokens=ROUNDING_TOKENS, least=PROBE_EXAMPLES)
+        with_gram = options.round_type == "adaround"
+        moments = {name: Moments(layers[names[0]].weight.shape[0], with_gram) for name, names in linears.items()}
+        batches = [batch for _, batch in job.signature.sorted_batches(sample, 16)]
+        observe(model, progress(batches, "calibration"), lambda name, tokens, _: moments[name].add(tokens), factors)
+    weights, biases = {}, {}
+    for product in progress(list(linears), "rounding") if moments else linears:
+        seen = moments.pop(product, None)
+        for name in linears[product]:
+            weight = layers[name].weight.numpy() / (factors[product][:, None] if product in factors else 1)
+            weights[name], biases[name] = round_weights(weight, layers[name].bias.numpy(), seen, options)
+    return Plan(weights=weights, biases=biases, factors=factors)
+
+
+def factors_for(model: Model, job: Job) -> dict[str, np.ndarray]:
+    return smoothing_factors(model, probe_batches(job)) if job.options.smooth_outliers else {}
+
+
+def probe_features(job: Job) -> list[Feature]:
+    """Return the sample of training text on which a plan's error is measured."""
+    return job.training_sample("probe", tokens=PROBE_TOKENS, least=PROBE_EXAMPLES)
+
+
+def probe_batches(job: Job) -> list[Batch]:
+    return [batch for _, batch in job.signature.sorted_batches(probe_features(job), 8)]
+
+
+def error_meter(job: Job, runner_of: Callable[[Plan], Runner]) -> Callable[[Plan], float]:
+    """Return a function that gives the relative error that a plan leaves in the logits."""
+    run = functools.partial(job.signature.run, features=probe_features(job), size=job.options.serve_batch_size)
+    expected = run(runner_of(Plan()))
+    return lambda plan: relative_error(run(runner_of(plan)), expected, job.signature.outputs)
 
 
 def quantise(
     model: Model, job: Job, runner_of: Callable[[Plan], Runner], *, with_grid: bool = True
 ) -> Iterator[Quantised]:
     """Yield the run-time plan, then the grid's. `runner_of` gives the model under a plan, as it is served."""
-    options, signature = job.options, job.signature
-    linears, weights = products(model.shape), integer_weights(model, options)
-    probe = job.training_sample("probe", tokens=PROBE_TOKENS, least=PROBE_EXAMPLES)
-    probe_batches = [batch for _, batch in signature.sorted_batches(probe, 8)]
-    choices = {RUN_TIME: run_time_scalings(model, probe_batches)}
-    if with_grid:
-        choices |= _calibrated(model, job)
-    harms = estimate_harms(model, signature.outputs, probe_batches, weights, choices.values())
-    expected = signature.run(runner_of(Plan()), probe, options.serve_batch_size)
+    options, linears = job.options, products(model.shape)
+    rounded, probe = rounded_weights(model, job), probe_batches(job)
+    choices = {RUN_TIME: run_time_scalings(model, probe, rounded.factors)}
+    if with_grid and options.activation_quantize_type == "abs_max":
+        choices |= dict.fromkeys(options.grid, choices[RUN_TIME])
+    elif with_grid:
+        choices |= _calibrated(model, job, rounded.factors)
+    harms = estimate_harms(model, job.signature.outputs, probe, rounded.weights, choices.values(), rounded.factors)
+    measure = error_meter(job, runner_of)
 
     def plan_of(inputs: Mapping[str, Scaling]) -> Plan:
-        return Plan(inputs, {name: weights[name] for product in inputs for name in linears[product]})
+        names = [name for product in inputs for name in linears[product]]
+        return Plan(
+            inputs,
+            {name: rounded.weights[name] for name in names},
+            biases={name: rounded.biases[name] for name in names},
+            factors={product: factors for product, factors in rounded.factors.items() if product in inputs},
+        )
 
     @functools.cache
     def error_of(inputs: frozenset[tuple[str, Scaling]]) -> float:
-        runner = runner_of(plan_of(dict(inputs)))
-        return relative_error(signature.run(runner, probe, options.serve_batch_size), expected, signature.outputs)
+        return measure(plan_of(dict(inputs)))
 
     def within(limit: float) -> Callable[[Mapping[str, Scaling]], bool]:
         return lambda inputs: error_of(frozenset(inputs.items())) <= limit
@@ -94,9 +136,9 @@ def quantise(
         yield Quantised(name, plan_of(inputs), error_of(frozenset(inputs.items())))
 
 
-def _calibrated(model: Model, job: Job) -> dict[str, dict[str, Scaling]]:
+def _calibrated(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, dict[str, Scaling]]:
     @functools.cache
     def scalings(size: int, count: int) -> dict[str, dict[str, Scaling]]:
-        return calibrate(model, lambda: job.calibration_batches(size, count), job.options.algo_list)
+        return calibrate(model, lambda: job.calibration_batches(size, count), job.options.algo_list, factors)
 
     return {name: scalings(size, count)[algo] for name, (algo, size, count) in job.options.grid.items()}

@@ -29,6 +29,7 @@ def estimate_harms(
     batches: Iterable[Batch],
     weights: Mapping[str, Integers],
     choices: Iterable[Mapping[str, Scaling]],
+    factors: Mapping[str, np.ndarray] | None = None,
 ) -> Harms:
     """Return the harm of every scaling that any of `choices` gives a product."""
     pairs = {pair for choice in choices for pair in choice.items()}
@@ -62,7 +63,8 @@ def estimate_harms(
                 rounded_back = sum(
                     paddle.matmul(slopes[n], paddle.to_tensor(weights[n].decode()), transpose_y=True) for n in linears
                 )
-                values, slope = tokens.numpy(), np.asarray(back)
+                factor = (factors or {}).get(product, np.float32(1))
+                values, slope = tokens.numpy() * factor, np.asarray(back) / factor
                 from_weights = np.einsum("ti,ti->t", np.asarray(rounded_back) - slope, values)
                 for scaling in (scaling for name, scaling in pairs if name == product):
                     from_inputs = np.einsum("ti,ti->t", slope, scaling.rounded(values) - values)

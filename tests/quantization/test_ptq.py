@@ -7,7 +7,7 @@ from compression_core.batches import by_output
 from compression_core.quantization.calibration import calibrate, run_time_scalings
 from compression_core.quantization.layers import apply_plan
 from compression_core.quantization.plan import Plan
-from compression_core.quantization.ptq import integer_weights, quantise, tolerated_error
+from compression_core.quantization.ptq import quantise, rounded_weights, tolerated_error
 from compression_core.quantization.sensitivity import estimate_harms
 from compression_core.quantization.thresholds import THRESHOLDS
 
@@ -94,11 +94,12 @@ def test_the_estimated_harm_of_a_product_is_near_its_measured_harm(model):
     job = make_job(model, rows=200)
     features = job.training_sample("test", tokens=2000, least=1)
     batches = [batch for _, batch in job.signature.sorted_batches(features, 8)]
-    weights, scalings = integer_weights(model, job.options), run_time_scalings(model, batches)
-    harms = estimate_harms(model, job.task.outputs, batches, weights, [scalings])
+    rounded = rounded_weights(model, job)
+    weights, scalings = rounded.weights, run_time_scalings(model, batches, rounded.factors)
+    harms = estimate_harms(model, job.task.outputs, batches, weights, [scalings], rounded.factors)
     (expected,) = by_output(job.signature.run(model, features, 32), job.task.outputs)
     for product, scaling in scalings.items():
-        alone = apply_plan(model, Plan({product: scaling}, weights))
+        alone = apply_plan(model, Plan({product: scaling}, weights, factors=rounded.factors))
         (found,) = by_output(job.signature.run(alone, features, 32), job.task.outputs)
         assert 0.5 < harms[product, scaling] / np.square(found - expected).sum() < 2
 

@@ -1,0 +1,150 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from jobs import assert_equal, dev_batch, logits_of, make_job, write_sentiment
+from runs import QUICK_GRID, compress, status_of
+from tiny import tiny_model, write_checkpoint
+
+from compression_core.models.model import set_training, weights_of
+from compression_core.options import Options
+from compression_core.quantization.fake import MovingAverage, RecentRange, fake_quantise, pact_clip
+from compression_core.quantization.layers import apply_plan
+from compression_core.quantization.qat import InputRounder, Rounded, qat
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), head="TokenClassification")
+
+
+def trained(model, judge=lambda *_: SimpleNamespace(score=0.0), **options):
+    return qat(model, make_job(model, **{"max_steps": 4, "learning_rate": 1e-3, "warmup_ratio": 0} | options), judge)
+
+
+def thresholds(observer, maxima):
+    return [observer.update(largest) or observer.threshold for largest in maxima]
+
+
+def test_the_moving_average_starts_at_the_first_batch():
+    assert thresholds(MovingAverage(0.9), [2, 4, 1]) == pytest.approx([2, 3.052632, 2.295203], abs=1e-6)
+
+
+def test_the_range_forgets_what_left_its_window():
+    assert thresholds(RecentRange(2), [2, 4, 1, 1]) == [2, 4, 4, 1]
+
+
+def test_evaluation_changes_no_observer():
+    rounder = InputRounder(Options(output_dir="unused"), None)
+    rounder(paddle.full([2, 3], 2.0))
+    set_training(rounder, False)
+    rounder(paddle.full([2, 3], 9.0))
+    assert rounder.scaling().threshold == 2
+
+
+def test_the_gradient_passes_straight_through():
+    values = paddle.to_tensor([-3.0, 0.3, 0.7], stop_gradient=False)
+    threshold = paddle.to_tensor([1.0], stop_gradient=False)
+    result = fake_quantise(values, threshold)
+    result.sum().backward()
+    assert_equal(result.numpy() * 127, [-128, 38, 89])
+    assert values.grad.tolist() == [1, 1, 1]
+    assert threshold.grad is None
+
+
+def test_pact_gives_the_bound_the_gradient_of_what_it_clips():
+    values = paddle.to_tensor([-3.0, 0.5, 2.0, 4.0], stop_gradient=False)
+    bound = paddle.to_tensor([1.5], stop_gradient=False)
+    result = pact_clip(values, bound)
+    result.sum().backward()
+    assert result.tolist() == [-1.5, 0.5, 1.5, 1.5]
+    assert (values.grad.tolist(), bound.grad.tolist()) == ([0, 1, 0, 0], [1])
+
+
+def test_training_moves_every_bound_and_the_export_keeps_within_them(model):
+    starts = {name: bound.value for name, bound in Rounded(model, make_job(model)).bounds.items()}
+    result = trained(model)
+    learnt = {name.split("encoder.")[1]: float(value[0]) for name, value in result.state.items()}
+    assert len(starts) == 8 + 12
+    assert all(abs(learnt[name] / start - 1) > 1e-4 for name, start in starts.items())
+    for product, scaling in result.plan.inputs.items():
+        assert scaling.threshold <= learnt[f"{product}.input_bound"] * (1 + 1e-6)
+    for name, stored in result.plan.weights.items():
+        assert np.abs(stored.decode()).max() <= learnt[f"{name}.weight_bound"] * (1 + 1e-6)
+    assert not any("bound" in name for name in trained(model, use_pact=False).state)
+
+
+def test_each_observer_and_rate_gives_its_own_thresholds(model):
+    def found(**options):
+        return [how.threshold for how in trained(model, use_pact=False, **options).plan.inputs.values()]
+
+    averaged, ranged = np.array(found()), np.array(found(activation_quantize_type="range_abs_max"))
+    assert ranged.sum() > averaged.sum()
+    assert found(activation_quantize_type="moving_average_abs_max") == list(averaged) != found(moving_rate=0.1)
+    assert found(activation_quantize_type="abs_max") == [None] * 8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"activation_quantize_type": "abs_max"}, {"weight_quantize_type": "abs_max", "weight_limit": 127}],
+)
+def test_the_plan_rounds_as_training_did(model, options):
+    job = make_job(model, **options)
+    rounded = Rounded(model, job)
+    set_training(rounded.model.network, True)
+    rounded.model.forward(dev_batch(job).inputs)
+    result, exact = rounded.snapshot(), logits_of(job, model)
+    in_training, exported = logits_of(job, rounded.model), logits_of(job, apply_plan(result.model, result.plan))
+    assert np.abs(exported - in_training).mean() < 0.2 * np.abs(exact - in_training).mean()
+
+
+def test_the_best_step_is_kept_and_the_callers_model_is_not_touched(model):
+    before, scores = weights_of(model.network), iter([-1.0, -5.0])
+    options = {"lr_scheduler_type": "constant", "save_steps": 2}
+    kept = trained(model, lambda *_: SimpleNamespace(score=next(scores)), max_steps=3, **options)
+    after_two = trained(model, max_steps=2, **options)
+    assert kept.plan.inputs == after_two.plan.inputs
+    assert not np.array_equal(kept.model.encoder.layers[0].linear1.weight, model.encoder.layers[0].linear1.weight)
+    assert all(np.array_equal(value, before[name]) for name, value in weights_of(model.network).items())
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    return {
+        "model_name_or_path": write_checkpoint(folder / "model"),
+        "train_file": write_sentiment(folder / "train.tsv", 400),
+        "dev_file": write_sentiment(folder / "dev.tsv", 100, seed=1),
+    }
+
+
+def test_qat_alone_learns_from_the_labels(files, tmp_path):
+    report = compress("seq-cls", tmp_path, strategy="qat", max_steps=80, learning_rate=3e-3, **files)
+    scores = {candidate["name"]: candidate["score"] for candidate in report["candidates"]}
+    assert scores["int8"] > 95 > 75 > scores["dynamic/int8"]
+    assert any(name.endswith("input_threshold") for name in paddle.load(str(tmp_path / "best_quant.pdparams")))
+
+
+def test_qat_runs_for_each_width_and_beside_ptq(files, tmp_path):
+    options = {"strategy": "dynabert+ptq+qat+embeddings", "width_mult_list": "3/4 1/2", "max_steps": 2}
+    report = compress("seq-cls", tmp_path, input_dtype="int32", **options, **QUICK_GRID, **files)
+    heads = {candidate["name"]: candidate["heads"] for candidate in report["candidates"]}
+    for base, count in (("width_mult_0.75", 3), ("width_mult_0.5", 2)):
+        assert (tmp_path / base / "best_quant.pdparams").is_file()
+        for name in ("int8", "quant_emb", "mse8_1/int8", "mse8_1/quant_emb"):
+            assert heads[f"{base}/{name}"] == [count, count]
+    assert json.loads((tmp_path / "best/config.json").read_text())["input_dtype"] == "int32"
+    assert "int32" in str(paddle.jit.load(str(tmp_path / "width_mult_0.5/int8"))._input_spec()[0].dtype).lower()
+
+
+def test_qat_needs_labels(files, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("a good film\na dull story\n" * 20)
+    assert (
+        status_of(
+            "seq-cls", output_dir=tmp_path / "out", strategy="qat", **files | {"train_file": tmp_path / "text.txt"}
+        )
+        == 2
+    )
+    assert "no labels, which qat needs" in capsys.readouterr().err
