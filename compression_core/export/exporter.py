@@ -7,7 +7,7 @@ from pathlib import Path
 
 from compression_core.batches import Runner
 from compression_core.export.onnx_graph import OnnxWriter
-from compression_core.export.paddle_graph import predictor_runner, save_paddle_graph
+from compression_core.export.paddle_graph import paddle_routes, save_paddle_graph
 from compression_core.export.parity import Parity, rounding_noise
 from compression_core.job import Job
 from compression_core.models.model import Model
@@ -20,7 +20,7 @@ from compression_core.serving.runtime import OnnxRunner
 @dataclass(frozen=True)
 class Saved:
     runner: Runner  # the saved ONNX file, in the runtime that will serve it
-    differences: dict[str, float]  # by runtime: the largest difference of a logit from the eager model's
+    differences: dict[str, float]  # by route: the largest difference of a logit from the eager model's
     rounding_noise: float | None  # what the check allowed, where activations are rounded
 
 
@@ -34,7 +34,7 @@ class Exporter:
         return OnnxRunner(self.writer.fast(plan).SerializeToString(), self.job.options.thread_count)
 
     def save(self, prefix: Path, plan: Plan, *, error: float = 0.0, plain: bool = False) -> Saved:
-        """Write `prefix` with `.json`, `.pdiparams` and `.onnx`, and check each against the eager model.
+        """Write `prefix` with `.json`, `.pdiparams` and `.onnx`, and check every route against the eager model.
 
         `error` is the relative error that the plan's rounding leaves in the logits. `plain` saves the
         float model as an ordinary exporter would, to serve as the baseline.
@@ -47,14 +47,13 @@ class Exporter:
         if plain and eager.head.reads == "first":
             self.parity.check('the model cut to the first position, as reads="first" allows,', eager, expected)
         noise = rounding_noise(error) if plan.inputs else None
-        runners: dict[str, Runner] = {
-            "paddle_inference": predictor_runner(prefix, options.input_dtype, options.thread_count),
-            "onnxruntime": OnnxRunner(onnx_file, options.thread_count),
+        routes = paddle_routes(prefix, options.input_dtype, self.job.signature.inputs, options.thread_count)
+        what = f"the exported {prefix.name} in"
+        differences = {  # one route at a time, so that one copy of the weights is held
+            route: self.parity.check(f"{what} {route}", opened(), expected, noise) for route, opened in routes.items()
         }
-        differences = {
-            runtime: self.parity.check(f"the exported {prefix.name} in {runtime}", runner, expected, noise)
-            for runtime, runner in runners.items()
-        }
+        served = OnnxRunner(onnx_file, options.thread_count)
+        differences["onnxruntime"] = self.parity.check(f"{what} onnxruntime", served, expected, noise)
         if plan.inputs and not plan.tables:
             write_record(prefix, plan, options, error)
-        return Saved(runners["onnxruntime"], differences, noise)
+        return Saved(served, differences, noise)

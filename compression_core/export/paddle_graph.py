@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +60,30 @@ class _Traced(nn.Layer):
     def trace(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         # Models are written for int64 ids, whatever the graph takes.
         widened = [t.astype("int64") if "int32" in str(t.dtype).lower() else t for t in tensors]
-        return self.body(dict(zip(self.names, widened, strict=True)))
+        with _short_call_stacks():
+            return self.body(dict(zip(self.names, widened, strict=True)))
+
+
+@contextmanager
+def _short_call_stacks() -> Iterator[None]:
+    """Paddle notes the whole Python stack on each operator that it traces, which is slow, and saves none of it."""
+    before = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 1
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        if before is not None:
+            sys.tracebacklimit = before
+
+
+def paddle_routes(prefix: Path, input_dtype: str, names: Sequence[str], threads: int) -> dict[str, Callable[[], Runner]]:
+    """Return a way to open the saved graph by each route. Every runner holds its own copy of the weights."""
+    return {
+        "paddle_inference": lambda: predictor_runner(prefix, input_dtype, threads),
+        "jit_load": lambda: jit_runner(prefix, input_dtype, names),
+        "executor": lambda: executor_runner(prefix, input_dtype),
+    }
 
 
 def predictor_runner(prefix: Path, input_dtype: str, threads: int, *, onednn: bool = False) -> Runner:
@@ -106,6 +131,8 @@ def executor_runner(prefix: Path, input_dtype: str) -> Runner:
         with _static_mode():
             return executor.run(program, feed=feed, fetch_list=fetches, scope=scope)
 
+    # Paddle keeps every scope, and so the weights in it, until the process ends.
+    weakref.finalize(run, scope.erase, scope.local_var_names()).atexit = False
     return run
 
 

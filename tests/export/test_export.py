@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,14 @@ import paddle
 import pytest
 from jobs import assert_equal, dev_batch, dev_features, logits_of, make_job
 from onnx import numpy_helper
+from paddle.static import InputSpec
 from tiny import tiny_model
 
 from compression_core.benchmarking.profile import milliseconds_by_operator
 from compression_core.errors import CheckError
+from compression_core.export import paddle_graph
 from compression_core.export.exporter import Exporter
-from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner
+from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
 from compression_core.export.parity import Parity
 from compression_core.models.model import weights_of
 from compression_core.pruning.surgery import keep
@@ -24,6 +27,7 @@ from compression_core.serving.runtime import OnnxRunner
 
 HEADS = ["SequenceClassification", "TokenClassification", "QuestionAnswering"]
 FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "ernie", "electra"]
+PADDLE_ROUTES = {"paddle_inference": "predictor_runner", "jit_load": "jit_runner", "executor": "executor_runner"}
 
 
 def exporter_of(model, **options):
@@ -150,6 +154,47 @@ def test_one_perturbed_weight_fails_the_check(exporter, tmp_path, monkeypatch):
     monkeypatch.setitem(exporter.writer.weights, "layers.0.linear2.weight", weight)
     with pytest.raises(CheckError, match="onnxruntime differs"):
         exporter.save(tmp_path / "model", Plan())
+
+
+def test_every_save_gives_the_largest_difference_by_each_route(exporter, plans, tmp_path):
+    for plan in (Plan(), *plans):
+        saved = exporter.save(tmp_path / "model", plan)
+        assert saved.differences.keys() == {*PADDLE_ROUTES, "onnxruntime"}
+        found, expected = (np.array(exporter.parity.run(r)) for r in (saved.runner, apply_plan(exporter.model, plan)))
+        assert saved.differences["onnxruntime"] == pytest.approx(np.abs(found - expected).max(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("route", "opener"), PADDLE_ROUTES.items())
+def test_one_perturbed_weight_fails_each_paddle_route(exporter, tmp_path, monkeypatch, route, opener):
+    perturbed = exporter.model.copy()
+    weight = perturbed.encoder.layers[0].linear2.weight
+    weight.set_value(weight.numpy() + 0.05 * (np.arange(weight.numel()) == 3).reshape(weight.shape).astype("float32"))
+    paddle_graph.save_paddle_graph(perturbed, exporter.job.signature, "int64", tmp_path / "perturbed")
+    real = getattr(paddle_graph, opener)
+    monkeypatch.setattr(paddle_graph, opener, lambda _, *rest: real(tmp_path / "perturbed", *rest))
+    with pytest.raises(CheckError, match=f"{route} differs"):
+        exporter.save(tmp_path / "model", Plan())
+
+
+def test_the_executor_gives_its_weights_back(exporter, tmp_path, monkeypatch):
+    paddle_graph.save_paddle_graph(exporter.model, exporter.job.signature, "int64", tmp_path / "model")
+    scope = paddle.static.Scope()
+    monkeypatch.setattr(paddle.static, "Scope", lambda: scope)
+    runner, weights = executor_runner(tmp_path / "model", "int64"), set(scope.local_var_names())
+    exporter.parity.run(runner)
+    assert weights
+    del runner
+    assert not weights & set(scope.local_var_names())
+
+
+def test_a_failed_trace_names_its_line_and_leaves_the_process_as_it_was(tmp_path):
+    def broken(inputs):
+        return (inputs["absent"],)
+
+    with pytest.raises(KeyError, match="in broken"):
+        save_traced(paddle.nn.Linear(1, 1), broken, [InputSpec([None], name="x")], tmp_path / "model")
+    assert not hasattr(sys, "tracebacklimit")
+    assert paddle.in_dynamic_mode()
 
 
 def test_a_wrong_integer_graph_or_number_of_outputs_fails_the_check(exporter, plans):

@@ -1,0 +1,38 @@
+"""The command line of PaddleNLP's own example, changed only in where the model and the data are."""
+
+import json
+import shlex
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.transformers import ErnieConfig, ErnieModel
+from runs import SCRIPTS, in_new_process
+from task_building import REAL_DATA, needs_real_data
+
+from compression_core.export.paddle_graph import predictor_runner
+from compression_core.models.framework import seeded
+from compression_core.serving.runtime import OnnxRunner
+
+pytestmark = needs_real_data
+
+COMMAND = """--dataset {data} --model_name_or_path {model}
+    --per_device_train_batch_size 32 --output_dir ./test --per_device_eval_batch_size 32 --num_train_epochs 5
+    --width_mult_list 2/3 --batch_size_list 4 --algo_list 'abs_max' --strategy 'dynabert ptq embeddings'
+    --onnx_format False"""
+LAYERS, HIDDEN, HEADS, NEURONS, TOKENS = 4, 312, 12, 1248, 40_000
+
+
+def write_ernie(folder):
+    """Save a random model of the shape of ernie-3.0-tiny-nano-v2-zh. Like that one, it has no head."""
+    config = ErnieConfig(
+        vocab_size=TOKENS, hidden_size=HIDDEN, num_hidden_layers=LAYERS, num_attention_heads=HEADS,
+        intermediate_size=NEURONS, max_position_embeddings=2048, type_vocab_size=4, use_task_id=False,
+    )  # fmt: skip
+    with seeded(0):
+        ErnieModel(config).save_pretrained(str(folder))
+    blocks = (0x21, 0x7F), (0x2010, 0x2027), (0x3001, 0x3020), (0xFF01, 0xFF5F), (0x4E00, 0x9FA6)
+    tokens = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]", *(chr(code) for ends in blocks for code in range(*ends))]
+    tokens += [f"[unused{index}]" for index in range(TOKENS - len(tokens))]
+    (folder / "vocab.txt").write_text("\n".join(tokens) + "\n", encoding="utf-8")
+    return folder
