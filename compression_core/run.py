@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compression_core.batches import Signature
+from compression_core.cautions import warn_of_idle_options
 from compression_core.errors import InputError
 from compression_core.job import Job
 from compression_core.judging import Judge
@@ -24,6 +25,7 @@ from compression_core.report.table import show_report
 from compression_core.results import MANIFEST, OutputFolder, export_folder, make_folder, write_json
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
+from compression_core.vocabulary.stage import plan_run_cut
 
 if TYPE_CHECKING:
     from compression_core.models.model import Model
@@ -36,12 +38,8 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
     _check_paths(options)
     prepare_for_paddle(options.thread_count)
     with collected_warnings() as warnings, quietly(Path(options.output_dir)):
-        source = open_source(options.model_name_or_path)
-        if options.max_seq_length > source.max_length:
-            raise InputError(
-                f"--max_seq_length is {options.max_seq_length}, but {source.name} takes at most "
-                f"{source.max_length} tokens; lower it"
-            )
+        source = open_source(options.model_name_or_path, config_file=options.config, lower_case=options.do_lower_case)
+        source.check_length(options.max_seq_length)
         task = build_task(options, source)
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
         if options.input_infer_model_path:
@@ -74,7 +72,9 @@ def carry_out(
 ) -> dict[str, Any]:
     """Check the job, show its plan and run it. `data_digest` stands for data that is not in a file."""
     check_data(job, train_first)
-    plan = describe_plan(job, source, train_first)
+    warn_of_idle_options(job.options)
+    cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
+    plan = describe_plan(job, source, train_first, cut)
     show_plan(plan, in_full=job.options.dry_run)
     if job.options.dry_run:
         make_folder(Path(job.options.output_dir))
@@ -82,11 +82,16 @@ def carry_out(
         return plan
     folder = output_folder(job, source.fingerprint() + data_digest, train_first)
     _check_libraries()
-    from compression_core.pipeline import run_pipeline
+    from compression_core.pipeline import run_cut_pipeline, run_pipeline
 
-    model, judge = load()
-    with folder.claimed():
-        report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+    if cut is None:
+        model, judge = load()
+        with folder.claimed():
+            report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+    else:
+        source.weight_files()  # a download that fails should leave an earlier run's files alone
+        with folder.claimed():
+            report = run_cut_pipeline(cut, job, folder, train_first=train_first, warnings=warnings)
     show_report(report, folder.path)
     return report
 
@@ -112,7 +117,7 @@ def check_data(job: Job, train_first: bool) -> None:
     options, splits = job.options, job.task.splits
     stages = options.stages if options.compresses else ()
     trains = train_first or options.trains
-    if (trains or "ptq" in stages) and not len(splits.train):
+    if (trains or "ptq" in stages or options.prune_embeddings) and not len(splits.train):
         raise InputError("this run needs training text; give --train_file, with or without labels")
     if trains and not job.steps_per_epoch:
         raise InputError(

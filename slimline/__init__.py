@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compression_core.errors import InputError
+    from compression_core.vocabulary.live import cut_embeddings
     from slimline.arguments import CompressionArguments, PdArgumentParser
     from slimline.task_scripts import compress
     from slimline.trainer import Trainer
 
-__all__ = ["CompressionArguments", "InputError", "PdArgumentParser", "Trainer", "compress"]
+__all__ = ["CompressionArguments", "InputError", "PdArgumentParser", "Trainer", "compress", "cut_embeddings"]
 
-_WITHOUT_PADDLE = {"InputError": "compression_core.errors", "compress": "slimline.task_scripts"}
+_WITHOUT_PADDLE = {
+    "InputError": "compression_core.errors",
+    "compress": "slimline.task_scripts",
+    "cut_embeddings": "compression_core.vocabulary.live",
+}
 _WITH_PADDLE = {
     "CompressionArguments": "slimline.arguments",
     "PdArgumentParser": "slimline.arguments",

@@ -12,6 +12,7 @@ COMMANDS = {
     "seq-cls": ("tasks.sequence_classification.compress_seq_cls", "compress a sequence classifier"),
     "token-cls": ("tasks.token_classification.compress_token_cls", "compress a tagger"),
     "qa": ("tasks.question_answering.compress_qa", "compress an extractive question-answering model"),
+    "cut-embeddings": ("tools.cut_embeddings", "cut a model's vocabulary to a corpus"),
     "predict": ("tools.predict", "run a best/ folder on text or a file"),
     "benchmark": ("tools.benchmark", "score and time models side by side"),
 }
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:
             sys.argv[0] = f"slimline {command}"  # for the usage line
         return importlib.import_module(f"slimline.{COMMANDS[command][0]}").main(rest)
-    lines = [f"  {name:<11}{text}" for name, (_, text) in COMMANDS.items()]
+    lines = [f"  {name:<16}{text}" for name, (_, text) in COMMANDS.items()]
     usage = "\n".join(["usage: slimline COMMAND [options]", "", *lines, "", "Each command has its own --help."])
     if command in ("-h", "--help"):
         print(usage)

@@ -50,9 +50,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path) -> tuple[Family, dict[str, Any]]:
-    """Return the family and the normalised config of the model in `folder`."""
-    path = next((folder / name for name in CONFIG_FILES if (folder / name).is_file()), None)
+def read_config(folder: Path, replacement: Path | None = None) -> tuple[Family, dict[str, Any]]:
+    """Return the family and the normalised config of the model in `folder`, or those in the file `replacement`."""
+    path = replacement or next((folder / name for name in CONFIG_FILES if (folder / name).is_file()), None)
     if path is None:
         raise InputError(f"{folder} has no config.json; pass the folder that the model was saved to")
     raw = _flattened(read_json(path))

@@ -19,14 +19,11 @@ from compression_core.models.families import HEAD_KINDS
 from compression_core.models.framework import seeded
 from compression_core.models.model import Model, set_training
 from compression_core.models.source import Source
-from compression_core.models.weights import as_float32, read_weights
+from compression_core.models.weights import PRETRAINING_HEADS, as_float32, read_weights
 from compression_core.task import Head
 from compression_core.terminal import warn
 
 __all__ = ["adopt_network", "load_model"]
-
-PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_", "discriminator_predictions.", "fit_dense")
-"""Fine-tuned checkpoints often still carry these."""
 
 
 def load_model(source: Source, head: Head, seed: int = 0) -> Model:

@@ -23,7 +23,7 @@ from compression_core.models.config import (
 from compression_core.models.families import Family
 from compression_core.models.hub import Location, locate
 from compression_core.models.shape import StackShape
-from compression_core.models.tokenizer import padding_id, read_tokenizer, uses_token_types
+from compression_core.models.tokenizer import lower_casing, padding_id, read_tokenizer, uses_token_types
 from compression_core.models.weights import read_arrays, weight_files
 
 
@@ -55,6 +55,14 @@ class Source:
             self.location.download_weights()
         return weight_files(self.folder)
 
+    def check_length(self, max_seq_length: int) -> None:
+        """Stop if the position table is too short for sequences of that many tokens."""
+        if max_seq_length > self.max_length:
+            raise InputError(
+                f"--max_seq_length is {max_seq_length}, but {self.name} takes at most "
+                f"{self.max_length} tokens; lower it"
+            )
+
     def fingerprint(self) -> str:
         """Return a digest that changes with the config, the tokenizer or the weights, and reads few bytes."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True, default=str).encode())
@@ -68,12 +76,17 @@ class Source:
         return digest.hexdigest()
 
 
-def open_source(name_or_path: str) -> Source:
+def open_source(name_or_path: str, *, config_file: str | None = None, lower_case: bool = False) -> Source:
     """Read a model's config and tokenizer, from a folder, the Hugging Face hub or PaddleNLP's."""
     name = str(name_or_path)
+    replacement = Path(config_file).expanduser() if config_file else None
+    if replacement and not replacement.is_file():
+        raise InputError(f"{replacement}: no such file; give --config the path of a config.json")
     location = locate(name)
-    family, config = read_config(location.folder)
+    family, config = read_config(location.folder, replacement)
     tokenizer, pad_token = read_tokenizer(location.folder)
+    if lower_case:
+        tokenizer = lower_casing(tokenizer)
     if location.download_weights is None:
         for path in weight_files(location.folder):
             if not path.is_file():

@@ -62,7 +62,7 @@ def finished(tokenizer: Tokenizer, origin: str, settings: Settings) -> Tokenizer
     tokenizer.no_padding()
     if tokenizer.num_special_tokens_to_add(is_pair=False):
         return tokenizer
-    tokens = _special_tokens(tokenizer, settings)
+    tokens = special_tokens(tokenizer, settings)
     if not {"cls", "sep"} <= tokens.keys():
         raise InputError(
             f"{origin} has neither [CLS] and [SEP] nor <s> and </s>; name its own as cls_token and "
@@ -78,9 +78,21 @@ def finished(tokenizer: Tokenizer, origin: str, settings: Settings) -> Tokenizer
     return tokenizer
 
 
+def lower_casing(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a copy that lower-cases text. It does to accents what it did before."""
+    result = Tokenizer.from_str(tokenizer.to_str())
+    normalizer = result.normalizer
+    if not isinstance(normalizer, normalizers.BertNormalizer):
+        lower = normalizers.Lowercase()
+        result.normalizer = lower if normalizer is None else normalizers.Sequence([lower, normalizer])
+    elif not normalizer.lowercase:
+        normalizer.strip_accents, normalizer.lowercase = bool(normalizer.strip_accents), True
+    return Tokenizer.from_str(result.to_str())  # added tokens are normalised on loading
+
+
 def padding_id(tokenizer: Tokenizer, pad_token: str | None, fallback: int) -> int:
     """Return the id of the tokenizer's padding token."""
-    token = _special_tokens(tokenizer, {"pad_token": pad_token}).get("pad")
+    token = special_tokens(tokenizer, {"pad_token": pad_token}).get("pad")
     return fallback if token is None else tokenizer.token_to_id(token)
 
 
@@ -156,7 +168,7 @@ def _sentencepiece(path: Path, settings: Settings) -> Tokenizer:
 def _add_tokens(tokenizer: Tokenizer, path: Path, settings: Settings) -> None:
     """Add the tokens that are never split: the special ones, and any that were added for fine-tuning."""
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    special = [*_special_tokens(tokenizer, settings).values()]
+    special = [*special_tokens(tokenizer, settings).values()]
     special += map(str, map(_text, settings.get("additional_special_tokens") or ()))
     added = {index: {"content": text} for text, index in _optional(path.with_name("added_tokens.json")).items()}
     added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
@@ -179,7 +191,7 @@ def _add_tokens(tokenizer: Tokenizer, path: Path, settings: Settings) -> None:
             tokenizer.add_tokens([AddedToken(text, special=True, normalized=False, lstrip=swallows_space)])
 
 
-def _special_tokens(tokenizer: Tokenizer, settings: Settings) -> dict[str, str]:
+def special_tokens(tokenizer: Tokenizer, settings: Settings) -> dict[str, str]:
     """Return the special tokens that the vocabulary has, by role."""
     tokens = {}
     for role in BERT_TOKENS:

@@ -30,6 +30,8 @@ SAFETENSORS_TYPES = {
 }
 OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
+PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_", "discriminator_predictions.", "fit_dense")
+"""Fine-tuned checkpoints often still carry these."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class StoredWeights:
 
     bare: dict[str, np.ndarray]  # embeddings, stack and pooler, by their names in the bare model
     head: dict[str, np.ndarray]  # all others, by their names in the whole network
+    prefix: str  # the start of the bare model's names in the whole network
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -96,6 +99,7 @@ def read_weights(paths: Sequence[Path], family: Family, shape: StackShape) -> St
     return StoredWeights(
         bare={name.removeprefix(prefix): array for name, array in kept.items() if name.startswith(prefix)},
         head={name: array for name, array in kept.items() if not name.startswith(prefix)},
+        prefix=prefix,
     )
 
 

@@ -9,11 +9,13 @@ from compression_core.job import Job
 from compression_core.models.source import Source
 from compression_core.options import RUN_TIME, Options, width_folder
 from compression_core.terminal import say
+from compression_core.vocabulary.cut import Cut
+from compression_core.vocabulary.folder import CUT_FOLDER, UNCUT_FOLDER
 
 _SHOWN_LABELS = 12
 
 
-def describe_plan(job: Job, source: Source, train_first: bool) -> dict[str, Any]:
+def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None = None) -> dict[str, Any]:
     options, task = job.options, job.task
     stages = [*(["fine_tune"] if train_first else []), *(options.stages if options.compresses else ())]
     plan: dict[str, Any] = {
@@ -24,6 +26,9 @@ def describe_plan(job: Job, source: Source, train_first: bool) -> dict[str, Any]
         "model": {"name": source.name, "family": source.family.name, "layers": len(source.shape.heads)},
         "stages": stages,
     }
+    if cut is not None:
+        stages.insert(0, "cut_vocabulary")
+        plan["vocabulary"] = {"size_before": len(cut.pieces.tokens), "size_after": len(cut.kept)}
     if train_first or options.trains:
         plan["training_steps"] = job.training_steps
     if "dynabert" in stages:
@@ -55,6 +60,8 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     say(f"stages: {', '.join(plan['stages']) or 'none'}; scored by {plan['metric']}{agreement}")
     if "training_steps" in plan:
         say(f"training: {plan['training_steps']:,} steps a stage")
+    if in_full and "vocabulary" in plan:
+        say("vocabulary: {size_after:,} of {size_before:,} tokens kept".format(**plan["vocabulary"]))
     for name in ("widths", "ptq") if in_full else ():
         if name in plan:
             say(f"{name}: {', '.join(plan[name])}")
@@ -69,6 +76,8 @@ def written_names(options: Options, train_first: bool) -> list[str]:
     names = ["report.json", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
     if train_first:
         names += ["model_state.pdparams", "config.json", "tokenizer.json"]
+    if options.prune_embeddings:
+        names += [CUT_FOLDER, UNCUT_FOLDER]
     if "dynabert" in stages:
         names += map(width_folder, options.widths)
     if qat_on_top:

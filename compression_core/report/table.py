@@ -71,5 +71,7 @@ def _show_winner(report: dict[str, Any], folder: Path) -> None:
         strategy = report["options"]["strategy"]
         ideas = ["a wider --width_mult_list or more --max_steps"] if "dynabert" in strategy else []
         ideas.append("a lower --max_logit_error" if "ptq" in strategy else "--strategy ptq")
+        if report.get("vocabulary", {}).get("drop", 0) > 0:
+            ideas.insert(0, "a larger --max_vocab_size")
         say(f"NOT MET: no candidate is within {allowed:g} of the original, so best/ is the best scorer.")
         say(f"Try {', or '.join(ideas)}, or allow more with --max_metric_drop.")
