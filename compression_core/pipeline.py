@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.candidates import SPEED_TIE, Candidate, choose, time_candidates, within
 from compression_core.cautions import warn_of_a_doubtful_baseline
+from compression_core.conclusion import conclude
 from compression_core.export.exporter import Exporter
+from compression_core.export.paddle_graph import predictor_runner
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.framework import copying_kernels
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.quantization.plan import Plan
-from compression_core.report.content import describe_candidate, describe_run
-from compression_core.results import OutputFolder, export_folder, write_json
+from compression_core.results import OutputFolder, export_folder
+from compression_core.roster import Stopwatch
 from compression_core.serving.folder import write_served
-from compression_core.serving.runtime import OnnxRunner
-from compression_core.serving.timing import sample_workload
-from compression_core.stages import Stages, Stopwatch
-from compression_core.terminal import say, warn
+from compression_core.stages import Stages
+from compression_core.terminal import say
 from compression_core.training import fine_tune
 from compression_core.vocabulary.cut import Cut
 from compression_core.vocabulary.stage import apply_cut
 from compression_core.vocabulary.uncut import Uncut, save_uncut
-from compression_core.winner import check_winner
-
-TIMING_TOKENS = 4000
 
 
 @copying_kernels()
@@ -84,8 +81,7 @@ def run_pipeline(
         uncut = None  # fine-tuning has made up for the cut, and its result sets the higher floor
     if uncut:
         stages.candidates.append(replace(stages.original, work="unoptimised"))
-    original = replace(uncut.original if uncut else stages.original, name="original")
-    warn_of_a_doubtful_baseline(job, original.score, train_first)
+    warn_of_a_doubtful_baseline(job, (uncut or stages).original.score, train_first)
     if options.do_export:
         with stopwatch("export"):
             _export_float(job, exporter)
@@ -93,39 +89,9 @@ def run_pipeline(
         stages.run(exporter)
     del exporter
 
-    floor = original.score - options.max_metric_drop
-    with stopwatch("timing"):
-        workload = sample_workload(job.signature, judge.features, options.serve_batch_size, TIMING_TOKENS)
-        speeds = time_candidates(folder.path, original, stages.candidates, floor, workload, options.thread_count)
-    if uncut:
-        speeds[original.name] = uncut.on_own_tokens(speeds[original.name], judge)
-    report: dict[str, Any] = {
-        "original": describe_candidate(original, original, speeds),
-        "best": None,
-        "candidates": [describe_candidate(candidate, original, speeds) for candidate in stages.candidates],
-    }
-    if vocabulary:
-        report["vocabulary"] = vocabulary
-    winner = choose(stages.candidates, speeds, floor) if options.compresses and stages.candidates else None
-    with stopwatch("scoring"):
-        if winner is not None:
-            report["best"] = describe_candidate(winner, original, speeds) | {
-                "met": within(floor, winner),
-                "drop_interval": judge.drop_interval(original.verdict, winner.verdict, options.seed),
-                "agreement": judge.agreement(winner.verdict.answers, original.verdict.answers),
-                **check_winner(job, judge, stages.parity, folder.path, winner),
-            }
-        if job.task.splits.test is not None:
-            report["test"] = _score_test(job, folder.path, original, winner, uncut.job if uncut else job)
-    if winner is not None:
-        if report["best"]["speedup"] < 1 - SPEED_TIE:
-            warn("the winner is slower than the original on this machine, so it gains only in size")
-        with folder.writing("best", as_a_whole=True) as staged:
-            write_served(staged, folder.path / winner.path, job, model.source.tokenizer)
-    report = describe_run(job, stopwatch.seconds, warnings) | report
-    with folder.writing() as staged:
-        write_json(staged / "report.json", report)
-    return report
+    in_paddle = functools.partial(predictor_runner, input_dtype=options.input_dtype, threads=options.thread_count)
+    sections = {"vocabulary": vocabulary} if vocabulary else {}
+    return conclude(stages, model.source.tokenizer, in_paddle, warnings, uncut=uncut, sections=sections)
 
 
 def _export_float(job: Job, exporter: Exporter) -> None:
@@ -136,26 +102,3 @@ def _export_float(job: Job, exporter: Exporter) -> None:
         exporter.save(staged / "model", Plan())
         write_served(staged, None, job, exporter.model.source.tokenizer)
     say(f"exported the float model to {folder.path}{', in place of an earlier export' if replacing else ''}")
-
-
-def _score_test(job: Job, folder: Path, original: Candidate, winner: Candidate | None, original_job: Job) -> dict[str, Any]:
-    """Score the original and the winner on the test file, which has had no say in anything."""
-    options, split = job.options, job.task.splits.test
-    assert split is not None
-    judge = Judge(original_job.task.evaluator, original_job.signature, split, job.metric)
-    before = judge(OnnxRunner(folder / original.path, options.thread_count), options.serve_batch_size)
-    result: dict[str, Any] = {"rows": len(split), "labelled": split.labelled, "original": before.score}
-    if winner is not None:
-        if original_job is not job:  # the two have different tokenizers
-            references, judge = judge.references, Judge(job.task.evaluator, job.signature, split, job.metric)
-            judge.references = references
-        after = judge(OnnxRunner(folder / winner.path, options.thread_count), options.serve_batch_size)
-        drop = before.score - after.score
-        result |= {
-            "best": after.score,
-            "drop": drop,
-            "drop_interval": judge.drop_interval(before, after, options.seed),
-        }
-        if drop > options.max_metric_drop + 1e-9:
-            warn(f"on {split.source} the winner loses {drop:.2f} points, more than --max_metric_drop allows on dev")
-    return result

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from compression_core.batches import Signature
 from compression_core.cautions import warn_of_idle_options
 from compression_core.errors import InputError
+from compression_core.exported.files import graph_files
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.machine import prepare_for_paddle
@@ -38,25 +39,25 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
     _check_paths(options)
     prepare_for_paddle(options.thread_count)
     with collected_warnings() as warnings, quietly(Path(options.output_dir)):
-        source = open_source(options.model_name_or_path, config_file=options.config, lower_case=options.do_lower_case)
+        source = open_source(
+            options.model_name_or_path,
+            config_file=options.config,
+            lower_case=options.do_lower_case,
+            with_weights=not options.input_infer_model_path,
+        )
         source.check_length(options.max_seq_length)
         task = build_task(options, source)
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
-        if options.input_infer_model_path:
-            from compression_core.exported.run import run_exported
-
-            return run_exported(job, source, warnings)
         if task.head.fresh:
             source = replace(source, head_kind=None)
-        untrained = source.head_kind != task.head.kind
+        untrained = source.head_kind != task.head.kind and not options.input_infer_model_path
         if untrained and not task.head.fresh:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
 
-        def load() -> tuple[Model, Judge]:
+        def load() -> Model:
             from compression_core.models.loading import load_model
 
-            model = load_model(source, task.head, options.seed)
-            return model, Judge(task.evaluator, job.signature, task.splits.dev, job.metric)
+            return load_model(source, task.head, options.seed)
 
         return carry_out(job, source, load, warnings, train_first=untrained or options.do_train)
 
@@ -64,13 +65,18 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
 def carry_out(
     job: Job,
     source: Source,
-    load: Callable[[], tuple[Model, Judge]],
+    load: Callable[[], Model],
     warnings: list[str],
     *,
     train_first: bool = False,
+    judge: Judge | None = None,
     data_digest: str = "",
 ) -> dict[str, Any]:
-    """Check the job, show its plan and run it. `data_digest` stands for data that is not in a file."""
+    """Check the job, show its plan and run it.
+
+    `judge` replaces the task's own score, and `data_digest` stands for data that is not in a file.
+    """
+    graph_prefix = _exported_prefix(job.options)
     check_data(job, train_first)
     warn_of_idle_options(job.options)
     cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
@@ -80,18 +86,27 @@ def carry_out(
         make_folder(Path(job.options.output_dir))
         write_json(Path(job.options.output_dir) / "plan.json", plan)
         return plan
-    folder = output_folder(job, source.fingerprint() + data_digest, train_first)
-    _check_libraries()
-    from compression_core.pipeline import run_cut_pipeline, run_pipeline
+    if graph_prefix:
+        _check_libraries()
+        from compression_core.exported.graph import load_graph
+        from compression_core.exported.run import run_exported
 
-    if cut is None:
-        model, judge = load()
-        with folder.claimed():
-            report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+        graph = load_graph(graph_prefix)
+        folder = output_folder(job, graph.fingerprint() + source.name + data_digest, train_first)
+        report = run_exported(graph, source, job, judge or _judge(job), folder, warnings)
     else:
-        source.weight_files()  # a download that fails should leave an earlier run's files alone
-        with folder.claimed():
-            report = run_cut_pipeline(cut, job, folder, train_first=train_first, warnings=warnings)
+        folder = output_folder(job, source.fingerprint() + data_digest, train_first)
+        _check_libraries()
+        from compression_core.pipeline import run_cut_pipeline, run_pipeline
+
+        if cut is None:
+            model, judge = load(), judge or _judge(job)
+            with folder.claimed():
+                report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+        else:
+            source.weight_files()  # a download that fails should leave an earlier run's files alone
+            with folder.claimed():
+                report = run_cut_pipeline(cut, job, folder, train_first=train_first, warnings=warnings)
     show_report(report, folder.path)
     return report
 
@@ -152,6 +167,21 @@ def output_folder(job: Job, model_fingerprint: str, train_first: bool) -> Output
     folder = OutputFolder(Path(options.output_dir), digest.hexdigest(), names, options.overwrite_output_dir)
     make_folder(folder.path)
     return folder
+
+
+def _judge(job: Job) -> Judge:
+    return Judge(job.task.evaluator, job.signature, job.task.splits.dev, job.metric)
+
+
+def _exported_prefix(options: Options) -> Path | None:
+    """Return the prefix of the graph that the run is to quantise, if its files exist and are safe from the run."""
+    if not options.input_infer_model_path:
+        return None
+    prefix, output = Path(options.input_infer_model_path).expanduser(), Path(options.output_dir).resolve()
+    replaced = [output] if (output / MANIFEST).exists() else [output / name for name in written_names(options, False)]
+    if any(file.resolve().is_relative_to(path) for file in graph_files(prefix) for path in replaced):
+        raise InputError(f"this run would replace the exported model {prefix}; choose another --output_dir")
+    return prefix
 
 
 def _data_paths(options: Options) -> dict[str, Path]:

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.batches import relative_error
-from compression_core.candidates import Candidate
 from compression_core.errors import InputError
 from compression_core.export.exporter import Exporter
-from compression_core.export.parity import Parity
-from compression_core.job import Job
-from compression_core.judging import Judge
 from compression_core.models.checkpoint import restore_checkpoint, save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
@@ -27,33 +19,12 @@ from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan, products
 from compression_core.quantization.ptq import error_meter, quantise
 from compression_core.quantization.qat import qat, save_state
-from compression_core.results import OutputFolder
+from compression_core.roster import Roster, describe_products, kernels
 from compression_core.terminal import progress, say
 
 
-class Stopwatch:
-    """Seconds by stage. Time in a stage within another counts for the inner one alone."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start, counted = time.perf_counter(), sum(self.seconds.values())
-        yield
-        inner = sum(self.seconds.values()) - counted
-        self.seconds[stage] += time.perf_counter() - start - inner
-
-
-class Stages:
-    """Makes, saves, checks and scores the models of one run."""
-
-    original: Candidate
-
-    def __init__(self, job: Job, judge: Judge, folder: OutputFolder, stopwatch: Stopwatch) -> None:
-        self.job, self.judge, self.folder, self.stopwatch = job, judge, folder, stopwatch
-        self.parity = Parity(job.signature, judge.features)
-        self.candidates: list[Candidate] = []
+class Stages(Roster):
+    """Makes the models of one run."""
 
     def exporter(self, model: Model) -> Exporter:
         with self.stopwatch("export"):
@@ -61,7 +32,7 @@ class Stages:
 
     def save_original(self, exporter: Exporter, name: str = "original", base: Path = Path()) -> None:
         """Save and score the baseline. It comes before any stage, so a model that cannot export fails early."""
-        self.original = self._save(exporter, base / "model", Plan(), plain=name)
+        self._add(exporter, base / "model", Plan(), baseline=name)
 
     def save_trainable(self, model: Model, base: Path) -> None:
         """Save a checkpoint, and check that it reloads as the same model."""
@@ -134,34 +105,15 @@ class Stages:
         if tables.tables:
             self._add(exporter, folder / "quant_emb", replace(plan, tables=tables.tables), error)
 
-    def _add(self, exporter: Exporter, prefix: Path, plan: Plan, error: float | None = None) -> None:
-        self.candidates.append(self._save(exporter, prefix, plan, error=error))
-
-    def _save(
-        self, exporter: Exporter, prefix: Path, plan: Plan, *, error: float | None = None, plain: str = ""
-    ) -> Candidate:
-        """Save and score a model. With `plain`, it is the unoptimised float one, and that is its name."""
-        with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
-            saved = exporter.save(staged / prefix.name, plan, error=error or 0.0, plain=bool(plain))
-        with self.stopwatch("scoring"):
-            verdict = self.judge(saved.runner, self.job.options.serve_batch_size)
-        name, path = plain or str(prefix), prefix.with_suffix(".onnx")
-        size = (self.folder.path / path).stat().st_size
-        say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
-        drift = 0.0 if plain else relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
-        details = _describe(exporter.model, plan, error is not None) | {"parity": saved.differences}
-        # Thresholds cost nothing, and decoding the rows fetched from a table next to nothing.
-        work = exporter.model.shape, frozenset((key, how.threshold is None) for key, how in plan.inputs.items())
-        kept = verdict if plain else replace(verdict, logits=[])
-        return Candidate(name, path, size, kept, drift, details, work, saved.rounding_noise)
-
-
-def _describe(model: Model, plan: Plan, quantised: bool) -> dict[str, Any]:
-    details: dict[str, Any] = {"heads": list(model.shape.heads), "neurons": list(model.shape.neurons)}
-    if quantised:
-        details["float_products"] = [name for name in products(model.shape) if name not in plan.inputs]
-        details["run_time_products"] = [name for name, how in plan.inputs.items() if how.threshold is None]
-    return details
+    def _add(
+        self, exporter: Exporter, prefix: Path, plan: Plan, error: float | None = None, baseline: str = ""
+    ) -> None:
+        shape = exporter.model.shape
+        details: dict[str, Any] = {"heads": list(shape.heads), "neurons": list(shape.neurons)}
+        if error is not None:
+            details |= describe_products(list(products(shape)), plan)
+        write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline))
+        self.enter(prefix, write, details, (shape, kernels(plan)), baseline=baseline)
 
 
 def _sizes(sizes: tuple[int, ...]) -> str:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compression_core.batches import length
+from compression_core.batches import Runner, length
 from compression_core.candidates import Candidate
-from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner
 from compression_core.export.parity import Parity
 from compression_core.job import Job
 from compression_core.judging import Judge
@@ -17,19 +16,15 @@ SAMPLE_TOKENS = 3000
 _FLOAT_NOISE = 1e-4
 
 
-def check_winner(job: Job, judge: Judge, parity: Parity, folder: Path, winner: Candidate) -> dict[str, Any]:
+def check_winner(
+    job: Job, judge: Judge, parity: Parity, folder: Path, winner: Candidate, reference: Runner
+) -> dict[str, Any]:
     """Return what the checks found, for the report, or raise if one fails.
 
-    The winner's Paddle graph has been checked against the eager model, so here it stands in for it.
+    `reference` is the winner's Paddle graph. That has been checked against the eager model, and stands in for it.
     """
     options, signature = job.options, job.signature
-    prefix, dtype = (folder / winner.path).with_suffix(""), options.input_dtype
-    reference = predictor_runner(prefix, dtype, options.thread_count)
     served = OnnxRunner(folder / winner.path, options.thread_count)
-    expected, differences = parity.run(reference), dict(winner.details["parity"])
-    routes = {"jit_load": jit_runner(prefix, dtype, signature.inputs), "executor": executor_runner(prefix, dtype)}
-    for route, runner in routes.items():
-        differences[route] = parity.check(f"{winner.name} in {route}", runner, expected, winner.rounding_noise)
 
     # Whole dev rows, which are longer and more varied than the three small batches.
     dev = job.task.splits.dev
@@ -38,7 +33,7 @@ def check_winner(job: Job, judge: Judge, parity: Parity, folder: Path, winner: C
     in_paddle, together, alone = (signature.run(r, features, n) for r, n in ((reference, 8), (served, 8), (served, 1)))
     noise = winner.rounding_noise or _FLOAT_NOISE
     parity.compare(f"{winner.name} on dev rows", together, in_paddle, noise)
-    found = {"parity": differences, "batch_effect": parity.compare(f"{winner.name} at batch 1", alone, together, noise)}
+    found = {"batch_effect": parity.compare(f"{winner.name} at batch 1", alone, together, noise)}
     if winner.verdict.tallies is None:  # the user's own score gives no answers to compare
         return found
     answers = [job.task.evaluator.decode(sample.take(), features, logits) for logits in (together, in_paddle)]

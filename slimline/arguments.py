@@ -17,27 +17,17 @@ from compression_core.terminal import say
 SCRIPT_OPTIONS = frozenset(
     {"model_name_or_path", "export_model_dir", "dataset", "train_file", "dev_file", "test_file"}
     | {"text_columns", "label_column", "max_train_samples", "max_eval_samples", "max_seq_length"}
+    | {"do_lower_case", "config", "max_vocab_size"}
 )
 """A trainer is handed its model and data, so these are left to the user's own dataclasses."""
 
 _OURS = {declared.name: declared for declared in fields(Options) if declared.name not in SCRIPT_OPTIONS}
 _TRAINING = {declared.name: declared for declared in fields(trainer.TrainingArguments)}
 
-_PADDLENLP_ONLY: dict[str, tuple[type, tuple[Any, ...], str]] = {
-    "prune_embeddings": (bool, (False,), "cut the vocabulary before fine-tuning"),
-    "onnx_format": (bool, (True,), "the layout of a quantised graph"),
-    "activation_quantize_type": (str, ("range_abs_max", "moving_average_abs_max"), "how activations are scaled"),
-    "round_type": (str, ("round",), "how PTQ rounds weights"),
-    "bias_correction": (bool, (False,), "compensate for the shift that rounding the weights causes"),
-    "input_infer_model_path": (str, (None,), "an exported model to quantise without its source"),
-    "use_pact": (bool, (True,), "learn clipping bounds in QAT"),
-    "moving_rate": (float, (0.9,), "the decay of QAT's moving average"),
-}
-FIXED_OPTIONS = {name: values for name, (_, values, _) in _PADDLENLP_ONLY.items() if name not in _OURS}
-"""PaddleNLP's compression options that `Options` lacks, with the values that say what we do anyway."""
-
-_COMPRESSION = [name for name in (*_OURS, *FIXED_OPTIONS) if name not in _TRAINING]
-_ADDED = set(_COMPRESSION) - {*_PADDLENLP_ONLY, "strategy", "do_compress"}
+_COMPRESSION = [name for name in _OURS if name not in _TRAINING]
+_PADDLENLP_HAS = {"strategy", "do_compress", "prune_embeddings", "onnx_format", "input_infer_model_path"}
+_PADDLENLP_HAS |= {"activation_quantize_type", "round_type", "bias_correction", "use_pact", "moving_rate"}
+_ADDED = set(_COMPRESSION) - _PADDLENLP_HAS
 
 
 def int_or_none(text: str) -> int | None:
@@ -57,15 +47,11 @@ def _field(name: str, hint: Any, default: Any, text: str) -> tuple[str, Any, Any
 
 def _derived_fields() -> list[tuple[str, Any, Any]]:
     hints = typing.get_type_hints(Options)
-    derived = [
+    return [
         _field(name, hints[name], declared.default, declared.metadata["help"])
         for name, declared in _OURS.items()
         if name not in _TRAINING or _TRAINING[name].default not in (declared.default, dataclasses.MISSING)
     ]
-    for name in FIXED_OPTIONS:
-        kind, (default, *_), text = _PADDLENLP_ONLY[name]
-        derived.append(_field(name, kind, default, f"{text}; compress() supports only the default"))
-    return derived
 
 
 _Derived: Any = make_dataclass("_Derived", _derived_fields(), bases=(trainer.TrainingArguments,), repr=False)
@@ -100,7 +86,7 @@ class CompressionArguments(_Derived):
     def _resolved(self, name: str) -> Any:
         if (value := getattr(self, name)) is not None:
             return value
-        default = _OURS[name].default if name in _OURS else FIXED_OPTIONS[name][0]
+        default = _OURS[name].default
         return list(default) if isinstance(default, tuple) else default
 
 

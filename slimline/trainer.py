@@ -12,21 +12,22 @@ import paddle
 from paddlenlp import trainer
 
 from compression_core.errors import InputError
+from compression_core.exported.graph import load_graph
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.framework import copying_kernels, seeded
 from compression_core.options import Options, suggestion
-from compression_core.run import carry_out, quietly
+from compression_core.run import carry_out, check_data, quietly
 from compression_core.terminal import collected_warnings, warn
 from slimline.built_in_scores import BUILT_IN
 from slimline.collation import check_dataset
 from slimline.custom_judge import CustomEvaluate, CustomJudge
-from slimline.exported import Requantiser, check_exported
 from slimline.live_job import data_digest, make_job
 from slimline.live_model import LiveModel, adopt, head_kind
-from slimline.trainer_options import read_options, trains
+from slimline.single_stage import SingleStage
+from slimline.trainer_options import read_options
 
-_QUANT_STAGES = ("ptq", "embeddings")
+_QUANT_STAGES = ("ptq", "qat", "embeddings")
 
 
 class Trainer(trainer.Trainer):
@@ -51,51 +52,59 @@ class Trainer(trainer.Trainer):
             options = self._options()
             with _isolated(options, Path(options.output_dir)):
                 live, job = self._job(options)
-                judge = self._judge(live, job)
-                if judge is None:
-                    raise InputError(
-                        f"{type(self.model).__name__} is not one of PaddleNLP's sequence classifiers, taggers or "
-                        "question answerers, so it has no built-in score; pass custom_evaluate"
-                    )
-                source, data = live.model.source, data_digest(job)
-                return carry_out(job, source, lambda: (live.model, judge), warnings, data_digest=data)
+                judge, data = self._required(self._judge(live, job)), data_digest(job)
+                return carry_out(job, live.model.source, lambda: live.model, warnings, judge=judge, data_digest=data)
 
     def quant(self, model_dir: str | os.PathLike[str], strategy: str) -> list[str]:
-        """Run one stage on an exported model, and return the folders that were written to.
+        """Run one stage, and return the folders that were written to.
 
-        `ptq` reads `model.*` in the folder `model_dir`. For `embeddings`, `model_dir` is a file prefix.
+        `ptq` reads `model.*` in the folder `model_dir`, or else `input_infer_model_path`. `qat` trains a copy of
+        the trainer's model, and writes to `model_dir`. For `embeddings`, `model_dir` is a file prefix.
         """
         if strategy not in _QUANT_STAGES:
             raise InputError(
                 f"quant() has no stage {strategy!r}{suggestion(strategy, _QUANT_STAGES)}; "
-                f"give {' or '.join(_QUANT_STAGES)}"
+                f"give one of {', '.join(_QUANT_STAGES)}"
             )
-        options = self._options(strategy=strategy)
+        options, given = self._options(strategy=strategy), Path(model_dir)
         if options.dry_run:
             raise InputError("--dry_run is for compress(); leave it out for quant()")
-        prefix = Path(model_dir, "model") if strategy == "ptq" else Path(model_dir)
-        check_exported(prefix)
-        with _isolated(options, prefix.parent), copying_kernels():
+        place = given.parent if strategy == "embeddings" else given
+        prefix = given if strategy == "embeddings" else Path(options.input_infer_model_path or given / "model")
+        with _isolated(options, place), copying_kernels():
+            graph = None if strategy == "qat" else load_graph(prefix.expanduser())
             live, job = self._job(options)
-            requantiser = Requantiser(prefix, live, job, self._judge(live, job))
-            if strategy == "ptq":
-                return [str(prefix.parent / name) for name in requantiser.ptq()]
-            requantiser.embeddings()
-            return [str(prefix.parent)]
+            check_data(job, train_first=False)
+            stage = SingleStage(place, job, self._judge(live, job))
+            if graph is None:
+                stage.qat(live.model, self._required(stage.judge))
+            elif strategy == "ptq":
+                return [str(place / name) for name in stage.ptq(graph)]
+            else:
+                stage.embeddings(graph)
+        return [str(place)]
+
+    def _required(self, judge: Judge | None) -> Judge:
+        if judge is None:
+            raise InputError(
+                f"{type(self.model).__name__} is not one of PaddleNLP's sequence classifiers, taggers or "
+                "question answerers, so it has no built-in score; pass custom_evaluate"
+            )
+        return judge
 
     def _options(self, **overrides: Any) -> Options:
         if self.model is None:
             raise InputError("the trainer has no model; give it one")
         kind = head_kind(self.model)
         options = read_options(self.args, BUILT_IN[kind].options if kind else Options, **overrides)
-        if self._was_given_optimizer and trains(options):
+        if self._was_given_optimizer and options.trains:
             warn("the trainer's optimizers are for train(); compression makes its own from the arguments")
         return options
 
     def _job(self, options: Options) -> tuple[LiveModel, Job]:
         check_dataset(self.eval_dataset, "eval_dataset")
         training_set = self.train_dataset
-        if training_set is None and not trains(options):
+        if training_set is None and not options.trains:
             training_set = self.eval_dataset
             if "ptq" in options.stages:
                 warn("the trainer has no train_dataset, so PTQ is calibrated on the rows that it is scored on")

@@ -10,9 +10,9 @@ from compression_core.arguments import make_options
 from compression_core.errors import InputError
 from compression_core.options import Options
 from compression_core.terminal import warn
-from slimline.arguments import FIXED_OPTIONS, SCRIPT_OPTIONS
+from slimline.arguments import SCRIPT_OPTIONS
 
-_FOR_THE_CALLER = {"do_train", "do_eval", "do_export", "do_compress"}
+_FOR_THE_CALLER = {"do_train", "do_eval", "do_export", "do_compress", "prune_embeddings"}
 _NOT_IN_OUR_TRAINING = {"gradient_accumulation_steps": 1, "fp16": False, "bf16": False}
 
 
@@ -20,26 +20,23 @@ def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
     """Return the options of class `kind` that `args` holds, and leave `args` as it is."""
     if not hasattr(args, "strategy"):
         raise InputError(f"the trainer's args are {type(args).__name__}; give it slimline.CompressionArguments")
-    for name, supported in FIXED_OPTIONS.items():
-        if (value := getattr(args, name, None)) is not None and value not in supported:
-            raise InputError(f"--{name} {value} is not supported; leave it out")
     if args.world_size > 1:
         raise InputError(f"compression runs in one process, not {args.world_size}; start it without the launcher")
     names = {declared.name for declared in fields(kind)} - SCRIPT_OPTIONS - _FOR_THE_CALLER
     values = {name: getattr(args, name, None) for name in names}
     values = {name: value.value if isinstance(value, Enum) else value for name, value in values.items()}
     options = make_options(kind, values | {"do_compress": True} | overrides)
+    if args.prune_embeddings:
+        warn(
+            "--prune_embeddings is for your script, which calls cut_embeddings before it tokenises; nothing is cut here"
+        )
     if args.max_evaluate_steps > 0:
         warn("compression scores all of eval_dataset, whatever --max_evaluate_steps is")
     if args.metric_for_best_model not in (None, "loss", "eval_loss"):
         warn("--metric_for_best_model is for train(); compression goes by --metric or custom_evaluate")
-    if trains(options):
+    if options.trains:
         _check_training(args)
     return options
-
-
-def trains(options: Options) -> bool:
-    return "dynabert" in options.stages
 
 
 def _check_training(args: Any) -> None:

@@ -114,16 +114,14 @@ def test_print_config_resolves_defaults_and_changes_nothing(capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--strategy qat", "--round_type adaround", "--bias_correction", "--onnx_format False", "--no_use_pact",
-        "--input_infer_model_path a/b", "--prune_embeddings", "--activation_quantize_type abs_max",
-        "--moving_rate 0.5", "--algo_list hist", "--gradient_accumulation_steps 2", "--fp16",
-        "--width_mult_list abs(1)",
+        "--input_infer_model_path a/b", "--moving_rate 1", "--algo_list median", "--gradient_accumulation_steps 2",
+        "--fp16", "--width_mult_list abs(1)",
     ],
 )  # fmt: skip
 def test_what_would_be_ignored_parses_and_is_then_refused(flags, tmp_path):
     trainer = classifier_trainer(tmp_path)
     (trainer.args,) = parse(f"--output_dir {tmp_path / 'refused'} {flags}")
-    with pytest.raises(InputError, match=flags.split()[0].replace("no_", "")):
+    with pytest.raises(InputError, match=flags.split()[0]):
         trainer.compress()
     assert not (tmp_path / "refused").exists()
 
@@ -133,5 +131,5 @@ def test_options_for_train_pass_and_only_the_misleading_ones_warn(capsys):
     read_options(*parse(f"--output_dir out {harmless}"), Options)
     read_options(*parse("--output_dir out --strategy ptq --gradient_accumulation_steps 4"), Options)
     assert "warning:" not in capsys.readouterr().err
-    read_options(*parse("--output_dir out --eval_steps 7 --metric_for_best_model f1"), Options)
-    assert capsys.readouterr().err.count("warning:") == 2
+    read_options(*parse("--output_dir out --eval_steps 7 --metric_for_best_model f1 --prune_embeddings"), Options)
+    assert capsys.readouterr().err.count("warning:") == 3

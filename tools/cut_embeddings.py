@@ -37,7 +37,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         help="the most tokens to keep (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument("--max_seq_length", type=positive, help="the positions to keep (default: all)")
-    parser.add_argument("--dev_file", type=Path, help="text to measure the unknown rate on (default: the training file)")
+    parser.add_argument(
+        "--dev_file", type=Path, help="text to measure the unknown rate on (default: the training file)"
+    )
     parser.add_argument(
         "--task", choices=tuple(TASK_OF_HEAD.values()),
         help="whose formats the files have (default: that of the model's head, or seq-cls, which reads plain text)",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -16,6 +16,9 @@ from paddle.static import InputSpec
 
 from compression_core.batches import Arrays, Runner, Signature
 from compression_core.models.model import Model, as_outputs
+
+InputTypes = str | Mapping[str, str]
+"""The type of all of a graph's inputs, or of each."""
 
 Forward = Callable[[dict[str, Tensor]], tuple[Tensor, ...]]
 
@@ -77,7 +80,9 @@ def _short_call_stacks() -> Iterator[None]:
             sys.tracebacklimit = before
 
 
-def paddle_routes(prefix: Path, input_dtype: str, names: Sequence[str], threads: int) -> dict[str, Callable[[], Runner]]:
+def paddle_routes(
+    prefix: Path, input_dtype: InputTypes, names: Sequence[str], threads: int
+) -> dict[str, Callable[[], Runner]]:
     """Return a way to open the saved graph by each route. Every runner holds its own copy of the weights."""
     return {
         "paddle_inference": lambda: predictor_runner(prefix, input_dtype, threads),
@@ -86,7 +91,7 @@ def paddle_routes(prefix: Path, input_dtype: str, names: Sequence[str], threads:
     }
 
 
-def predictor_runner(prefix: Path, input_dtype: str, threads: int, *, onednn: bool = False) -> Runner:
+def predictor_runner(prefix: Path, input_dtype: InputTypes, threads: int, *, onednn: bool = False) -> Runner:
     """Return the saved graph in the Paddle Inference predictor."""
     config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
     config.disable_gpu()
@@ -97,7 +102,7 @@ def predictor_runner(prefix: Path, input_dtype: str, threads: int, *, onednn: bo
 
     def run(inputs: Arrays) -> list[np.ndarray]:
         for name in predictor.get_input_names():
-            predictor.get_input_handle(name).copy_from_cpu(inputs[name].astype(input_dtype))
+            predictor.get_input_handle(name).copy_from_cpu(_typed(inputs, name, input_dtype))
         try:
             predictor.run()
         finally:  # a predictor leaves the whole process on one thread, training included
@@ -107,28 +112,28 @@ def predictor_runner(prefix: Path, input_dtype: str, threads: int, *, onednn: bo
     return run
 
 
-def jit_runner(prefix: Path, input_dtype: str, names: Sequence[str]) -> Runner:
+def jit_runner(prefix: Path, input_dtype: InputTypes, names: Sequence[str]) -> Runner:
     """Return the saved graph as `paddle.jit.load` reloads it. That binds inputs by position."""
     layer = paddle.jit.load(str(prefix))
     layer._is_test = True
 
     def run(inputs: Arrays) -> list[np.ndarray]:
         with paddle.no_grad():
-            results = layer(*(paddle.to_tensor(inputs[name].astype(input_dtype)) for name in names))
+            results = layer(*(paddle.to_tensor(_typed(inputs, name, input_dtype)) for name in names))
         return [result.numpy() for result in as_outputs(results)]
 
     return run
 
 
-def executor_runner(prefix: Path, input_dtype: str) -> Runner:
+def executor_runner(prefix: Path, input_dtype: InputTypes) -> Runner:
     """Return the saved graph in the static executor."""
     executor, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
-    with _static_mode(), paddle.static.scope_guard(scope):
+    with static_mode(), paddle.static.scope_guard(scope):
         program, names, fetches = paddle.static.load_inference_model(str(prefix), executor)
 
     def run(inputs: Arrays) -> list[np.ndarray]:
-        feed = {name: inputs[name].astype(input_dtype) for name in names}
-        with _static_mode():
+        feed = {name: _typed(inputs, name, input_dtype) for name in names}
+        with static_mode():
             return executor.run(program, feed=feed, fetch_list=fetches, scope=scope)
 
     # Paddle keeps every scope, and so the weights in it, until the process ends.
@@ -136,6 +141,10 @@ def executor_runner(prefix: Path, input_dtype: str) -> Runner:
     return run
 
 
-def _static_mode() -> AbstractContextManager[None]:
+def static_mode() -> AbstractContextManager[None]:
     """Leave eager mode for a block. Unlike `enable_static`, this cannot be left switched on."""
     return paddle.base.framework._dygraph_guard(None)
+
+
+def _typed(inputs: Arrays, name: str, types: InputTypes) -> np.ndarray:
+    return inputs[name].astype(types if isinstance(types, str) else types[name])

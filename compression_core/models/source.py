@@ -76,7 +76,9 @@ class Source:
         return digest.hexdigest()
 
 
-def open_source(name_or_path: str, *, config_file: str | None = None, lower_case: bool = False) -> Source:
+def open_source(
+    name_or_path: str, *, config_file: str | None = None, lower_case: bool = False, with_weights: bool = True
+) -> Source:
     """Read a model's config and tokenizer, from a folder, the Hugging Face hub or PaddleNLP's."""
     name = str(name_or_path)
     replacement = Path(config_file).expanduser() if config_file else None
@@ -87,7 +89,7 @@ def open_source(name_or_path: str, *, config_file: str | None = None, lower_case
     tokenizer, pad_token = read_tokenizer(location.folder)
     if lower_case:
         tokenizer = lower_casing(tokenizer)
-    if location.download_weights is None:
+    if with_weights and location.download_weights is None:
         for path in weight_files(location.folder):
             if not path.is_file():
                 raise InputError(f"{path} is missing; copy or download the model again")

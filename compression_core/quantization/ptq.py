@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from compression_core.options import RUN_TIME, Options
 from compression_core.quantization.calibration import calibrate, observe, run_time_scalings
 from compression_core.quantization.plan import Plan, Scaling, products
 from compression_core.quantization.rounding import Moments, needs_moments, round_weights
-from compression_core.quantization.sensitivity import estimate_harms, spare_sensitive
+from compression_core.quantization.sensitivity import Harms, estimate_harms, spare_sensitive
 from compression_core.quantization.smoothing import smoothing_factors
 from compression_core.task import Feature
 from compression_core.terminal import progress, warn
@@ -26,6 +26,9 @@ ERROR_FOR_ONE_POINT = 0.05
 
 PROBE_TOKENS, PROBE_EXAMPLES = 3000, 24
 ROUNDING_TOKENS = 8000
+
+Choice = Mapping[str, Scaling]
+"""How each product that is quantised scales its input."""
 
 
 @dataclass(frozen=True)
@@ -96,15 +99,30 @@ def quantise(
     """Yield the run-time plan, then the grid's. `runner_of` gives the model under a plan, as it is served."""
     options, linears = job.options, products(model.shape)
     rounded, probe = rounded_weights(model, job), probe_batches(job)
-    choices = {RUN_TIME: run_time_scalings(model, probe, rounded.factors)}
+    choices: dict[str, Choice] = {RUN_TIME: run_time_scalings(model, probe, rounded.factors)}
     if with_grid and options.activation_quantize_type == "abs_max":
         choices |= dict.fromkeys(options.grid, choices[RUN_TIME])
     elif with_grid:
         choices |= _calibrated(model, job, rounded.factors)
-    harms = estimate_harms(model, job.signature.outputs, probe, rounded.weights, choices.values(), rounded.factors)
-    measure = error_meter(job, runner_of)
 
-    def plan_of(inputs: Mapping[str, Scaling]) -> Plan:
+    def harms() -> Harms:
+        return estimate_harms(model, job.signature.outputs, probe, rounded.weights, choices.values(), rounded.factors)
+
+    yield from spared_plans(job, linears, rounded, choices, harms, runner_of)
+
+
+def spared_plans(
+    job: Job,
+    linears: Mapping[str, Sequence[str]],
+    rounded: Plan,
+    choices: Mapping[str, Choice],
+    harms: Callable[[], Harms],
+    runner_of: Callable[[Plan], Runner],
+) -> Iterator[Quantised]:
+    """Yield a plan for each of `choices`, with its most sensitive products spared. `linears` lists each product's."""
+    measure, ranked = error_meter(job, runner_of), functools.cache(harms)
+
+    def plan_of(inputs: Choice) -> Plan:
         names = [name for product in inputs for name in linears[product]]
         return Plan(
             inputs,
@@ -113,16 +131,19 @@ def quantise(
             factors={product: factors for product, factors in rounded.factors.items() if product in inputs},
         )
 
-    @functools.cache
-    def error_of(inputs: frozenset[tuple[str, Scaling]]) -> float:
-        return measure(plan_of(dict(inputs)))
+    measured = functools.cache(lambda pairs: measure(plan_of(dict(pairs))))
 
-    def within(limit: float) -> Callable[[Mapping[str, Scaling]], bool]:
-        return lambda inputs: error_of(frozenset(inputs.items())) <= limit
+    def error_of(inputs: Choice) -> float:
+        return measured(frozenset(inputs.items()))
+
+    def spare(wanted: Choice, fallback: Choice, limit: float) -> Choice:
+        if error_of(wanted) <= limit:  # the ranking is slow, and is often not needed
+            return wanted
+        return spare_sensitive(wanted, fallback, ranked(), lambda inputs: error_of(inputs) <= limit)
 
     # What even run-time scales hurt stays float everywhere.
-    tolerated = tolerated_error(options)
-    safe = spare_sensitive(choices[RUN_TIME], {}, harms, within(tolerated))
+    tolerated = tolerated_error(job.options)
+    safe = spare(choices[RUN_TIME], {}, tolerated)
     if 2 * len(safe) < len(linears):
         warn(
             f"INT8 moves this model's logits so much that {len(linears) - len(safe)} of its {len(linears)} "
@@ -130,10 +151,10 @@ def quantise(
         )
     # What only a stored threshold hurts takes run-time scales. They cost far less than a float product,
     # so the aim here is half the error, or failing that nearly as little as they can give.
-    aim = within(min(tolerated, max(tolerated / 2, 1.25 * error_of(frozenset(safe.items())))))
+    aim = min(tolerated, max(tolerated / 2, 1.25 * error_of(safe)))
     for name, choice in choices.items():
-        inputs = spare_sensitive({product: choice[product] for product in safe}, safe, harms, aim)
-        yield Quantised(name, plan_of(inputs), error_of(frozenset(inputs.items())))
+        inputs = spare({product: choice[product] for product in safe}, safe, aim)
+        yield Quantised(name, plan_of(inputs), error_of(inputs))
 
 
 def _calibrated(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, dict[str, Scaling]]:

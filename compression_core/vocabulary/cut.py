@@ -50,7 +50,9 @@ class Cut:
         save_weights({name: _widened(array) for name, array in weights.items()}, folder)
         write_json(folder / "config.json", config | changes)
         pad_token = source.tokenizer.id_to_token(source.pad_token_id)
-        save_tokenizer(self.tokenizer, folder, {**settings, "pad_token": pad_token, "model_max_length": self.max_length})
+        save_tokenizer(
+            self.tokenizer, folder, {**settings, "pad_token": pad_token, "model_max_length": self.max_length}
+        )
 
     def _uncut(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Return the source's weights and config, less any head that no task would use."""

@@ -42,7 +42,8 @@ def show_effect(effect: Mapping[str, Any]) -> None:
     say(f"vocabulary: {effect['size_after']:,} of {effect['size_before']:,} tokens kept")
     say(f"  on {effect['texts']:,} texts of {source}:")
     say(f"  unknown tokens: {before:.3%} before, {after:.3%} after")
-    say(f"  {effect['changed_texts']:.1%} of the texts change tokens; length changes by {effect['length_ratio'] - 1:+.1%}")
+    changed, growth = effect["changed_texts"], effect["length_ratio"] - 1
+    say(f"  {changed:.1%} of the texts change tokens; length changes by {growth:+.1%}")
     if after - before > MANY_UNKNOWN:
         warn(
             f"the cut makes {after - before:.1%} of the tokens of {source} unknown; "

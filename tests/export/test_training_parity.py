@@ -117,7 +117,6 @@ def test_ten_steps_under_to_static_match_ten_eager_ones(pruned, eager, forward, 
     with decomposing(forward, backward):
         history, model = train(pruned, static=True)
         found = operators(model)
-    print(np.abs(history/eager-1).max(0))
     np.testing.assert_allclose(history, eager, rtol=1e-5, atol=0)
     gradients = {f"{name}_grad" for name in COMPOSITES}
     assert found & COMPOSITES == (set() if forward else COMPOSITES)

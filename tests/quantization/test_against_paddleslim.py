@@ -64,7 +64,6 @@ def test_maxima_agree_over_batches_of_one_size(algorithm, kind):
 @pytest.mark.parametrize("algorithm", ["mse", "emd", "KL"])
 def test_searches_agree_on_one_batch_of_magnitudes(algorithm, kind):
     batch = magnitudes(kind)
-    print(algorithm, kind, ours(algorithm, batch) / batch.max(), theirs(algorithm, batch) / batch.max())
     assert ours(algorithm, batch) == pytest.approx(theirs(algorithm, batch), rel=1e-6)
 
 
@@ -104,6 +103,5 @@ def test_paddleslim_takes_a_searched_threshold_from_the_last_batch_alone(algorit
 def test_paddleslim_reads_signed_values_and_we_their_magnitudes(algorithm):
     """Its `emd` searches below max x, not max |x|, and its histogram runs from min x to max x."""
     batch = draw("lopsided")
-    print(algorithm, theirs(algorithm, -batch), theirs(algorithm, batch))
     assert ours(algorithm, -batch) == ours(algorithm, batch)
     assert theirs(algorithm, -batch) != pytest.approx(theirs(algorithm, batch), rel=0.01)

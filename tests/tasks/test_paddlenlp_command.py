@@ -4,15 +4,12 @@ import json
 import shlex
 
 import numpy as np
-import paddle
-import pytest
 from paddlenlp.transformers import ErnieConfig, ErnieModel
 from runs import SCRIPTS, in_new_process
 from task_building import REAL_DATA, needs_real_data
 
 from compression_core.export.paddle_graph import predictor_runner
 from compression_core.models.framework import seeded
-from compression_core.serving.runtime import OnnxRunner
 
 pytestmark = needs_real_data
 
@@ -36,3 +33,23 @@ def write_ernie(folder):
     tokens += [f"[unused{index}]" for index in range(TOKENS - len(tokens))]
     (folder / "vocab.txt").write_text("\n".join(tokens) + "\n", encoding="utf-8")
     return folder
+
+
+def test_it_writes_what_paddlenlp_wrote(tmp_path):
+    command = COMMAND.format(data=REAL_DATA / "cluewsc2020", model=write_ernie(tmp_path / "ernie"))
+    done = in_new_process(SCRIPTS["seq-cls"], *shlex.split(command), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    base = tmp_path / "test/width_mult_0.67"
+    assert (base / "model_state.pdparams").is_file()
+    assert (base / "config.json").is_file()
+    narrow = next(
+        c for c in json.loads((tmp_path / "test/report.json").read_text())["candidates"] if "0.67" in c["name"]
+    )
+    assert (narrow["heads"], narrow["neurons"]) == ([8] * LAYERS, [832] * LAYERS)
+
+    ids, prefixes = np.array([[1, 300, 400, 2]]), ("model", "abs_max4_1/int8", "abs_max4_1/quant_emb")
+    inputs = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
+    for prefix in prefixes:
+        assert predictor_runner(base / prefix, "int64", 1)(inputs)[0].shape == (1, 2)
+    whole, products, tables = ((base / f"{prefix}.pdiparams").stat().st_size for prefix in prefixes)
+    assert tables < 0.3 * whole < products < whole

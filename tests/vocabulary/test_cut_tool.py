@@ -20,7 +20,11 @@ TEXTS = ["the cat sat", "anna saw the film in london"]
 @pytest.fixture
 def paths(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(TEXTS))
-    return {"model_name_or_path": tmp_path / "model", "train_file": tmp_path / "text.txt", "output_dir": tmp_path / "cut"}
+    return {
+        "model_name_or_path": tmp_path / "model",
+        "train_file": tmp_path / "text.txt",
+        "output_dir": tmp_path / "cut",
+    }
 
 
 def cut(paths, *words, **options):

@@ -1,0 +1,1 @@
+"""Quantising a Paddle inference graph whose source is not at hand."""

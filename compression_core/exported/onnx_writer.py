@@ -1,0 +1,213 @@
+"""A loaded graph in ONNX: converted once, then rewritten under any number of plans."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+import paddle2onnx
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from compression_core.batches import Signature
+from compression_core.errors import CheckError, InputError
+from compression_core.export.onnx_builder import RUNTIME_DOMAIN, Builder
+from compression_core.export.onnx_graph import OPSET
+from compression_core.exported.binding import Binding
+from compression_core.exported.graph import Graph
+from compression_core.exported.paddle_writer import PaddleWriter
+from compression_core.quantization.plan import SMALLEST_THRESHOLD, Codebook, Plan, Table
+
+CHOSEN = "chosen_product"
+
+
+def convert(graph: Graph, binding: Binding, signature: Signature, input_dtype: str) -> onnx.ModelProto:
+    """Return the float graph, with the inputs and outputs that `signature` names."""
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = Path(folder) / "float"
+        PaddleWriter(graph).write_for_conversion(prefix, binding, input_dtype)
+        try:
+            files = f"{prefix}.json", f"{prefix}.pdiparams"
+            converted = paddle2onnx.export(*files, None, OPSET, False, enable_optimize=False, optimize_tool=None)
+            body = onnx.load_from_string(converted).graph
+        except Exception:  # it logs the cause, and then fails on something else
+            body = onnx.GraphProto()
+    if not body.output:
+        raise InputError(
+            f"paddle2onnx cannot convert {graph.prefix}, so it cannot be run on integer kernels; export it "
+            "without unusual operators, or compress the model from its source"
+        )
+    kind = TensorProto.INT32 if input_dtype == "int32" else TensorProto.INT64
+    nodes = []
+    if "token_type_ids" in {*binding.roles.values()} - {*signature.inputs}:
+        nodes.append(helper.make_node("Sub", ["input_ids", "input_ids"], ["token_type_ids"]))
+    for node in body.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            body.initializer.append(node.attribute[0].t)
+            body.initializer[-1].name = node.output[0]
+        else:
+            nodes.append(node)
+    outputs = []
+    for output, converted in zip(signature.outputs, body.output, strict=True):
+        nodes.append(helper.make_node("Identity", [converted.name], [output.name]))
+        outputs.append(helper.make_value_info(output.name, converted.type))
+    inputs = [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in signature.inputs]
+    return _model(nodes, inputs, outputs, body.initializer)
+
+
+class OnnxRewriter:
+    """Puts integer kernels and byte tables in place of float ones, and leaves every other node as it is."""
+
+    def __init__(self, graph: Graph, converted: onnx.ModelProto) -> None:
+        self.graph, self.body = graph, converted.graph
+        self.products = {name: product for product, names in graph.products.items() for name in names}
+
+    def under(self, plan: Plan, *, one_at_a_time: bool = False) -> onnx.ModelProto:
+        """Return the graph under `plan`.
+
+        With `one_at_a_time` it has one more input, `CHOSEN`: the place in the plan of the only product to round.
+        """
+        builder, inputs = _Integers(plan), list(self.body.input)
+        tables = {self._table_names[name]: table for name, table in plan.tables.items()}
+        sums = {result: (name, tokens) for name in plan.weights for tokens, result in self._uses[name]}
+        for node in self.body.node:
+            if node.op_type == "Gather" and node.input[0] in tables:
+                result = builder.lookup(tables[node.input[0]], node.input[1])
+            elif node.output[0] in sums:
+                name, tokens = sums[node.output[0]]
+                result = builder.linear(tokens, name, self.products[name])
+                if one_at_a_time:
+                    chosen = builder("Equal", CHOSEN, np.int64(list(plan.inputs).index(self.products[name])))
+                    result = builder("Where", chosen, result, builder("Add", *node.input))
+            else:
+                builder.nodes.append(node)
+                continue
+            builder.nodes.append(helper.make_node("Identity", [result], node.output))
+        if one_at_a_time:
+            inputs.append(helper.make_tensor_value_info(CHOSEN, TensorProto.INT64, []))
+        return _model(builder.nodes, inputs, self.body.output, [*self.body.initializer, *builder.constants])
+
+    def watched(self, products: Mapping[str, Sequence[str]]) -> tuple[onnx.ModelProto, list[str]]:
+        """Return the float graph that gives the products' inputs, and the product that each of them is for."""
+        watched = [(name, tokens) for name, layers in products.items() for tokens, _ in self._uses[layers[0]]]
+        copies = [helper.make_node("Identity", [tokens], [f"watched/{n}"]) for n, (_, tokens) in enumerate(watched)]
+        outputs = [helper.make_tensor_value_info(copy.output[0], TensorProto.FLOAT, None) for copy in copies]
+        model = _model([*self.body.node, *copies], self.body.input, outputs, self.body.initializer)
+        return model, [name for name, _ in watched]
+
+    @cached_property
+    def _uses(self) -> dict[str, list[tuple[str, str]]]:
+        """For each linear layer, the names of its input and of its result wherever it is applied."""
+
+        def nodes(kind: str, constant: str) -> list[NodeProto]:
+            return [node for node in self.body.node if node.op_type == kind and constant in node.input]
+
+        uses = {}
+        for name, expected in self.graph.uses.items():
+            products, sums = nodes("MatMul", f"{name}.weight"), nodes("Add", f"{name}.bias")
+            if len(products) != len(sums) or len(sums) > len(expected):
+                raise CheckError(f"the layer {name} of {self.graph.prefix} cannot be found in its ONNX form")
+            uses[name] = [(product.input[0], total.output[0]) for product, total in zip(products, sums, strict=True)]
+        return uses
+
+    def is_used(self, name: str) -> bool:
+        """Return whether the logits depend on a layer. It may serve only another output of the graph."""
+        return bool(self._uses[name])
+
+    @cached_property
+    def _table_names(self) -> dict[str, str]:
+        """Each table's constant. It goes by the values, since an ONNX file written earlier has names of its own."""
+        gathered = {node.input[0] for node in self.body.node if node.op_type == "Gather"}
+        constants = [constant for constant in self.body.initializer if constant.name in gathered]
+        names = {}
+        for name in self.graph.tables:
+            table = self.graph.table(name)
+            alike = (constant for constant in constants if tuple(constant.dims) == table.shape)
+            unequal_rows = {c.name: int((numpy_helper.to_array(c) != table).any(axis=1).sum()) for c in alike}
+            nearest = min(unequal_rows, key=unequal_rows.__getitem__, default="")
+            if unequal_rows.get(nearest, 2) > 1:  # the padding row may differ
+                raise CheckError(f"the table {name} of {self.graph.prefix} cannot be found in its ONNX form")
+            names[name] = nearest
+            constants = [constant for constant in constants if constant.name != nearest]
+        return names
+
+
+class _Integers(Builder):
+    """Writes integer products and lookups. What several of them share is written once."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__("bytes" if not plan.inputs else "int8")
+        self.plan = plan
+        self._stored: dict[int, str] = {}
+        self._rounded: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def shared(self, array: np.ndarray) -> str:
+        if id(array) not in self._stored:
+            self._stored[id(array)] = self.constant(array)
+        return self._stored[id(array)]
+
+    def lookup(self, table: Table, ids: str) -> str:
+        codes = self("Gather", self.shared(table.codes), ids)
+        if isinstance(table, Codebook):
+            return self("Gather", table.signed_book, self("Cast", codes, to=TensorProto.INT32))
+        return self("Mul", self("Cast", codes, to=TensorProto.FLOAT), self("Gather", self.shared(table.steps), ids))
+
+    def linear(self, tokens: str, name: str, product: str) -> str:
+        stored, bias, scaling = self.plan.weights[name], self.plan.biases[name], self.plan.inputs[product]
+        if (tokens, product) not in self._rounded:
+            self._rounded[tokens, product] = self._round(tokens, product)
+        rounded, step = self._rounded[tokens, product]
+        codes, steps = self.shared(stored.codes), np.broadcast_to(stored.steps[0], len(bias))
+        zero = np.uint8(scaling.zero_point)
+        if scaling.threshold is not None:
+            return self("MatMulIntegerToFloat", rounded, codes, step, steps, zero, "", bias)
+        result = self("MatMulIntegerToFloat", rounded, codes, np.float32(1), steps, zero)
+        return self("Add", self("Mul", result, step), bias[None])  # a bias of rank 2 is not fused into `BiasGelu`
+
+    def _round(self, tokens: str, product: str) -> tuple[str, str]:
+        """Return the names of a product's input as bytes, and of its step."""
+        scaling = self.plan.inputs[product]
+        zero = np.uint8(scaling.zero_point)
+        if product in self.plan.factors:
+            tokens = self("Mul", tokens, self.plan.factors[product])
+        if scaling.threshold is not None:
+            step = self.constant(scaling.step)
+            return self("QuantizeLinear", tokens, step, zero), step
+        down, up = scaling.reaches
+        least, largest = (self(extreme, tokens, axes=[-1]) for extreme in ("ReduceMin", "ReduceMax"))
+        step = self("Max", self("Mul", least, down), self("Mul", largest, up), np.float32(SMALLEST_THRESHOLD))
+        flat = self("Reshape", step, [-1])
+        zeros = self("Expand", zero, self("Shape", flat))
+        rounded = self("QuantizeLinear", self("Flatten", tokens, axis=-1), flat, zeros, axis=0)
+        return self("Reshape", rounded, self("Shape", tokens)), step
+
+
+def _model(
+    nodes: Sequence[NodeProto],
+    inputs: Iterable[ValueInfoProto],
+    outputs: Iterable[ValueInfoProto],
+    constants: Iterable[TensorProto],
+) -> onnx.ModelProto:
+    """Return a model with only the nodes and constants that `outputs` need."""
+    outputs, kept = list(outputs), []
+    needed = {output.name for output in outputs}
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed |= _read_by(node)
+    model = helper.make_model(
+        helper.make_graph(kept[::-1], "slimline", list(inputs), outputs),
+        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)],
+        ir_version=8,
+        producer_name="slimline",
+    )
+    model.graph.initializer.extend(constant for constant in constants if constant.name in needed)
+    return model
+
+
+def _read_by(node: NodeProto) -> set[str]:
+    """Return the names that a node reads, those in the bodies of branches and loops included."""
+    return set(node.input).union(*(_read_by(inner) for attribute in node.attribute for inner in attribute.g.node))

@@ -1,0 +1,64 @@
+"""A strategy on a graph, from `--input_infer_model_path` to `best/`."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from compression_core.cautions import warn_of_a_doubtful_baseline
+from compression_core.conclusion import conclude
+from compression_core.errors import InputError
+from compression_core.exported.binding import vocabulary_size
+from compression_core.exported.exporter import GraphExporter
+from compression_core.exported.graph import Graph
+from compression_core.job import Job
+from compression_core.judging import Judge
+from compression_core.models.source import Source
+from compression_core.quantization.plan import Plan
+from compression_core.results import OutputFolder
+from compression_core.roster import Roster, Stopwatch, describe_products, kernels
+from compression_core.terminal import progress, warn
+
+
+def run_exported(
+    graph: Graph, source: Source, job: Job, judge: Judge, folder: OutputFolder, warnings: list[str]
+) -> dict[str, Any]:
+    """Quantise `graph`, whose tokenizer and labels are those of `source`, and return the report."""
+    options, stopwatch = job.options, Stopwatch()
+    with stopwatch("export"):
+        exporter = GraphExporter(graph, job, judge.features)
+    exporter.require_float()
+    _check_tokenizer(vocabulary_size(graph, exporter.binding), graph, source)
+    roster, stages = Roster(job, judge, folder, stopwatch), options.stages if options.compresses else ()
+    tables = exporter.tables() if "embeddings" in stages else Plan()
+
+    def enter(prefix: Path, plan: Plan, error: float | None = None, baseline: str = "") -> None:
+        details = {} if error is None else describe_products(list(graph.products), plan)
+        write = functools.partial(exporter.save, plan=plan, error=error)
+        roster.enter(prefix, write, details, kernels(plan), baseline=baseline)
+
+    with folder.claimed():
+        enter(Path("model"), Plan(), baseline="original")
+        warn_of_a_doubtful_baseline(job, roster.original.score, just_trained=False)
+        if "ptq" in stages:
+            with stopwatch("ptq"):
+                for result in progress(exporter.quantiser().plans(), "ptq", 1 + len(options.grid)):
+                    enter(Path(result.name, "int8"), result.plan, result.error)
+                    if tables.tables:
+                        enter(Path(result.name, "quant_emb"), replace(result.plan, tables=tables.tables), result.error)
+        elif tables.tables:
+            enter(Path("quant_emb"), tables)
+        return conclude(roster, source.tokenizer, exporter.predictor, warnings)
+
+
+def _check_tokenizer(rows: float, graph: Graph, source: Source) -> None:
+    if source.tokenizer is None:
+        return
+    tokens = max(source.tokenizer.get_vocab().values()) + 1
+    found = f"{graph.prefix} has a table of {rows:,} words, but the tokenizer of {source.name} has {tokens:,}"
+    if tokens > rows:
+        raise InputError(f"{found}; give --model_name_or_path the model that was exported")
+    if rows != float("inf") and rows != source.config["vocab_size"]:
+        warn(f"{found}, so it may be another model's")
