@@ -28,7 +28,7 @@ def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
     options = make_options(kind, values | {"do_compress": True} | overrides)
     if args.prune_embeddings:
         warn(
-            "--prune_embeddings is for your script, which calls cut_embeddings before it tokenises; nothing is cut here"
+            "--prune_embeddings is for your script, which calls cut_embeddings before it tokenises, not compress()"
         )
     if args.max_evaluate_steps > 0:
         warn("compression scores all of eval_dataset, whatever --max_evaluate_steps is")

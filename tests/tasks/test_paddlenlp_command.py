@@ -42,9 +42,7 @@ def test_it_writes_what_paddlenlp_wrote(tmp_path):
     base = tmp_path / "test/width_mult_0.67"
     assert (base / "model_state.pdparams").is_file()
     assert (base / "config.json").is_file()
-    narrow = next(
-        c for c in json.loads((tmp_path / "test/report.json").read_text())["candidates"] if "0.67" in c["name"]
-    )
+    narrow = json.loads((tmp_path / "test/report.json").read_text())["candidates"][-1]
     assert (narrow["heads"], narrow["neurons"]) == ([8] * LAYERS, [832] * LAYERS)
 
     ids, prefixes = np.array([[1, 300, 400, 2]]), ("model", "abs_max4_1/int8", "abs_max4_1/quant_emb")
