@@ -27,9 +27,7 @@ def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
     values = {name: value.value if isinstance(value, Enum) else value for name, value in values.items()}
     options = make_options(kind, values | {"do_compress": True} | overrides)
     if args.prune_embeddings:
-        warn(
-            "--prune_embeddings is for your script, which calls cut_embeddings before it tokenises, not compress()"
-        )
+        warn("--prune_embeddings is for your script, which calls cut_embeddings before it tokenises, not compress()")
     if args.max_evaluate_steps > 0:
         warn("compression scores all of eval_dataset, whatever --max_evaluate_steps is")
     if args.metric_for_best_model not in (None, "loss", "eval_loss"):

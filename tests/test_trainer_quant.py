@@ -72,7 +72,7 @@ def test_qat_trains_a_copy_and_writes_beside_the_users_files(tmp_path):
 
 def test_compress_quantises_the_graph_that_the_arguments_name(tmp_path):
     trainer = classifier_trainer(tmp_path, strategy="ptq", input_infer_model_path=str(tmp_path / "exported/model"))
-    export_model(trainer.model, [InputSpec([None, None], "int64")] * 2, str(tmp_path / "exported"))
+    export_model(trainer.model, [InputSpec([None, None], "int64") for _ in range(2)], str(tmp_path / "exported"))
     assert [found["name"] for found in trainer.compress()["candidates"]] == ["dynamic/int8", "abs_max4_1/int8"]
 
 

@@ -260,4 +260,5 @@ def dtype_of(value: Value) -> str:
 def reason(error: Exception) -> str:
     """Return the gist of an error, which from Paddle's C++ comes after a long traceback."""
     lines = [line.strip() for line in str(error).split("Error Message Summary:")[-1].splitlines()]
+    lines.sort(key=lambda line: "Error:" not in line)
     return next((line for line in lines if line.strip("-")), type(error).__name__)[:300]

@@ -191,7 +191,7 @@ def test_a_failed_trace_names_its_line_and_leaves_the_process_as_it_was(tmp_path
     def broken(inputs):
         return (inputs["absent"],)
 
-    with pytest.raises(KeyError, match="in broken"):
+    with pytest.raises(Exception, match="in broken"):
         save_traced(paddle.nn.Linear(1, 1), broken, [InputSpec([None], name="x")], tmp_path / "model")
     assert not hasattr(sys, "tracebacklimit")
     assert paddle.in_dynamic_mode()

@@ -66,9 +66,11 @@ def decomposing(forward, backward):
     before = core._is_fwd_prim_enabled(), core._is_bwd_prim_enabled()
     core._set_prim_forward_enabled(forward)
     core._set_prim_backward_enabled(backward)
+    paddle.set_flags({"FLAGS_prim_enable_dynamic": True})  # the count of real tokens is a free axis
     try:
         yield
     finally:
+        paddle.set_flags({"FLAGS_prim_enable_dynamic": False})
         core._set_prim_forward_enabled(before[0])
         core._set_prim_backward_enabled(before[1])
 

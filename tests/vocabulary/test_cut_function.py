@@ -53,7 +53,7 @@ def test_the_folder_reloads_in_paddlenlp_and_in_our_scripts(tmp_path, family):
     slimline.cut_embeddings(model, tokenizer, config, [8, 3, 7, 0, 2, 5, 1], 8, 7, tmp_path / "cut")
     small, its_tokenizer = (type(one).from_pretrained(str(tmp_path / "cut")) for one in (model, tokenizer))
     small.eval()
-    assert len(its_tokenizer) == 7
+    assert len(its_tokenizer.get_vocab()) == 7
     assert_equal(logits(small, its_tokenizer), logits(model, tokenizer))
     source = open_source(tmp_path / "cut")
     (ours,) = load_model(source, head_of(source))(encode(source, ["good 北 film"]))

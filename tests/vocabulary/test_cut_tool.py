@@ -43,8 +43,8 @@ def assert_same_logits(paths):
 @pytest.mark.parametrize("family", CLASSES)
 def test_text_of_kept_tokens_has_equal_logits(paths, family):
     write_checkpoint(paths["model_name_or_path"], family, layers=1)
-    assert cut(paths, max_seq_length=8) == 0
-    assert assert_same_logits(paths).max_length == 8
+    assert cut(paths, max_seq_length=16) == 0
+    assert assert_same_logits(paths).max_length == 16
 
 
 @pytest.mark.parametrize(("kind", "size"), [(byte_level, 270), (sentence_piece, 30)])

@@ -86,7 +86,7 @@ def test_added_tokens_get_their_new_ids(kind):
     tokenizer = kind()
     tokenizer.add_tokens(["neverseen", "covid"])
     tokenizer.add_special_tokens([AddedToken("[E1]", special=True)])
-    corpus = ["covid covid covid", *CORPUS]
+    corpus = ["covid " * 99, *CORPUS]
     _, kept, small = cut(tokenizer, corpus, smallest(tokenizer, corpus) + 2)
     assert small.token_to_id("neverseen") is None
     assert [kept[index] for index in small.encode("[E1]covid").ids] == tokenizer.encode("[E1]covid").ids
