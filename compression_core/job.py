@@ -47,6 +47,11 @@ class Job:
         for start in range(0, len(order), 16):
             yield from self._encode(order[start : start + 16])
 
+    def endless_features(self) -> Iterator[Feature]:
+        """Yield all the training features in random order, again and again."""
+        for turn in itertools.count():
+            yield from self._features(f"turn {turn}")
+
     def training_sample(self, purpose: str, *, tokens: int, least: int) -> list[Feature]:
         """Return random training features: at least `least`, then more until they hold `tokens` tokens."""
         sample: list[Feature] = []

@@ -49,7 +49,7 @@ def train(
     `evaluate` gets the step's number every `save_steps` steps, and after the last one.
     """
     options, steps = job.options, job.training_steps
-    optimiser = _optimiser(network, job)
+    optimiser = optimiser_for(network, job)
     since, total, counted = time.perf_counter(), 0.0, 0
     with seeded(options.seed), progress(range(1, steps + 1), title) as bar:
         for step, batches in zip(bar, job.training_batches(), strict=False):
@@ -121,7 +121,7 @@ def _start_at_base_rates(model: Model, job: Job) -> None:
             fitting[-1].bias.set_value(np.log(rates / (1 - rates)).astype(np.float32))
 
 
-def _optimiser(network: nn.Layer, job: Job) -> paddle.optimizer.Optimizer:
+def optimiser_for(network: nn.Layer, job: Job) -> paddle.optimizer.Optimizer:
     options = job.options
     parameters = [parameter for parameter in network.parameters() if not parameter.stop_gradient]
     matrices = {parameter.name for parameter in parameters if parameter.ndim > 1}  # not biases or norms

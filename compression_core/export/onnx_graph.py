@@ -47,19 +47,22 @@ class OnnxWriter:
             if isinstance(layer, nn.Embedding)
         }
 
-    def fast(self, plan: Plan) -> onnx.ModelProto:
-        """Return the graph that we serve."""
+    def fast(self, plan: Plan, *, with_states: bool = False) -> onnx.ModelProto:
+        """Return the graph that we serve. `with_states` adds each layer's output, as rows of real tokens."""
         tables = {self.table_names[name]: table for name, table in plan.tables.items()}
         return self._assemble(
             lambda graph, real: FastStack(graph, self.shape, self.weights, real, plan, self.first_only),
             tables,
+            with_states,
         )
 
     def plain(self) -> onnx.ModelProto:
         """Return the float graph that an ordinary exporter would write."""
         return self._assemble(lambda graph, real: PlainStack(graph, self.shape, self.weights, real), {})
 
-    def _assemble(self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Table]) -> onnx.ModelProto:
+    def _assemble(
+        self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Table], with_states: bool = False
+    ) -> onnx.ModelProto:
         embedded, real, *results = (output.name for output in self.shell.output)
         graph = Builder("embeddings")
         for node in self.shell.node:
@@ -69,13 +72,16 @@ class OnnxWriter:
             else:
                 graph.nodes.append(node)
         graph.scope = "stack"
-        graph.nodes.append(helper.make_node("Identity", [stack(graph, real).write(embedded)], [_ENCODED]))
+        writer = stack(graph, real)
+        graph.nodes.append(helper.make_node("Identity", [writer.write(embedded)], [_ENCODED]))
         outputs = []
         for output, result, converted in zip(self.signature.outputs, results, self.shell.output[2:], strict=True):
             graph.nodes.append(helper.make_node("Identity", [result], [output.name]))
             axes = ["batch", "length"] if output.per_position else ["batch"]
             sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
             outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
+        if with_states:
+            outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in writer.states]
         kind = TensorProto.INT32 if self.input_dtype == "int32" else TensorProto.INT64
         inputs = [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in self.signature.inputs]
         nodes = _in_running_order(graph.nodes, [output.name for output in outputs])

@@ -14,15 +14,19 @@ class PlainStack(StackWriter):
 
     def write(self, embedded: str) -> str:
         self.mask = self.additive_mask([1, 2])
-        for index in range(len(self.shape.heads)):
-            embedded = self.block(embedded, index)
-        return self.finish(embedded)
+        return self.layers(embedded, self.shape.first_only_from())
+
+    def first(self, tokens: str) -> str:
+        return self.graph("Gather", tokens, [0], axis=1)
 
     def attention(self, tokens: str, layer: str, heads: int) -> str:
+        return self.first_position_attention(tokens, tokens, layer, heads)
+
+    def first_position_attention(self, tokens: str, others: str, layer: str, heads: int) -> str:
         graph, size = self.graph, self.shape.head_size
 
         def split(part: str, order: list[int]) -> str:
-            projected = self.linear(tokens, f"{layer}.self_attn.{part}_proj")
+            projected = self.linear(tokens if part == "q" else others, f"{layer}.self_attn.{part}_proj")
             return graph("Transpose", graph("Reshape", projected, [0, 0, heads, size]), perm=order)
 
         scores = graph("MatMul", split("q", [0, 2, 1, 3]), split("k", [0, 2, 3, 1]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
@@ -20,15 +21,27 @@ from compression_core.models.shape import StackShape
 from compression_core.quantization.plan import SMALLEST_THRESHOLD, Integers, Plan, Scaling, products
 
 
+def body_scope(layer: str, attends: bool) -> str:
+    """Return how the names start of the nodes that go when a layer's heads, or its neurons, do."""
+    return f"{layer}.{'heads' if attends else 'neurons'}"
+
+
 class StackWriter:
     """The order of operations that every form of the stack shares."""
 
     def __init__(self, graph: Builder, shape: StackShape, weights: Weights, real: str) -> None:
         """`real` names an int32 [batch, length] that is 0 at padding and 1 elsewhere."""
         self.graph, self.shape, self.weights, self.real = graph, shape, weights, real
+        self.states: list[str] = []  # each layer's output, once written
 
     def write(self, embedded: str) -> str:
         """Write the stack over `embedded` [batch, length, hidden], and return its output's name."""
+        raise NotImplementedError
+
+    def first(self, tokens: str) -> str:
+        raise NotImplementedError
+
+    def first_position_attention(self, tokens: str, others: str, layer: str, heads: int) -> str:
         raise NotImplementedError
 
     def attention(self, tokens: str, layer: str, heads: int) -> str:
@@ -37,34 +50,39 @@ class StackWriter:
     def ffn(self, tokens: str, layer: str) -> str:
         raise NotImplementedError
 
-    def block(self, tokens: str, index: int) -> str:
-        layer, heads = f"layers.{index}", self.shape.heads[index]
-        self.graph.scope = layer
-        attend = functools.partial(self.attention, layer=layer, heads=heads)
-        tokens = self.sublayer(tokens, tokens, attend if heads else None, layer, "self_attn.out_proj", "norm1")
-        return self.ffn_sublayer(tokens, index)
+    def layers(self, tokens: str, first_only_from: int) -> str:
+        """Write every layer, and the norm after them."""
+        others = None
+        for index, (heads, neurons) in enumerate(zip(self.shape.heads, self.shape.neurons, strict=True)):
+            layer = self.graph.scope = f"layers.{index}"
+            if index == first_only_from:
+                tokens, others = self.first(tokens), tokens
+            attend = functools.partial(self.attention, layer=layer, heads=heads)
+            if others is not None:
+                seen = self.norm(others, f"{layer}.norm1") if self.shape.pre_norm else others
+                attend = functools.partial(self.first_position_attention, others=seen, layer=layer, heads=heads)
+            ffn = functools.partial(self.ffn, layer=layer)
+            tokens = self.sublayer(tokens, attend if heads else None, layer, "self_attn.out_proj", "norm1")
+            tokens = self.sublayer(tokens, ffn if neurons else None, layer, "linear2", "norm2")
+            self.states.append(tokens)
+        if self.shape.final_norm:
+            self.states[-1] = self.norm(tokens, "norm")
+        return self.states[-1]
 
-    def ffn_sublayer(self, tokens: str, index: int) -> str:
-        layer = f"layers.{index}"
-        ffn = functools.partial(self.ffn, layer=layer) if self.shape.neurons[index] else None
-        return self.sublayer(tokens, tokens, ffn, layer, "linear2", "norm2")
-
-    def sublayer(
-        self, tokens: str, residual: str, body: Callable[[str], str] | None, layer: str, last: str, norm: str
-    ) -> str:
-        """Return `residual` plus the body's output, or plus the bias of `last` where the body is pruned away."""
+    def sublayer(self, tokens: str, body: Callable[[str], str] | None, layer: str, last: str, norm: str) -> str:
+        """Return `tokens` plus the body's output, or plus the bias of `last` where the body is pruned away."""
         update: Operand = self.weights[f"{layer}.{last}.bias"]
         if body is not None:
-            update = body(self.norm(tokens, f"{layer}.{norm}") if self.shape.pre_norm else tokens)
-        total = self.graph("Add", residual, update)
+            given = self.norm(tokens, f"{layer}.{norm}") if self.shape.pre_norm else tokens
+            self.graph.scope = body_scope(layer, attends=norm == "norm1")
+            update = body(given)
+            self.graph.scope = layer
+        total = self.graph("Add", tokens, update)
         return total if self.shape.pre_norm else self.norm(total, f"{layer}.{norm}")
 
     def norm(self, tokens: str, name: str) -> str:
         scale, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         return self.graph("LayerNormalization", tokens, scale, bias, axis=-1, epsilon=self.shape.norm_epsilon)
-
-    def finish(self, tokens: str) -> str:
-        return self.norm(tokens, "norm") if self.shape.final_norm else tokens
 
     def additive_mask(self, axes: list[int]) -> str:
         padding = self.graph("Sub", np.float32(1), self.graph("Cast", self.real, to=TensorProto.FLOAT))
@@ -79,7 +97,7 @@ class FastStack(StackWriter):
     ) -> None:
         replaced = {f"{linear}.bias": bias for linear, bias in plan.biases.items()}
         super().__init__(graph, shape, {**weights, **replaced}, real)
-        self.plan, self.first_only, self.linears = plan, first_only, products(shape)
+        self.plan, self.first_only, self.linears = plan, first_only, products(replace(shape, first_layers=0))
         flat = graph("Reshape", real, [-1])
         self.rows = graph("Reshape", graph("NonZero", flat), [-1])
         counted = graph("Sub", graph("CumSum", flat, np.int64(0)), np.int32(1))
@@ -89,13 +107,11 @@ class FastStack(StackWriter):
         self.qkv_slots = [tripled, *(graph("Add", tripled, np.int32(part)) for part in (1, 2))]
 
     def write(self, embedded: str) -> str:
-        tokens = self.pack(embedded, self.shape.hidden_size)
-        count = len(self.shape.heads)
-        for index in range(count - self.first_only):
-            tokens = self.block(tokens, index)
-        if self.first_only:
-            return self.graph("Unsqueeze", self.finish(self.first_position_block(tokens, count - 1)), [1])
-        return self.graph("Gather", self.finish(tokens), self.slots)
+        narrow_from = self.shape.first_only_from(self.first_only)
+        tokens = self.layers(self.pack(embedded, self.shape.hidden_size), narrow_from)
+        if narrow_from < len(self.shape.heads):
+            return self.graph("Unsqueeze", tokens, [1])
+        return self.graph("Gather", tokens, self.slots)
 
     def pack(self, padded: str, size: int) -> str:
         return self.graph("Gather", self.graph("Reshape", padded, [-1, size]), self.rows)
@@ -116,14 +132,7 @@ class FastStack(StackWriter):
     def activate(self, values: str) -> str:
         return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values)
 
-    def first_position_block(self, tokens: str, index: int) -> str:
-        layer, heads = f"layers.{index}", self.shape.heads[index]
-        self.graph.scope = layer
-        attend = functools.partial(self.first_position_attention, layer=layer, heads=heads) if heads else None
-        first = self.sublayer(tokens, self.first(tokens), attend, layer, "self_attn.out_proj", "norm1")
-        return self.ffn_sublayer(first, index)
-
-    def first_position_attention(self, tokens: str, layer: str, heads: int) -> str:
+    def first_position_attention(self, tokens: str, others: str, layer: str, heads: int) -> str:
         """Attend from position 0 without forming keys or values: q·(XW_k)ᵀ = (W_k q)·Xᵀ, p·(XW_v) = (pX)·W_v.
 
         The key bias adds the same to every score, so softmax ignores it. The value bias passes through
@@ -135,10 +144,10 @@ class FastStack(StackWriter):
         def swap(values: str) -> str:  # between [batch, heads, ...] and [heads, batch, ...]
             return graph("Transpose", values, perm=[1, 0, 2])
 
-        queries = self.product(self.first(tokens), f"{layer}.qkv", (query_name,))
+        queries = self.product(tokens, f"{layer}.qkv", (query_name,))
         queries = swap(graph("Reshape", queries, [-1, heads, size]))
         probes = swap(graph("MatMul", queries, self.by_head(key_name, heads, (1, 2, 0))))
-        padded = graph("Gather", self.smoothed(tokens, f"{layer}.qkv"), self.slots)
+        padded = graph("Gather", self.smoothed(others, f"{layer}.qkv"), self.slots)
         scores = graph("FusedMatMul", probes, padded, transB=1, alpha=size**-0.5)
         probabilities = graph("Softmax", graph("Add", scores, self.additive_mask([1])), axis=-1)
         mixed = swap(graph("MatMul", probabilities, padded))

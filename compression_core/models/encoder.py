@@ -72,6 +72,7 @@ class Attention(nn.Layer):
     def __init__(self, shape: StackShape, heads: int) -> None:
         super().__init__()
         self.heads, self.head_size, self.dropout = heads, shape.head_size, shape.attention_dropout
+        self.folds = False  # a shortcut for training, without dropout, gates, hooks or stand-ins for the projections
         size = heads * shape.head_size
         if heads:
             self.q_proj = empty_linear(shape.hidden_size, size)
@@ -80,20 +81,27 @@ class Attention(nn.Layer):
         self.out_proj = empty_linear(size, shape.hidden_size)
 
     def forward(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
+        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
         if not self.heads:
             return self.out_proj.bias, Attended()
-        context, attended = self.attend(tokens, packing, mask, gates, past, first)
+        context, attended = self.attend(tokens, packing, mask, gates, past, others)
         return self.out_proj(context), attended
 
     def attend(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
+        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
-        """Return the heads' outputs side by side, before their projection."""
-        keys, values = (self._split(packing.pad(project(tokens))) for project in (self.k_proj, self.v_proj))
+        """Return the heads' outputs side by side, before their projection.
+
+        With `others`, which give the keys and values, `tokens` are only those at position 0.
+        """
+        first = others is not None
+        if first and self.folds:
+            return self._folded(tokens, packing.pad(others), mask[:, 0, :1]), Attended()
+        seen = others if first else tokens
+        keys, values = (self._split(packing.pad(project(seen))) for project in (self.k_proj, self.v_proj))
         if first:
-            queries, mask = self.q_proj(packing.first(tokens)).unsqueeze(1), mask[:, :, :1]
+            queries, mask = self.q_proj(tokens).unsqueeze(1), mask[:, :, :1]
         else:
             queries = packing.pad(self.q_proj(tokens))
         if past is not None:
@@ -105,6 +113,15 @@ class Attention(nn.Layer):
         context = paddle.matmul(probabilities, values).transpose([0, 2, 1, 3]).flatten(2)
         context = context[:, 0] if first else packing.pack(context)
         return context, Attended(probabilities, (keys, values))
+
+    def _folded(self, tokens: Tensor, padded: Tensor, mask: Tensor) -> Tensor:
+        """Attend from position 0 without forming keys or values, as the served graph does."""
+        by_head, swap = [-1, self.heads, self.head_size], [1, 0, 2]
+        queries = self.q_proj(tokens).reshape(by_head).transpose(swap) * self.head_size**-0.5
+        keys, values = (project.weight.reshape(by_head).transpose(swap) for project in (self.k_proj, self.v_proj))
+        probes = paddle.matmul(queries, keys, transpose_y=True).transpose(swap)
+        mixed = paddle.matmul(functional.softmax(paddle.matmul(probes, padded, transpose_y=True) + mask), padded)
+        return paddle.matmul(mixed.transpose(swap), values).transpose(swap).flatten(1) + self.v_proj.bias
 
     def _split(self, padded: Tensor) -> Tensor:
         """[batch, length, heads × head size] to [batch, heads, length, head size]."""
@@ -126,17 +143,21 @@ class Block(nn.Layer):
         self.norm2 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
 
     def forward(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, first: bool
+        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
         pre_norm = self.stack_shape.pre_norm
-        update, attended = self.self_attn(self.norm1(tokens) if pre_norm else tokens, packing, mask, gates, past, first)
-        tokens = self._add(packing.first(tokens) if first else tokens, update, self.norm1)
+        update, attended = self.self_attn(self.normed(tokens), packing, mask, gates, past, self.normed(others))
+        tokens = self._add(tokens, update, self.norm1)
         if self.neurons:
             inner = self.linear1(self.norm2(tokens) if pre_norm else tokens)
             update = self.linear2(activate(inner, self.stack_shape.activation))
         else:
             update = self.linear2.bias
         return self._add(tokens, update, self.norm2), attended
+
+    def normed(self, tokens: Tensor | None) -> Tensor | None:
+        """Return tokens as attention reads them."""
+        return self.norm1(tokens) if self.stack_shape.pre_norm and tokens is not None else tokens
 
     def _add(self, tokens: Tensor, update: Tensor, norm: nn.Layer) -> Tensor:
         total = tokens + _dropout(update, self.stack_shape.dropout, self.training)
@@ -174,21 +195,30 @@ class Encoder(nn.Layer):
         mask = additive_mask(src_mask, src)
         packing = Packing(real_positions(mask if cache is None else mask[..., -src.shape[1] :]))
         states, attended = [packing.pack(src)], []
+        others, narrow_from = None, self.stack_shape.first_only_from(self.first_only)
         for index, block in enumerate(self.layers):
             per_layer = head_mask is not None and (isinstance(head_mask, list) or head_mask.ndim == 2)
             gates = head_mask[index] if per_layer else head_mask
-            first = self.first_only and index == len(self.layers) - 1
-            tokens, extra = block(states[-1], packing, mask, gates, cache[index] if cache else None, first)
+            tokens = states[-1]
+            if index == narrow_from:
+                tokens, others = packing.first(tokens), tokens
+            tokens, extra = block(tokens, packing, mask, gates, cache[index] if cache else None, others)
             states.append(tokens)
             attended.append(extra)
         if self.norm is not None:
             states[-1] = self.norm(states[-1])
         if record is not None:
             record.extend(states)
-        output = states[-1].unsqueeze(1) if self.first_only else packing.pad(states[-1])
+
+        def padded(index: int) -> Tensor:
+            return (
+                states[index].unsqueeze(1) if others is not None and index > narrow_from else packing.pad(states[index])
+            )
+
+        output = padded(len(states) - 1)
         extras = {
             "past_key_values": tuple(a.keys_and_values for a in attended) if self._use_cache else None,
-            "hidden_states": (*map(packing.pad, states[:-1]), output) if output_hidden_states else None,
+            "hidden_states": tuple(map(padded, range(len(states)))) if output_hidden_states else None,
             "attentions": tuple(a.probabilities for a in attended) if output_attentions else None,
         }
         if return_dict:

@@ -28,6 +28,11 @@ __all__ = ["adopt_network", "load_model"]
 
 def load_model(source: Source, head: Head, seed: int = 0) -> Model:
     """Return the source's model, in evaluation mode. A head that it lacks is initialised from `seed`."""
+    if source.shape.first_layers and head.reads != "first":
+        raise InputError(
+            f"the last layers of {source.name} compute only the first token, and a {head.kind} head reads them all; "
+            "start from the model that it was made from"
+        )
     files = source.weight_files()
     stored = read_weights(files, source.family, source.shape)
     check_head_is_named(source.config, source.family, stored.head, source.name)

@@ -20,3 +20,9 @@ class StackShape:
     final_norm: bool = False
     dropout: float = 0.1
     attention_dropout: float = 0.1
+    # So many of the last layers update only position 0. It attends to the tokens as they entered the first of them.
+    first_layers: int = 0
+
+    def first_only_from(self, reads_first: bool = False) -> int:
+        """Return the first layer that computes only position 0. For a head that reads no other, the last need not."""
+        return len(self.heads) - max(self.first_layers, reads_first)

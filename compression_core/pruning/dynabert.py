@@ -41,8 +41,10 @@ def dynabert(teacher: Model, job: Job, judge: Judge) -> dict[Fraction, Model]:
     def evaluate(step: int) -> None:
         for width, holder in best.items():
             narrow = sub_model(student, width, full)
-            score = judge(narrow, job.options.per_device_eval_batch_size).score
-            say(f"dynabert: step {step}, width {width}, dev {job.metric} {score:.2f}")
+            score = 0.0
+            if job.training_steps > job.options.save_steps:  # otherwise there is nothing to choose between
+                score = judge(narrow, job.options.per_device_eval_batch_size).score
+                say(f"dynabert: step {step}, width {width}, dev {job.metric} {score:.2f}")
             holder.offer(score, lambda narrow=narrow: narrow)  # type: ignore[misc]
 
     freeze_tables(student, True)  # they lose nothing to pruning

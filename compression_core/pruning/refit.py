@@ -7,6 +7,7 @@ makes up for the units that it lost, and for what went wrong before it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import paddle
@@ -23,34 +24,65 @@ RIDGE = 100.0
 """How many rows' worth of evidence pull each weight towards the value that it had."""
 
 
+@dataclass(frozen=True)
+class _Flow:
+    """One batch on its way through a stack."""
+
+    tokens: Tensor
+    packing: Packing
+    mask: Tensor
+    others: Tensor | None = None  # once set, `tokens` are only those at position 0
+
+    def entering(self, place: Sublayer, model: Model) -> _Flow:
+        if place != Sublayer(model.shape.first_only_from(), attends=True):
+            return self
+        return replace(self, tokens=self.packing.first(self.tokens), others=self.tokens)
+
+    def units(self, place: Sublayer, block: Block) -> Tensor:
+        return place.units(block, self.tokens, self.packing, self.mask, self.others)
+
+    def total(self, place: Sublayer, block: Block, units: Tensor) -> Tensor:
+        return self.tokens + place.update(block, units)
+
+    def after(self, place: Sublayer, block: Block, total: Tensor) -> _Flow:
+        return replace(self, tokens=place.finish(block, total))
+
+
 def refit(
     pruned: Model,
     original: Model,
     batches: Sequence[Batch],
     worth: Mapping[Sublayer, Sequence[np.ndarray]] | None = None,
 ) -> Model:
-    """Return a refitted copy of `pruned`. `worth` weighs each batch's real tokens, by sublayer."""
-    student = pruned.copy()
+    """Return a refitted copy of `pruned`, a cut of `original`. `worth` weighs each batch's rows, by sublayer."""
+    student, alike = pruned.copy(), True
     with paddle.no_grad(), evaluation_mode(student.network), evaluation_mode(original.network):
-        layouts, taught = zip(*_embedded(original, batches), strict=True)
-        states = taught
+        taught = flows = list(_embedded(original, batches))
         for place in progress(sublayers(original.shape), "refit"):
             theirs, ours = original.encoder.layers[place.layer], student.encoder.layers[place.layer]
-            sums = [
-                x + place.update(theirs, place.units(theirs, x, *at)) for x, at in zip(taught, layouts, strict=True)
-            ]
-            units = [place.units(ours, x, *at) for x, at in zip(states, layouts, strict=True)]
-            misses = [s - x - place.update(ours, u) for s, x, u in zip(sums, states, units, strict=True)]
+            taught = [flow.entering(place, original) for flow in taught]
+            flows = [flow.entering(place, student) for flow in flows]
+            narrower = flows[0].others is not None and taught[0].others is None
+            alike = alike and not narrower and place.count(student.shape) == place.count(original.shape)
+            sums = [flow.total(place, theirs, flow.units(place, theirs)) for flow in taught]
+            taught = [flow.after(place, theirs, total) for flow, total in zip(taught, sums, strict=True)]
+            if alike:
+                flows = taught
+                continue
+            if narrower:
+                sums = [flow.packing.first(total) for flow, total in zip(flows, sums, strict=True)]
+            units = [flow.units(place, ours) for flow in flows]
+            misses = [total - flow.total(place, ours, u) for total, flow, u in zip(sums, flows, units, strict=True)]
             # The norm that follows divides a token's error by that token's spread.
-            weights = worth[place] if worth else [1 / (total.numpy().var(axis=1) + 1e-12) for total in sums]
+            known = None if narrower or not worth else worth.get(place)
+            weights = known or [1 / (total.numpy().var(axis=1) + 1e-12) for total in sums]
             _correct(place, ours, units, misses, weights)
-            states = tuple(place.finish(ours, x + place.update(ours, u)) for x, u in zip(states, units, strict=True))
-            taught = tuple(place.finish(theirs, total) for total in sums)
+            flows = [flow.after(place, ours, flow.total(place, ours, u)) for flow, u in zip(flows, units, strict=True)]
     return student
 
 
-def _embedded(model: Model, batches: Sequence[Batch]) -> Iterator[tuple[tuple[Packing, Tensor], Tensor]]:
-    """Yield each batch's layout, and the rows that enter the stack."""
+def _embedded(model: Model, batches: Sequence[Batch]) -> Iterator[_Flow]:
+    """Yield each batch as it enters the stack."""
     nothing = [np.arange(0)] * len(model.shape.heads)
     hollow = keep(model, nothing, nothing)
     for batch in batches:
@@ -58,7 +90,7 @@ def _embedded(model: Model, batches: Sequence[Batch]) -> Iterator[tuple[tuple[Pa
         with hollow.stack_arguments(record=states):
             hollow.forward(batch.inputs)
         real = paddle.to_tensor(batch.inputs["attention_mask"])
-        yield (Packing(real > 0), additive_mask(real, states[0])), states[0]
+        yield _Flow(states[0], Packing(real > 0), additive_mask(real, states[0]))
 
 
 def _correct(

@@ -18,17 +18,24 @@ class Sublayer:
     layer: int
     attends: bool
 
+    def count(self, shape: StackShape) -> int:
+        """Return how many heads or neurons a stack has here."""
+        return (shape.heads if self.attends else shape.neurons)[self.layer]
+
+    def unit_size(self, shape: StackShape) -> int:
+        return shape.head_size if self.attends else 1
+
     def projection(self, block: Block) -> nn.Layer:
         return block.self_attn.out_proj if self.attends else block.linear2
 
-    def units(self, block: Block, tokens: Tensor, packing: Packing, mask: Tensor) -> Tensor:
+    def units(self, block: Block, tokens: Tensor, packing: Packing, mask: Tensor, others: Tensor | None) -> Tensor:
         """Return what the projection reads [real tokens, its inputs]: the heads' outputs, or the neurons'."""
         if not (block.self_attn.heads if self.attends else block.neurons):
             return paddle.zeros([len(tokens), 0])
         if block.stack_shape.pre_norm:
             tokens = self._norm(block)(tokens)
         if self.attends:
-            return block.self_attn.attend(tokens, packing, mask, None, None, False)[0]
+            return block.self_attn.attend(tokens, packing, mask, None, None, block.normed(others))[0]
         return activate(block.linear1(tokens), block.stack_shape.activation)
 
     def update(self, block: Block, units: Tensor) -> Tensor:

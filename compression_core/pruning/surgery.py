@@ -55,6 +55,11 @@ def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray
     return model.with_stack(shape, weights)
 
 
+def with_first_layers(model: Model, count: int) -> Model:
+    """Return a copy whose last `count` layers update only position 0."""
+    return model.with_stack(replace(model.shape, first_layers=count), weights_of(model.encoder))
+
+
 def reorder(model: Model, importance: Importance) -> Model:
     """Return an equal model with the most important units first, so that every width is a leading slice."""
     return keep(model, [ranking(s) for s in importance.heads], [ranking(s) for s in importance.neurons])

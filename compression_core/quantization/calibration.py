@@ -34,6 +34,12 @@ def observe(
                 model.forward(batch.inputs)
 
 
+def row_counts(tokens: np.ndarray, batch: Batch) -> np.ndarray:
+    """Return how many rows of a product's input each sequence has: one a real token, or only its first."""
+    lengths = batch.inputs["attention_mask"].sum(axis=1)
+    return np.ones_like(lengths) if len(tokens) == len(lengths) else lengths
+
+
 def calibrate(
     model: Model, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str], factors: Factors = None
 ) -> dict[str, dict[str, Scaling]]:
@@ -41,7 +47,7 @@ def calibrate(
     extremes: dict[str, Extremes] = defaultdict(Extremes)
 
     def see_examples(name: str, tokens: np.ndarray, batch: Batch) -> None:
-        extremes[name].add(np.split(tokens, np.cumsum(batch.inputs["attention_mask"].sum(axis=1))[:-1]))
+        extremes[name].add(np.split(tokens, np.cumsum(row_counts(tokens, batch))[:-1]))
 
     observe(model, batches(), see_examples, factors)
     seen = {name: Histogram(found) for name, found in extremes.items()}

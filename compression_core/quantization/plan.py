@@ -90,12 +90,16 @@ class Plan:
 
 
 def products(shape: StackShape) -> dict[str, tuple[str, ...]]:
-    """Return the stack's matrix products with the linear layers of each. Q, K and V share one input."""
+    """Return the stack's matrix products with the linear layers of each. Q, K and V share one input.
+
+    In the shape's `first_layers` they do not, and cost next to nothing, so there they are left out and stay float.
+    """
     found: dict[str, tuple[str, ...]] = {}
     for index, (heads, neurons) in enumerate(zip(shape.heads, shape.neurons, strict=True)):
         layer = f"layers.{index}"
-        if heads:
+        if heads and index < shape.first_only_from():
             found[f"{layer}.qkv"] = tuple(f"{layer}.self_attn.{part}_proj" for part in "qkv")
+        if heads:
             found[f"{layer}.attention_out"] = (f"{layer}.self_attn.out_proj",)
         if neurons:
             found[f"{layer}.ffn_in"] = (f"{layer}.linear1",)

@@ -111,6 +111,25 @@ def quantise(
     yield from spared_plans(job, linears, rounded, choices, harms, runner_of)
 
 
+def quantise_like(model: Model, job: Job, runner_of: Callable[[Plan], Runner], like: Plan) -> Quantised:
+    """Return the plan of the grid's first cell, sparing the products that `like`, a related model's plan, does."""
+    linears, rounded = products(model.shape), rounded_weights(model, job)
+    name, stored = next(iter(_calibrated(model, job, rounded.factors).items()))
+    spared = {product: how for product, how in like.inputs.items() if how.threshold is None}
+    plan = _plan_of({p: spared.get(p, stored[p]) for p in linears if p in like.inputs}, linears, rounded)
+    return Quantised(name, plan, error_meter(job, runner_of)(plan))
+
+
+def _plan_of(inputs: Choice, linears: Mapping[str, Sequence[str]], rounded: Plan) -> Plan:
+    names = [name for product in inputs for name in linears[product]]
+    return Plan(
+        inputs,
+        {name: rounded.weights[name] for name in names},
+        biases={name: rounded.biases[name] for name in names},
+        factors={product: factors for product, factors in rounded.factors.items() if product in inputs},
+    )
+
+
 def spared_plans(
     job: Job,
     linears: Mapping[str, Sequence[str]],
@@ -121,16 +140,7 @@ def spared_plans(
 ) -> Iterator[Quantised]:
     """Yield a plan for each of `choices`, with its most sensitive products spared. `linears` lists each product's."""
     measure, ranked = error_meter(job, runner_of), functools.cache(harms)
-
-    def plan_of(inputs: Choice) -> Plan:
-        names = [name for product in inputs for name in linears[product]]
-        return Plan(
-            inputs,
-            {name: rounded.weights[name] for name in names},
-            biases={name: rounded.biases[name] for name in names},
-            factors={product: factors for product, factors in rounded.factors.items() if product in inputs},
-        )
-
+    plan_of = functools.partial(_plan_of, linears=linears, rounded=rounded)
     measured = functools.cache(lambda pairs: measure(plan_of(dict(pairs))))
 
     def error_of(inputs: Choice) -> float:

@@ -16,6 +16,7 @@ import paddle
 
 from compression_core.batches import Batch
 from compression_core.models.model import Model, evaluation_mode, hooked
+from compression_core.quantization.calibration import row_counts
 from compression_core.quantization.plan import Integers, Scaling, products
 from compression_core.task import Output
 
@@ -55,8 +56,6 @@ def estimate_harms(
                 total = total + (logits * paddle.to_tensor(signs)).sum()
             total.backward()
             slopes = {name: result.grad for name, (_, result) in seen.items()}
-            lengths = batch.inputs["attention_mask"].sum(axis=1)
-            sequences = np.repeat(np.arange(len(lengths)), lengths)  # of each real token
             for product, linears in products(model.shape).items():
                 tokens = seen[linears[0]][0].detach()
                 back = sum(paddle.matmul(slopes[n], layers[n].weight, transpose_y=True) for n in linears)
@@ -65,6 +64,8 @@ def estimate_harms(
                 )
                 factor = (factors or {}).get(product, np.float32(1))
                 values, slope = tokens.numpy() * factor, np.asarray(back) / factor
+                counts = row_counts(values, batch)
+                sequences = np.repeat(np.arange(len(counts)), counts)  # of each row
                 from_weights = np.einsum("ti,ti->t", np.asarray(rounded_back) - slope, values)
                 for scaling in (scaling for name, scaling in pairs if name == product):
                     from_inputs = np.einsum("ti,ti->t", slope, scaling.rounded(values) - values)

@@ -1,0 +1,65 @@
+"""`prune`: keep the heads and neurons that are worth their cost across the whole model, and refit what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+
+import numpy as np
+
+from compression_core.batches import length
+from compression_core.job import Job
+from compression_core.models.model import Model
+from compression_core.pruning.budget import Traffic, allot
+from compression_core.pruning.curvature import measure_curvature
+from compression_core.pruning.elimination import Ladder, eliminate
+from compression_core.pruning.refit import refit
+from compression_core.pruning.sublayers import Sublayer, sublayers
+from compression_core.pruning.surgery import keep, with_first_layers
+from compression_core.pruning.text import Text
+from compression_core.task import Feature
+from compression_core.terminal import progress
+
+TOKENS, LEAST_EXAMPLES = 24_000, 128
+BATCH_TOKENS = 800
+NEURON_STEP = 64  # a multiple of what the integer kernels work in
+
+
+class Pruner:
+    """Studies a model once, and can then cut it to any share of its operations."""
+
+    def __init__(self, model: Model, job: Job, sample: Sequence[Feature]) -> None:
+        lengths = np.array([length(feature) for feature in sample])
+        self.model, shape = model, model.shape
+        self.batches = [batch for _, batch in job.signature.sorted_batches(sample, ceil(BATCH_TOKENS / lengths.mean()))]
+        self.traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), model.head.reads == "first")
+        curvatures = measure_curvature(model, job.task.outputs, progress(self.batches, "importance"))
+        self.worth = {place: curvature.worth for place, curvature in curvatures.items()}
+        self.ladders: dict[Sublayer, Ladder] = {}
+        for place in progress(list(curvatures), "ranking"):
+            found, weight = curvatures.pop(place), place.projection(model.encoder.layers[place.layer]).weight.numpy()
+            step = 1 if place.attends else int(np.clip(place.count(shape) // 128 * 8, 4, NEURON_STEP))
+            self.ladders[place] = eliminate(found.covariance, weight, found.slopes, place.unit_size(shape), step)
+
+    def harm(self, sizes: Mapping[Sublayer, int]) -> float:
+        """Return the squared change of the logits, weighed by how it bears on the answers, that a cut should make.
+
+        It is summed over the sample.
+        """
+        return sum(float(self.ladders[p].harms[self.ladders[p].sizes == size][0]) for p, size in sizes.items())
+
+    def prune(self, sizes: Mapping[Sublayer, int], first_layers: int = 0) -> Model:
+        """Return a refitted copy with those sizes, and with at least so many layers that update only position 0."""
+        shape = self.model.shape
+        kept = [self.ladders[p].kept(sizes[p]) if p in sizes else np.arange(p.count(shape)) for p in sublayers(shape)]
+        cut = keep(self.model, kept[::2], kept[1::2])
+        if first_layers > shape.first_layers:
+            cut = with_first_layers(cut, first_layers)
+        return cut if cut.shape == shape else refit(cut, self.model, self.batches, self.worth)
+
+
+def prune(model: Model, job: Job) -> Model:
+    """Return a refitted copy with at most `keep_flops` of the stack's operations."""
+    pruner = Pruner(model, job, Text(job).sample(TOKENS, LEAST_EXAMPLES))
+    costs = {place: pruner.traffic.unit_cost(place, model.shape) for place in pruner.ladders}
+    return pruner.prune(allot(pruner.ladders, costs, job.options.keep_flops * pruner.traffic.operations(model.shape)))

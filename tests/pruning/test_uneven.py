@@ -1,0 +1,124 @@
+"""`prune`: the order of elimination, the sharing of the budget, and the refit."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_job
+from tiny import tiny_model
+
+from compression_core.batches import length
+from compression_core.export.exporter import Exporter
+from compression_core.export.parity import Parity
+from compression_core.models.model import weights_of
+from compression_core.pruning.budget import Traffic, allot
+from compression_core.pruning.elimination import DAMPING, Ladder, eliminate
+from compression_core.pruning.refit import refit
+from compression_core.pruning.sublayers import Sublayer, sublayers
+from compression_core.pruning.surgery import keep, with_first_layers
+from compression_core.pruning.text import Text
+from compression_core.pruning.uneven import LEAST_EXAMPLES, TOKENS, Pruner, prune
+from compression_core.quantization.plan import Plan
+
+
+def error(job, model, original):
+    return np.mean((logits_of(job, model) - logits_of(job, original)) ** 2)
+
+
+def test_a_unit_that_another_repeats_goes_first_however_large_it_is():
+    random = np.random.default_rng(0)
+    units = random.standard_normal((4000, 6))
+    units[:, 5] = units[:, 0]
+    weight = np.eye(6) * [2, 1, 1, 1, 1, 3]
+    assert eliminate(np.cov(units.T), weight, np.eye(6), 1, 1).order[-1] == 0
+
+
+@pytest.mark.parametrize("unit_size", [1, 2])
+def test_each_harm_is_what_least_squares_leaves(unit_size):
+    random = np.random.default_rng(1)
+    mixing, weight, slopes = (random.standard_normal(shape) for shape in ((12, 12), (12, 5), (5, 5)))
+    covariance, slopes = mixing @ mixing.T, slopes @ slopes.T
+    ladder = eliminate(covariance, weight, slopes, unit_size, 2)
+    damped = covariance + np.diag(DAMPING * (np.diag(covariance) + np.median(np.diag(covariance))) / 2)
+    for size, harm in zip(ladder.sizes, ladder.harms, strict=True):
+        rows = (ladder.kept(size)[:, None] * unit_size + np.arange(unit_size)).ravel()
+        missed = weight.copy()
+        missed[rows] -= np.linalg.solve(damped[np.ix_(rows, rows)], damped[rows] @ weight)
+        assert harm == pytest.approx(np.trace(missed.T @ damped @ missed @ slopes), abs=1e-6)
+
+
+def test_the_budget_goes_where_it_removes_the_most_harm():
+    harms = {Sublayer(0, True): [0, 5, 20, 90], Sublayer(0, False): [0, 0.1, 0.3, 0.6], Sublayer(1, True): [0, 1, 3, 9]}
+    ladders = {place: Ladder(np.arange(3), np.arange(3, -1, -1), np.array(found)) for place, found in harms.items()}
+
+    def total(sizes):
+        return sum(found[3 - size] for found, size in zip(harms.values(), sizes, strict=True))
+
+    for budget in range(10):
+        affordable = [sizes for sizes in itertools.product(range(4), repeat=3) if sum(sizes) <= budget]
+        assert tuple(allot(ladders, dict.fromkeys(ladders, 1), budget).values()) == min(affordable, key=total)
+
+
+@pytest.mark.parametrize("head", OUTPUTS)
+def test_prune_keeps_its_share_without_labels_and_leaves_its_input_alone(tmp_path, head):
+    model = tiny_model(tmp_path, head=head, layers=3)
+    job, before = make_job(model, rows=300, labelled=False, keep_flops=0.6), weights_of(model.network)
+    pruned = prune(model, job)
+    lengths = np.array([length(feature) for feature in Text(job).sample(TOKENS, LEAST_EXAMPLES)])
+    traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), model.head.reads == "first")
+    assert 0.55 < traffic.operations(pruned.shape) / traffic.operations(model.shape) <= 0.6
+    assert len({*pruned.shape.neurons}) > 1
+    assert all(np.array_equal(array, before[name]) for name, array in weights_of(model.network).items())
+
+
+def test_the_refit_repairs_most_of_a_cut_and_the_ranking_beats_its_reverse(tmp_path):
+    model = tiny_model(tmp_path, head="TokenClassification")
+    job = make_job(model, rows=300)
+    pruner = Pruner(model, job, Text(job).sample(6000))
+    sizes = {place: place.count(model.shape) // 2 for place in sublayers(model.shape)}
+    best, worst = ([pruner.ladders[p].order[::way][:size] for p, size in sizes.items()] for way in (1, -1))
+    cut, reverse = (keep(model, kept[::2], kept[1::2]) for kept in (best, worst))
+    repaired = error(job, pruner.prune(sizes), model)
+    assert repaired < error(job, cut, model) / 2
+    assert repaired < error(job, refit(reverse, model, pruner.batches, pruner.worth), model)
+
+
+def test_dead_sublayers_go_whole_and_nothing_changes(tmp_path):
+    model = tiny_model(tmp_path, head="TokenClassification")
+    for block in (model.encoder.layers[0].linear2, model.encoder.layers[1].self_attn.out_proj):
+        block.weight.set_value(0 * block.weight.numpy())
+    job = make_job(model, rows=300, keep_flops=0.5)
+    pruned = prune(model, job)
+    assert (pruned.shape.heads, pruned.shape.neurons) == ((4, 0), (0, 64))
+    assert_equal(logits_of(job, pruned), logits_of(job, model), 1e-4)
+
+
+def test_one_first_token_layer_is_exact_and_a_refit_repairs_more(tmp_path):
+    model = tiny_model(tmp_path, layers=4)
+    job = make_job(model, rows=300)
+    assert_equal(logits_of(job, with_first_layers(model, 1)), logits_of(job, model))
+    narrowed = with_first_layers(model, 3)
+    refitted = Pruner(model, job, Text(job).sample(8000)).prune({}, first_layers=3)
+    assert refitted.shape == replace(model.shape, first_layers=3)
+    assert error(job, refitted, model) < error(job, narrowed, model) / 2
+    exporter = Exporter(refitted, job, Parity(job.signature, dev_features(job)))
+    for plain in (False, True):
+        assert max(exporter.save(tmp_path / "model", Plan(), plain=plain).differences.values()) < 1e-4
+
+
+def test_the_shortcut_for_training_gives_the_same_logits(tmp_path):
+    model = with_first_layers(tiny_model(tmp_path, layers=3), 2)
+    job = make_job(model)
+    expected = logits_of(job, model)
+    for block in model.encoder.layers:
+        block.self_attn.folds = True
+    assert_equal(logits_of(job, model), expected)
+
+
+def test_changed_text_keeps_its_markers_and_most_of_its_tokens(tmp_path):
+    job = make_job(tiny_model(tmp_path), rows=300)
+    pairs = zip(Text(job).sample(5000), job.endless_features(), strict=False)
+    changed, plain = zip(*((np.array(a.inputs["input_ids"]), b.inputs["input_ids"]) for a, b in pairs), strict=True)
+    assert all((a[0], a[-1]) == (b[0], b[-1]) for a, b in zip(changed, plain, strict=True))
+    assert 0.03 < np.mean(np.concatenate(changed) != np.concatenate(plain)) < 0.15
