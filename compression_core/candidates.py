@@ -12,6 +12,8 @@ from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed, Workload, time_models
 
 SPEED_TIE = 0.05
+ROUNDS = 5
+_ENOUGH_SECONDS = 120
 _TIMED_TOGETHER = 8  # bounds the memory of the sessions that are open at once
 
 
@@ -58,6 +60,7 @@ def time_candidates(
     floor: float,
     workload: Workload,
     threads: int,
+    rounds: int = ROUNDS,
 ) -> dict[str, Speed]:
     """Return everyone's speed, by name.
 
@@ -71,7 +74,7 @@ def time_candidates(
 
     def race(works: Sequence[Hashable], rounds: int) -> Speed:
         runners = {timed[work].name: OnnxRunner(folder / timed[work].path, threads) for work in works}
-        speeds = time_models({original.name: baseline} | runners, workload, rounds)
+        speeds = time_models({original.name: baseline} | runners, workload, rounds, _ENOUGH_SECONDS)
         base = speeds[original.name]
         for candidate in (candidate for candidate in candidates if candidate.work in works):
             speed = speeds[timed[candidate.work].name]
@@ -85,7 +88,7 @@ def time_candidates(
         finalists = []
         for _ in range(_TIMED_TOGETHER):  # the winner, then whoever would win without it, and so on
             finalists.append(choose([c for c in candidates if c.work not in finalists], ratios, floor).work)
-    base = race(finalists, rounds=5)
+    base = race(finalists, rounds)
     return {
         name: Speed(ratio.latency_ms * base.latency_ms, ratio.throughput * base.throughput)
         for name, ratio in ratios.items()

@@ -63,11 +63,15 @@ def test_models_take_turns_and_one_slow_moment_is_ignored(monkeypatch):
     assert (speeds["a"].throughput, speeds["b"].throughput) == pytest.approx((100, 400))
     assert speeds["a"].latency_ms == pytest.approx(10)
 
+    three_rounds = len(calls)
+    assert time_models({"a": model("a", 0.01), "b": model("b", 0.0025)}, workload, 5, enough=0.1).keys() == {"a", "b"}
+    assert len(calls) == 2 * three_rounds
+
 
 def test_twins_share_a_time_and_the_leaders_of_many_meet_again(monkeypatch):
     races = []
 
-    def race(runners, workload, rounds):
+    def race(runners, workload, rounds, enough):
         races.append((rounds, list(runners)))
         drift = len(races)
         return {name: Speed(drift, (1 if name == "original" else int(name.split()[1])) / drift) for name in runners}

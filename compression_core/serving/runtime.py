@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,16 @@ LEAST_RUNTIME = "1.17.0"
 """The oldest ONNX Runtime on which our graphs have been checked."""
 
 
+@functools.cache
+def _share_an_arena() -> None:
+    """Let sessions take turns with one pool of working memory. For long batches each would keep a gigabyte."""
+    memory = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    with suppress(Exception):  # the program around us has registered one already
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1}))
+
+
 class OnnxRunner:
     """Runs a graph on the CPU, feeding it the inputs that it names, in the type that it takes."""
 
@@ -23,6 +35,8 @@ class OnnxRunner:
         settings.log_severity_level = 4  # errors arrive as exceptions
         # Otherwise one session's idle threads spin on the cores that the next one is timed on.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        _share_an_arena()
+        settings.add_session_config_entry("session.use_env_allocators", "1")
         if profile_to is not None:
             settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
         self.session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])

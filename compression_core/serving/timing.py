@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,8 +42,13 @@ def sample_workload(signature: Signature, features: Sequence[Feature], batch_siz
     return Workload(spread(batch_size, tokens, 2), spread(1, (tokens or 16_000) // 8, 8))
 
 
-def time_models(runners: Mapping[str, Runner], workload: Workload, rounds: int) -> dict[str, Speed]:
-    """Return each model's speed, from the median over the rounds of each batch's time."""
+def time_models(
+    runners: Mapping[str, Runner], workload: Workload, rounds: int, enough: float = math.inf
+) -> dict[str, Speed]:
+    """Return each model's speed, from the median over the rounds of each batch's time.
+
+    After three rounds, no more start once `enough` seconds have been measured.
+    """
     # At batch 1 a model runs all its sequences in a row, as a server would, with its weights in the cache.
     turns = [*([batch] for batch in workload.batches), workload.singles]
     seconds = {name: np.zeros((rounds, len(turns))) for name in runners}
@@ -51,6 +57,9 @@ def time_models(runners: Mapping[str, Runner], workload: Workload, rounds: int) 
     names = list(runners)
     for step in progress(range(rounds * len(turns)), "timing"):
         number, turn = divmod(step, len(turns))
+        if number >= 3 and not turn and sum(times.sum() for times in seconds.values()) >= enough:
+            seconds = {name: times[:number] for name, times in seconds.items()}
+            break
         shift = step % len(names)
         for name in names[shift:] + names[:shift]:
             start = time.perf_counter()
