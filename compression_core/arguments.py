@@ -21,7 +21,7 @@ _ASK_FOR_COMPRESSION = {
     *("strategy", "max_metric_drop", "width_mult_list", "algo_list", "batch_size_list", "batch_num_list"),
     *("weight_quantize_type", "weight_limit", "max_logit_error", "activation_quantize_type", "round_type"),
     *("bias_correction", "input_infer_model_path", "onnx_format", "use_pact", "moving_rate"),
-    *("embedding_quantize_type", "smooth_outliers"),
+    *("embedding_quantize_type", "smooth_outliers", "keep_flops", "time_budget", "target_speedup"),
 }
 # PaddleNLP's options that have one setting here, which a command line may spell out, and why.
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {

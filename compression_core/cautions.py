@@ -11,12 +11,14 @@ from compression_core.terminal import warn
 FEW_ROWS = 100
 
 _READ_BY = {
+    ("auto",): "time_budget target_speedup",
+    ("prune",): "keep_flops",
     ("dynabert",): "width_mult_list",
     ("ptq",): "algo_list batch_size_list batch_num_list",
-    ("ptq", "qat"): "weight_quantize_type weight_limit activation_quantize_type smooth_outliers onnx_format "
+    ("ptq", "qat", "auto"): "weight_quantize_type weight_limit activation_quantize_type smooth_outliers onnx_format "
     "round_type bias_correction max_logit_error",
     ("qat",): "use_pact moving_rate",
-    ("embeddings",): "embedding_quantize_type",
+    ("embeddings", "auto"): "embedding_quantize_type",
 }
 
 
@@ -27,6 +29,8 @@ def warn_of_idle_options(options: Options) -> None:
     for readers, names in _READ_BY.items():
         for name in () if {*readers} & {*stages} else sorted(changed & {*names.split()}):
             warn(f"--{name} has no effect without {' or '.join(readers)} in --strategy")
+    if "auto" in stages and not options.do_train and changed & {"max_steps", "num_train_epochs"}:
+        warn("auto trains by --time_budget: --max_steps and --num_train_epochs reach only fine-tuning")
     if "max_vocab_size" in changed and not options.prune_embeddings:
         warn("--max_vocab_size has no effect without --prune_embeddings")
     if "qat" in stages and "ptq" not in stages and changed & {"round_type", "bias_correction"}:

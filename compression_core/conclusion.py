@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from compression_core.batches import Runner
-from compression_core.candidates import SPEED_TIE, Candidate, choose, time_candidates, within
+from compression_core.candidates import ROUNDS, SPEED_TIE, Candidate, choose, time_candidates, within
 from compression_core.job import Job
 from compression_core.judging import Judge
+from compression_core.report.changes import describe_changes
 from compression_core.report.content import describe_candidate, describe_run
+from compression_core.report.page import render_page
 from compression_core.results import write_json
 from compression_core.roster import Roster
 from compression_core.serving.folder import write_served
 from compression_core.serving.runtime import OnnxRunner
-from compression_core.serving.timing import sample_workload
+from compression_core.serving.timing import Speed, sample_workload
 from compression_core.terminal import warn
 from compression_core.vocabulary.uncut import Uncut
 from compression_core.winner import check_winner
@@ -26,55 +28,86 @@ from compression_core.winner import check_winner
 TIMING_TOKENS = 4000
 
 
-def conclude(
-    roster: Roster,
-    tokenizer: Tokenizer | None,
-    in_paddle: Callable[[Path], Runner],
-    warnings: list[str],
-    *,
-    uncut: Uncut | None = None,
-    sections: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Write `best/` and the report, and return the report.
-
-    `in_paddle` opens a saved Paddle graph by its prefix. `uncut` stands as the original, and
-    `sections` are added to the report.
+@dataclass
+class Conclusion:
+    """`in_paddle` opens a saved Paddle graph by its prefix, `uncut` stands as the original, and the report gains
+    `sections`.
     """
-    job, judge, folder, stopwatch = roster.job, roster.judge, roster.folder, roster.stopwatch
-    options, original = job.options, replace(uncut.original if uncut else roster.original, name="original")
-    floor = original.score - options.max_metric_drop
-    with stopwatch("timing"):
-        workload = sample_workload(job.signature, judge.features, options.serve_batch_size, TIMING_TOKENS)
-        speeds = time_candidates(folder.path, original, roster.candidates, floor, workload, options.thread_count)
-    if uncut:
-        speeds[original.name] = uncut.on_own_tokens(speeds[original.name], judge)
-    report: dict[str, Any] = {
-        "original": describe_candidate(original, original, speeds),
-        "best": None,
-        "candidates": [describe_candidate(candidate, original, speeds) for candidate in roster.candidates],
-        **(sections or {}),
-    }
-    winner = choose(roster.candidates, speeds, floor) if options.compresses and roster.candidates else None
-    with stopwatch("scoring"):
+
+    roster: Roster
+    tokenizer: Tokenizer | None
+    in_paddle: Callable[[Path], Runner]
+    warnings: list[str]
+    uncut: Uncut | None = None
+    sections: dict[str, Any] = field(default_factory=dict)
+    _examined: dict[str, dict[str, Any]] = field(default_factory=dict)  # by winner
+
+    @property
+    def original(self) -> Candidate:
+        return replace((self.uncut or self.roster).original, name="original")
+
+    @property
+    def floor(self) -> float:
+        return self.original.score - self.roster.job.options.max_metric_drop
+
+    def by_the_floor(self) -> dict[str, Any]:
+        """Time every candidate, hand over the fastest within the floor, and return the report."""
+        candidates = self.roster.candidates
+        speeds = self.time(candidates)
+        winner = choose(candidates, speeds, self.floor) if self.roster.job.options.compresses and candidates else None
+        return self.hand_over(speeds, winner, met=winner is not None and within(self.floor, winner))
+
+    def time(self, candidates: Sequence[Candidate], rounds: int = ROUNDS) -> dict[str, Speed]:
+        """Return the speeds of the original and of `candidates`, by name."""
+        job, judge, original = self.roster.job, self.roster.judge, self.original
+        with self.roster.stopwatch("timing"):
+            workload = sample_workload(job.signature, judge.features, job.options.serve_batch_size, TIMING_TOKENS)
+            speeds = time_candidates(
+                self.roster.folder.path, original, candidates, self.floor, workload, job.options.thread_count, rounds
+            )
+        if self.uncut:
+            speeds[original.name] = self.uncut.on_own_tokens(speeds[original.name], judge)
+        return speeds
+
+    def hand_over(
+        self, speeds: Mapping[str, Speed], winner: Candidate | None, *, met: bool, final: bool = True
+    ) -> dict[str, Any]:
+        """Write `best/` and the reports, and return the report. Only a `final` winner sees the test file."""
+        roster, original = self.roster, self.original
+        job, folder = roster.job, roster.folder
+        report: dict[str, Any] = {
+            "original": describe_candidate(original, original, speeds),
+            "best": None,
+            "candidates": [describe_candidate(candidate, original, speeds) for candidate in roster.candidates],
+            **self.sections,
+        }
+        with roster.stopwatch("scoring"):
+            if winner is not None:
+                report["best"] = describe_candidate(winner, original, speeds) | {"met": met} | self._examine(winner)
+                report["changes"] = describe_changes(roster.judge, original.verdict, winner.verdict)
+            if final and job.task.splits.test is not None:
+                report["test"] = _score_test(job, folder.path, original, winner, (self.uncut or roster).job)
         if winner is not None:
-            reference = in_paddle((folder.path / winner.path).with_suffix(""))
-            report["best"] = describe_candidate(winner, original, speeds) | {
-                "met": within(floor, winner),
-                "drop_interval": judge.drop_interval(original.verdict, winner.verdict, options.seed),
-                "agreement": judge.agreement(winner.verdict.answers, original.verdict.answers),
-                **check_winner(job, judge, roster.parity, folder.path, winner, reference),
+            if final and report["best"]["speedup"] < 1 - SPEED_TIE:
+                warn("the winner is slower than the original on this machine, so it gains only in size")
+            with folder.writing("best", as_a_whole=True) as staged:
+                write_served(staged, folder.path / winner.path, job, self.tokenizer)
+        report = describe_run(job, roster.stopwatch.seconds, self.warnings) | report
+        with folder.writing() as staged:
+            write_json(staged / "report.json", report)
+            (staged / "report.html").write_text(render_page(report), "utf-8", errors="replace")
+        return report
+
+    def _examine(self, winner: Candidate) -> dict[str, Any]:
+        if winner.name not in self._examined:
+            job, judge, path = self.roster.job, self.roster.judge, self.roster.folder.path
+            before, reference = self.original.verdict, self.in_paddle((path / winner.path).with_suffix(""))
+            self._examined[winner.name] = {
+                "drop_interval": judge.drop_interval(before, winner.verdict, job.options.seed),
+                "agreement": judge.agreement(winner.verdict.answers, before.answers),
+                **check_winner(job, judge, self.roster.parity, path, winner, reference),
             }
-        if job.task.splits.test is not None:
-            report["test"] = _score_test(job, folder.path, original, winner, uncut.job if uncut else job)
-    if winner is not None:
-        if report["best"]["speedup"] < 1 - SPEED_TIE:
-            warn("the winner is slower than the original on this machine, so it gains only in size")
-        with folder.writing("best", as_a_whole=True) as staged:
-            write_served(staged, folder.path / winner.path, job, tokenizer)
-    report = describe_run(job, stopwatch.seconds, warnings) | report
-    with folder.writing() as staged:
-        write_json(staged / "report.json", report)
-    return report
+        return self._examined[winner.name]
 
 
 def _score_test(
@@ -97,6 +130,6 @@ def _score_test(
             "drop": drop,
             "drop_interval": judge.drop_interval(before, after, options.seed),
         }
-        if drop > options.max_metric_drop + 1e-9:
+        if drop > options.max_metric_drop + 1e-9 and options.target_speedup is None:
             warn(f"on {split.source} the winner loses {drop:.2f} points, more than --max_metric_drop allows on dev")
     return result

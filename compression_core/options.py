@@ -14,9 +14,10 @@ from typing import Any
 
 from compression_core.errors import InputError
 
-STAGES = ("dynabert", "ptq", "qat", "embeddings")
+STAGES = ("auto", "prune", "dynabert", "ptq", "qat", "embeddings")
 ALGORITHMS = ("abs_max", "min_max", "avg", "mse", "emd", "hist", "KL")
 RUN_TIME = "dynamic"  # the PTQ candidate whose activation scales are taken at run time
+SEARCH_FOLDER = "auto"
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
 
 
@@ -65,6 +66,8 @@ class Options:
     strategy: str = option("dynabert+ptq", f"stages, joined by + or spaces: {', '.join(STAGES)}")
     metric: str | None = option(None, "the score that candidates are judged by; the task has a default")
     max_metric_drop: float = option(1.0, "points of score (0 to 100) that may be lost", least=0, most=100)
+    time_budget: str = option("30m", "wall time for auto, as in 90s, 30m or 2h")
+    target_speedup: float | None = option(None, "for auto: the best score at this speed, in place of a floor", least=1)
     serve_batch_size: int = option(32, "the batch size at which candidates are scored and timed", least=1)
     threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
     input_dtype: str = option("int64", "type of an exported model's inputs", choices=("int32", "int64"))
@@ -72,6 +75,7 @@ class Options:
     prune_embeddings: bool = option(False, "first cut the vocabulary to the training text, and the position table")
     max_vocab_size: int = option(8000, "the most tokens that --prune_embeddings keeps", least=1)
 
+    keep_flops: float = option(0.5, "the share of the encoder's operations that prune keeps", above=0, most=1)
     width_mult_list: tuple[str, ...] = option(("3/4",), "shares of heads and FFN neurons to keep, in (0, 1]")
 
     algo_list: tuple[str, ...] = option(("mse", "KL"), "how activation thresholds are chosen", choices=ALGORITHMS)
@@ -137,6 +141,9 @@ class Options:
                     _check_entry(declared.name, entry, declared.metadata)
         parse_strategy(self.strategy)
         parse_widths(self.width_mult_list)
+        parse_duration(self.time_budget)
+        if self.target_speedup is not None and self.max_metric_drop != Options.max_metric_drop:
+            raise InputError("--target_speedup takes the place of --max_metric_drop; leave one out")
         if not self.output_dir:
             raise InputError("--output_dir is required: name a folder for the results")
         if self.lr_scheduler_type == "polynomial" and self.lr_end >= self.learning_rate:
@@ -145,10 +152,9 @@ class Options:
             self._check_exported_model()
 
     def _check_exported_model(self) -> None:
-        training = [stage for stage in self.stages if stage in ("dynabert", "qat")]
-        if training:
+        if training := [stage for stage in self.stages if stage not in ("ptq", "embeddings")]:
             raise InputError(
-                f"--input_infer_model_path gives a graph, which {' and '.join(training)} cannot train; "
+                f"--input_infer_model_path gives a graph, which {' and '.join(training)} cannot train or prune; "
                 "use --strategy ptq, with or without embeddings"
             )
         for name in ("do_train", "do_export", "prune_embeddings"):
@@ -157,8 +163,20 @@ class Options:
 
     @property
     def trains(self) -> bool:
-        """Whether a stage of the strategy trains."""
+        """Whether a stage of the strategy trains for a number of steps."""
         return self.compresses and bool({"dynabert", "qat"} & {*self.stages})
+
+    @property
+    def reads_training_text(self) -> bool:
+        return self.compresses and self.stages != ("embeddings",)
+
+    @property
+    def budget_seconds(self) -> float:
+        return parse_duration(self.time_budget)
+
+    @property
+    def prune_folder(self) -> str:
+        return f"keep_flops_{self.keep_flops:g}"
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -206,7 +224,18 @@ def parse_strategy(strategy: str) -> tuple[str, ...]:
     for word in words:
         if word not in STAGES:
             raise InputError(f"--strategy has the unknown stage {word!r}{suggestion(word, STAGES)}; {remedy}")
+    if "auto" in words and len({*words}) > 1:
+        raise InputError("--strategy auto chooses the stages itself; give it alone")
     return tuple(stage for stage in STAGES if stage in words)
+
+
+def parse_duration(text: str) -> float:
+    """Return the seconds in a time such as 90s, 1.5m or 1h30m."""
+    part = r"(\d{1,9}(?:\.\d{1,9})?) ?([smh]) ?"
+    parts = re.findall(part, text.lower()) if re.fullmatch(f"({part})+", text.lower()) else []
+    if not (seconds := sum(float(number) * {"s": 1, "m": 60, "h": 3600}[unit] for number, unit in parts)):
+        raise InputError(f"--time_budget is {text!r}; give a time above 0 with its unit, as in 90s, 30m or 2h")
+    return seconds
 
 
 def parse_widths(texts: Sequence[str]) -> tuple[Fraction, ...]:

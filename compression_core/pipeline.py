@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.cautions import warn_of_a_doubtful_baseline
-from compression_core.conclusion import conclude
+from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.export.paddle_graph import predictor_runner
 from compression_core.job import Job
@@ -20,6 +20,7 @@ from compression_core.models.model import Model
 from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder, export_folder
 from compression_core.roster import Stopwatch
+from compression_core.search.auto import Search
 from compression_core.serving.folder import write_served
 from compression_core.stages import Stages
 from compression_core.terminal import say
@@ -31,10 +32,10 @@ from compression_core.vocabulary.uncut import Uncut, save_uncut
 
 @copying_kernels()
 def run_cut_pipeline(
-    cut: Cut, job: Job, folder: OutputFolder, *, train_first: bool, warnings: list[str]
+    cut: Cut, job: Job, folder: OutputFolder, stopwatch: Stopwatch, *, train_first: bool, warnings: list[str]
 ) -> dict[str, Any]:
     """Cut the vocabulary, and run the pipeline on the cut model as it reloads."""
-    stopwatch, uncut = Stopwatch(), None
+    uncut = None
     with stopwatch("vocabulary"):
         source, cut_job, effect = apply_cut(cut, job, folder)
     judge = Judge(cut_job.task.evaluator, cut_job.signature, job.task.splits.dev, job.metric)
@@ -43,8 +44,8 @@ def run_cut_pipeline(
         judge.references = uncut.judge.references  # without labels, these are the uncut model's answers
     model = load_model(source, job.task.head, job.options.seed)
     return run_pipeline(
-        model, cut_job, judge, folder,
-        train_first=train_first, warnings=warnings, stopwatch=stopwatch, vocabulary=effect, uncut=uncut,
+        model, cut_job, judge, folder, stopwatch,
+        train_first=train_first, warnings=warnings, vocabulary=effect, uncut=uncut,
     )  # fmt: skip
 
 
@@ -54,10 +55,10 @@ def run_pipeline(
     job: Job,
     judge: Judge,
     folder: OutputFolder,
+    stopwatch: Stopwatch,
     *,
     train_first: bool,
     warnings: list[str],
-    stopwatch: Stopwatch | None = None,
     vocabulary: dict[str, Any] | None = None,
     uncut: Uncut | None = None,
 ) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def run_pipeline(
 
     For a model that has been cut, `vocabulary` describes the cut, and `uncut` is the trained model before it.
     """
-    options, stopwatch = job.options, stopwatch or Stopwatch()
+    options = job.options
     stages = Stages(job, judge, folder, stopwatch)
     if train_first:
         with tempfile.TemporaryDirectory() as trial:  # an export that fails should fail before the training
@@ -85,13 +86,15 @@ def run_pipeline(
     if options.do_export:
         with stopwatch("export"):
             _export_float(job, exporter)
+    in_paddle = functools.partial(predictor_runner, input_dtype=options.input_dtype, threads=options.thread_count)
+    sections = {"vocabulary": vocabulary} if vocabulary else {}
+    conclusion = Conclusion(stages, model.source.tokenizer, in_paddle, warnings, uncut, sections)
+    if options.compresses and "auto" in options.stages:
+        return Search(stages, conclusion).run(exporter)
     if options.compresses:
         stages.run(exporter)
     del exporter
-
-    in_paddle = functools.partial(predictor_runner, input_dtype=options.input_dtype, threads=options.thread_count)
-    sections = {"vocabulary": vocabulary} if vocabulary else {}
-    return conclude(stages, model.source.tokenizer, in_paddle, warnings, uncut=uncut, sections=sections)
+    return conclusion.by_the_floor()
 
 
 def _export_float(job: Job, exporter: Exporter) -> None:

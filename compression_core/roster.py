@@ -15,7 +15,7 @@ from compression_core.candidates import Candidate
 from compression_core.export.exporter import Saved
 from compression_core.export.parity import Parity
 from compression_core.job import Job
-from compression_core.judging import Judge
+from compression_core.judging import Judge, Verdict
 from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder
 from compression_core.terminal import say
@@ -24,15 +24,18 @@ from compression_core.terminal import say
 class Stopwatch:
     """Seconds by stage. Time in a stage within another counts for the inner one alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, started: float | None = None) -> None:
+        self.started = started or time.monotonic()
         self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
         start, counted = time.perf_counter(), sum(self.seconds.values())
-        yield
-        inner = sum(self.seconds.values()) - counted
-        self.seconds[stage] += time.perf_counter() - start - inner
+        try:
+            yield
+        finally:
+            inner = sum(self.seconds.values()) - counted
+            self.seconds[stage] += time.perf_counter() - start - inner
 
 
 class Roster:
@@ -51,7 +54,7 @@ class Roster:
         work: Hashable,
         *,
         baseline: str = "",
-    ) -> None:
+    ) -> Verdict:
         """Save a model by `write`, and score it. With `baseline`, it is the original, and that is its name."""
         with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
             saved = write(staged / prefix.name)
@@ -62,10 +65,11 @@ class Roster:
         say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
         if baseline:
             self.original = Candidate(name, path, size, verdict, 0.0, details, work)
-            return
+            return verdict
         drift = relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
-        verdict = replace(verdict, logits=[])
-        self.candidates.append(Candidate(name, path, size, verdict, drift, details, work, saved.rounding_noise))
+        light = replace(verdict, logits=[])
+        self.candidates.append(Candidate(name, path, size, light, drift, details, work, saved.rounding_noise))
+        return verdict
 
 
 def describe_products(names: list[str], plan: Plan) -> dict[str, list[str]]:

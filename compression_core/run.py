@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
+import shlex
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -36,6 +39,7 @@ LOG = "framework.log"
 
 def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str, Any]:
     """Run a task from its files to its report, and return the report, or a dry run's plan."""
+    started = time.monotonic()
     _check_paths(options)
     prepare_for_paddle(options.thread_count)
     with collected_warnings() as warnings, quietly(Path(options.output_dir)):
@@ -47,6 +51,7 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
         )
         source.check_length(options.max_seq_length)
         task = build_task(options, source)
+        task = replace(task, program=task.program or f"python {shlex.quote(inspect.getfile(build_task))}")
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
         if task.head.fresh:
             source = replace(source, head_kind=None)
@@ -59,7 +64,7 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
 
             return load_model(source, task.head, options.seed)
 
-        return carry_out(job, source, load, warnings, train_first=untrained or options.do_train)
+        return carry_out(job, source, load, warnings, train_first=untrained or options.do_train, started=started)
 
 
 def carry_out(
@@ -71,11 +76,14 @@ def carry_out(
     train_first: bool = False,
     judge: Judge | None = None,
     data_digest: str = "",
+    started: float | None = None,
 ) -> dict[str, Any]:
     """Check the job, show its plan and run it.
 
     `judge` replaces the task's own score, and `data_digest` stands for data that is not in a file.
+    `started` is when the run began, if that was earlier.
     """
+    started = started or time.monotonic()
     graph_prefix = _exported_prefix(job.options)
     check_data(job, train_first)
     warn_of_idle_options(job.options)
@@ -97,16 +105,21 @@ def carry_out(
     else:
         folder = output_folder(job, source.fingerprint() + data_digest, train_first)
         _check_libraries()
+        if source.location:  # a download that fails leaves an earlier run's files alone, and a slow one its budget
+            fetching = time.monotonic()
+            source.weight_files()
+            started += time.monotonic() - fetching
         from compression_core.pipeline import run_cut_pipeline, run_pipeline
+        from compression_core.roster import Stopwatch
 
+        stopwatch = Stopwatch(started)
         if cut is None:
             model, judge = load(), judge or _judge(job)
             with folder.claimed():
-                report = run_pipeline(model, job, judge, folder, train_first=train_first, warnings=warnings)
+                report = run_pipeline(model, job, judge, folder, stopwatch, train_first=train_first, warnings=warnings)
         else:
-            source.weight_files()  # a download that fails should leave an earlier run's files alone
             with folder.claimed():
-                report = run_cut_pipeline(cut, job, folder, train_first=train_first, warnings=warnings)
+                report = run_cut_pipeline(cut, job, folder, stopwatch, train_first=train_first, warnings=warnings)
     show_report(report, folder.path)
     return report
 
@@ -132,7 +145,7 @@ def check_data(job: Job, train_first: bool) -> None:
     options, splits = job.options, job.task.splits
     stages = options.stages if options.compresses else ()
     trains = train_first or options.trains
-    if (trains or "ptq" in stages or options.prune_embeddings) and not len(splits.train):
+    if (trains or options.reads_training_text or options.prune_embeddings) and not len(splits.train):
         raise InputError("this run needs training text; give --train_file, with or without labels")
     if trains and not job.steps_per_epoch:
         raise InputError(

@@ -9,12 +9,15 @@ from typing import Any
 
 from compression_core.errors import InputError
 from compression_core.export.exporter import Exporter
+from compression_core.judging import Verdict
 from compression_core.models.checkpoint import restore_checkpoint, save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
+from compression_core.models.shape import StackShape
 from compression_core.models.source import open_source
 from compression_core.options import width_folder
 from compression_core.pruning.dynabert import dynabert
+from compression_core.pruning.uneven import prune
 from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan, products
 from compression_core.quantization.ptq import error_meter, quantise
@@ -32,7 +35,7 @@ class Stages(Roster):
 
     def save_original(self, exporter: Exporter, name: str = "original", base: Path = Path()) -> None:
         """Save and score the baseline. It comes before any stage, so a model that cannot export fails early."""
-        self._add(exporter, base / "model", Plan(), baseline=name)
+        self.add(exporter, base / "model", Plan(), baseline=name)
 
     def save_trainable(self, model: Model, base: Path) -> None:
         """Save a checkpoint, and check that it reloads as the same model."""
@@ -44,27 +47,41 @@ class Stages(Roster):
 
     def run(self, exporter: Exporter) -> None:
         """Run the strategy on the exporter's model."""
-        stages = self.job.options.stages
-        if "dynabert" not in stages:
-            self._quantise(exporter, Path())
+        options, base = self.job.options, Path()
+        stages = options.stages
+        if not {"prune", "dynabert"} & {*stages}:
+            self._quantise(exporter, base)
             if "qat" in stages and "ptq" not in stages:
-                self._ptq(exporter, Path(), with_grid=False)
+                self._ptq(exporter, base, with_grid=False)
             return
-        # The unpruned INT8 model is the one to fall back on; it needs no grid.
-        if "ptq" in stages or "qat" in stages:
-            self._ptq(exporter, Path(), with_grid=False)
-        else:
-            self._quantise(exporter, Path())
+        self._fall_back_on(exporter, base)
+        if "prune" in stages:
+            with self.stopwatch("prune"):
+                pruned, base = prune(exporter.model, self.job), Path(options.prune_folder)
+            exporter = self._add_smaller(pruned, base)
+            if "dynabert" not in stages:
+                self._quantise(exporter, base)
+                return
+            self._fall_back_on(exporter, base)
         with self.stopwatch("dynabert"):
             narrow = dynabert(exporter.model, self.job, self.judge)
         for width in list(narrow):
-            model, base = narrow.pop(width), Path(width_folder(width))
-            shape = model.shape
-            say(f"{base}: keeps {_sizes(shape.heads)} heads and {_sizes(shape.neurons)} FFN neurons a layer")
-            self.save_trainable(model, base)
-            narrow_exporter = self.exporter(model)
-            self._add(narrow_exporter, base / "model", Plan())
-            self._quantise(narrow_exporter, base)
+            folder = base / width_folder(width)
+            self._quantise(self._add_smaller(narrow.pop(width), folder), folder)
+
+    def _fall_back_on(self, exporter: Exporter, base: Path) -> None:
+        """Quantise a model that is about to be cut, in case every cut loses too much. It needs no grid."""
+        if {"ptq", "qat"} & {*self.job.options.stages}:
+            self._ptq(exporter, base, with_grid=False)
+        else:
+            self._quantise(exporter, base)
+
+    def _add_smaller(self, model: Model, base: Path) -> Exporter:
+        say(f"{base}: keeps {describe_sizes(model.shape)}")
+        self.save_trainable(model, base)
+        exporter = self.exporter(model)
+        self.add(exporter, base / "model", Plan())
+        return exporter
 
     def _quantise(self, exporter: Exporter, base: Path) -> None:
         """Run the strategy's quantising stages. PTQ and QAT are separate branches from the same float model."""
@@ -74,7 +91,7 @@ class Stages(Roster):
         if "qat" in stages:
             self._qat(exporter.model, base)
         if "embeddings" in stages and "ptq" not in stages and "qat" not in stages:
-            self._add(exporter, base / "quant_emb", self._tables(exporter.model))
+            self.add(exporter, base / "quant_emb", self._tables(exporter.model))
 
     def _ptq(self, exporter: Exporter, base: Path, *, with_grid: bool) -> None:
         tables, total = self._tables(exporter.model), 1 + (len(self.job.options.grid) if with_grid else 0)
@@ -101,20 +118,27 @@ class Stages(Roster):
         return Plan(tables=tables)
 
     def _add_integers(self, exporter: Exporter, folder: Path, plan: Plan, tables: Plan, error: float) -> None:
-        self._add(exporter, folder / "int8", plan, error)
+        self.add(exporter, folder / "int8", plan, error)
         if tables.tables:
-            self._add(exporter, folder / "quant_emb", replace(plan, tables=tables.tables), error)
+            self.add(exporter, folder / "quant_emb", replace(plan, tables=tables.tables), error)
 
-    def _add(
+    def add(
         self, exporter: Exporter, prefix: Path, plan: Plan, error: float | None = None, baseline: str = ""
-    ) -> None:
+    ) -> Verdict:
+        """Save the exporter's model under `plan`, check it and score it."""
         shape = exporter.model.shape
         details: dict[str, Any] = {"heads": list(shape.heads), "neurons": list(shape.neurons)}
+        if shape.first_layers:
+            details["first_layers"] = shape.first_layers
         if error is not None:
             details |= describe_products(list(products(shape)), plan)
         write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline))
-        self.enter(prefix, write, details, (shape, kernels(plan)), baseline=baseline)
+        return self.enter(prefix, write, details, (shape, kernels(plan)), baseline=baseline)
 
 
-def _sizes(sizes: tuple[int, ...]) -> str:
-    return str(sizes[0]) if len(set(sizes)) == 1 else f"{min(sizes)} to {max(sizes)}"
+def describe_sizes(shape: StackShape) -> str:
+    def span(sizes: tuple[int, ...]) -> str:
+        return str(sizes[0]) if len(set(sizes)) == 1 else f"{min(sizes)} to {max(sizes)}"
+
+    first = f", with only the first token in the last {shape.first_layers}" if shape.first_layers else ""
+    return f"{span(shape.heads)} heads and {span(shape.neurons)} FFN neurons a layer{first}"

@@ -105,6 +105,7 @@ class Evaluator(Protocol):
     """Text to features, logits to answers, and answers to scores, with NumPy alone.
 
     It is made from `Task.settings` and the tokenizer, so that a `best/` folder is enough to make it again.
+    With a `class_scores(tallies)` that gives a score by label, the report shows how each label fared.
     """
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
@@ -143,3 +144,4 @@ class Task:
     chance: Callable[[Split], dict[str, float]] | None = None
     # Replaces the outputs' own losses: (logits by output, batch) -> a scalar tensor.
     loss: Callable[[Sequence[Any], Any], Any] | None = None
+    program: str = ""  # how to run the task's script, for the report; a run fills it in

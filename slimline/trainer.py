@@ -106,6 +106,8 @@ class Trainer(trainer.Trainer):
         training_set = self.train_dataset
         if training_set is None and not options.trains:
             training_set = self.eval_dataset
+            if {"prune", "auto"} & {*options.stages}:
+                raise InputError("pruning would be fitted to the rows that it is scored on; give a train_dataset")
             if "ptq" in options.stages:
                 warn("the trainer has no train_dataset, so PTQ is calibrated on the rows that it is scored on")
         check_dataset(training_set, "train_dataset")

@@ -34,6 +34,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "--timing_tokens", type=positive, default=12_000, help="size of the timed sample (default: 12000)"
     )
     parser.add_argument("--no_baselines", action="store_true", help="measure only the models that are named")
+    parser.add_argument("--openvino", action="store_true", help="add OpenVINO, in float and in NNCF's INT8")
     parser.add_argument("--profile", action="store_true", help="also show each ONNX model's time by operator")
     parser.add_argument("--output_file", type=Path, help="also write the results there, as JSON")
     add_serving_arguments(parser)

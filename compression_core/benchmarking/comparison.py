@@ -8,6 +8,7 @@ from typing import Any
 
 from compression_core.batches import Batch
 from compression_core.benchmarking.baselines import Entrant, baselines, onnx_entrant
+from compression_core.benchmarking.openvino_peer import openvino_peers
 from compression_core.benchmarking.profile import milliseconds_by_operator
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION
@@ -38,7 +39,11 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     run = served.folder.resolve().parent
     if not arguments.no_baselines and (run / "report.json").is_file() and (run / "model.onnx").is_file():
         calibration = _calibration(served, dev, arguments)
-        entrants = baselines(run, served.config["input_dtype"], calibration, arguments.threads, scratch) + entrants
+        dtype, threads = served.config["input_dtype"], arguments.threads
+        peers = openvino_peers(run / "model.onnx", dtype, calibration, threads, scratch) if arguments.openvino else []
+        entrants = baselines(run, dtype, calibration, threads, scratch) + peers + entrants
+    elif arguments.openvino:
+        raise InputError("--openvino adds to the baselines, so name a run's folder first and leave out --no_baselines")
     scores = [_score(entrant, judge, arguments.batch_size) for entrant in progress(entrants, "scoring")]
     workload = sample_workload(served.signature, judge.features, arguments.batch_size, arguments.timing_tokens)
     speeds = time_models({entrant.name: entrant.runner for entrant in entrants}, workload, arguments.rounds)

@@ -134,6 +134,11 @@ class TagSet:
             "macro_f1": float(by_type.sum() / max(np.count_nonzero(found + wanted), 1)),
         } | {f"f1_{kind}": score for kind, score in zip(self.types, by_type.tolist(), strict=True)}
 
+    def class_scores(self, counts: np.ndarray) -> dict[str, float]:
+        """Return the F1 of each type that some sentence should have."""
+        scores, wanted = self.scores(counts), counts.sum(axis=0).reshape(3, len(self.types))[2]
+        return {kind: scores[f"f1_{kind}"] for kind, count in zip(self.types, wanted, strict=True) if count}
+
     def _label_id(self, mark: str, kind: str) -> int:
         return next(self._ids[tag] for other in _FALLBACKS[mark] if (tag := f"{other}-{kind}") in self._ids)
 

@@ -69,7 +69,7 @@ def _fed(roles: Mapping[str, str], inputs: Arrays) -> Arrays:
 def _roles(graph: Graph, ours: Sequence[str]) -> dict[str, str]:
     """An input whose name we do not know is told by the table that it looks up, and never by its position."""
     tables = {name: max(_rows_looked_up(value), default=0) for name, value in graph.inputs.items()}
-    roles = {}
+    roles: dict[str, str] = {}
     for name, value in graph.inputs.items():
         if value.shape != [-1, -1]:
             raise InputError(

@@ -164,7 +164,8 @@ class GraphQuantiser:
         def rounding(place: int) -> Runner:
             return lambda given: runner({**given, CHOSEN: np.array(place)})
 
-        expected, harms = signature.run(rounding(-1), sample, 4), {}
+        expected = signature.run(rounding(-1), sample, 4)
+        harms: dict[tuple[str, Scaling], float] = {}
         for place, product in enumerate(progress(list(run_time), "sensitivity")):
             harm = relative_error(signature.run(rounding(place), sample, 4), expected, signature.outputs) ** 2
             tokens, decoded = inputs[product], [self._rounded.weights[n].decode() for n in self.products[product]]

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.cautions import warn_of_a_doubtful_baseline
-from compression_core.conclusion import conclude
+from compression_core.conclusion import Conclusion
 from compression_core.errors import InputError
 from compression_core.exported.binding import vocabulary_size
 from compression_core.exported.exporter import GraphExporter
 from compression_core.exported.graph import Graph
 from compression_core.job import Job
 from compression_core.judging import Judge
+from compression_core.models.framework import copying_kernels
 from compression_core.models.source import Source
 from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder
@@ -22,6 +23,7 @@ from compression_core.roster import Roster, Stopwatch, describe_products, kernel
 from compression_core.terminal import progress, warn
 
 
+@copying_kernels()
 def run_exported(
     graph: Graph, source: Source, job: Job, judge: Judge, folder: OutputFolder, warnings: list[str]
 ) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def run_exported(
                         enter(Path(result.name, "quant_emb"), replace(result.plan, tables=tables.tables), result.error)
         elif tables.tables:
             enter(Path("quant_emb"), tables)
-        return conclude(roster, source.tokenizer, exporter.predictor, warnings)
+        return Conclusion(roster, source.tokenizer, exporter.predictor, warnings).by_the_floor()
 
 
 def _check_tokenizer(rows: float, graph: Graph, source: Source) -> None:

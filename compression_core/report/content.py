@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from compression_core.candidates import Candidate
@@ -28,11 +29,25 @@ def describe_run(job: Job, seconds: Mapping[str, float], warnings: list[str]) ->
         "scored_against": "labels" if splits.dev.labelled else "agreement with the original",
         "rows": {"train": len(splits.train), "dev": len(splits.dev)},
         "options": options | resolved,
+        "command": _command(job),
         "versions": describe_versions(),
         "hardware": describe_hardware(),
         "seconds": {stage: round(spent, 1) for stage, spent in seconds.items()},
         "warnings": list(warnings),
     }
+
+
+def _command(job: Job) -> str | None:
+    """Return the command line with every option that is not at its default, or None for a trainer's live model."""
+    options = job.options
+    if not options.model_name_or_path:
+        return None
+    words = ["--strategy", "+".join(options.stages)] if options.compresses else []
+    for declared in fields(options):
+        value = getattr(options, declared.name)
+        if value != declared.default and declared.name not in ("strategy", "do_compress"):
+            words += [f"--{declared.name}", *map(str, value if isinstance(value, tuple) else (value,))]
+    return f"{job.task.program or 'python compress_task.py'} {shlex.join(words)}"
 
 
 def describe_candidate(candidate: Candidate, original: Candidate, speeds: Mapping[str, Speed]) -> dict[str, Any]:

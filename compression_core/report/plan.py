@@ -7,7 +7,7 @@ from typing import Any
 from compression_core.formats import FORMAT_VERSION
 from compression_core.job import Job
 from compression_core.models.source import Source
-from compression_core.options import RUN_TIME, Options, width_folder
+from compression_core.options import RUN_TIME, SEARCH_FOLDER, Options, width_folder
 from compression_core.terminal import say
 from compression_core.vocabulary.cut import Cut
 from compression_core.vocabulary.folder import CUT_FOLDER, UNCUT_FOLDER
@@ -31,6 +31,10 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
         plan["vocabulary"] = {"size_before": len(cut.pieces.tokens), "size_after": len(cut.kept)}
     if train_first or options.trains:
         plan["training_steps"] = job.training_steps
+    if "auto" in stages:
+        plan["time_budget_seconds"] = options.budget_seconds
+    if "prune" in stages:
+        plan["keep_flops"] = options.keep_flops
     if "dynabert" in stages:
         plan["widths"] = [str(width) for width in options.widths]
     if "ptq" in stages:
@@ -70,18 +74,23 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
 def written_names(options: Options, train_first: bool) -> list[str]:
     """Return the files and folders that the run will write at the top of its output folder."""
     stages = options.stages if options.compresses else ()
-    qat_on_top = "qat" in stages and "dynabert" not in stages
+    pruned = bool({"prune", "dynabert"} & {*stages})
+    qat_on_top = "qat" in stages and not pruned
     tables_on_top = "embeddings" in stages and (qat_on_top or not {"ptq", "qat"} & {*stages})
     prefixes = ["model", *(["int8"] if qat_on_top else []), *(["quant_emb"] if tables_on_top else [])]
-    names = ["report.json", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
+    names = ["report.json", "report.html", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
     if train_first:
         names += ["model_state.pdparams", "config.json", "tokenizer.json"]
     if options.prune_embeddings:
         names += [CUT_FOLDER, UNCUT_FOLDER]
-    if "dynabert" in stages:
+    if "auto" in stages:
+        names.append(SEARCH_FOLDER)
+    if "prune" in stages:
+        names.append(options.prune_folder)
+    elif "dynabert" in stages:
         names += map(width_folder, options.widths)
     if qat_on_top:
         names += ["best_quant.pdparams", "int8.scales"]
     if {"ptq", "qat"} & {*stages}:
-        names += [RUN_TIME, *(options.grid if "ptq" in stages and "dynabert" not in stages else ())]
+        names += [RUN_TIME, *(options.grid if "ptq" in stages and not pruned else ())]
     return [*names, "best"] if stages else names

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from compression_core.report.standing import describe_standing, standing, target_of
 from compression_core.terminal import say
+
+MARKS = {"eligible": " ", "loses": "x", "doubtful": "?", "slow": "x"}
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -19,10 +22,9 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def show_report(report: dict[str, Any], folder: Path) -> None:
     options, best, metric = report["options"], report["best"], report["metric"]
-    allowed = options["max_metric_drop"]
 
     def row(model: dict[str, Any]) -> list[str]:
-        mark = "*" if best and model["name"] == best["name"] else " " if model["drop"] <= allowed + 1e-9 else "x"
+        mark = "*" if best and model["name"] == best["name"] else MARKS[standing(model, report)]
         return [
             f"{mark} {model['name']}",
             f"{model['score']:.2f}",
@@ -45,7 +47,9 @@ def show_report(report: dict[str, Any], folder: Path) -> None:
     ]
     show_table(header, [row(model) for model in (report["original"], *report["candidates"])])
     if best:
-        say(f"  * the winner    x loses more than {allowed:g}")
+        present = {standing(model, report) for model in report["candidates"]}
+        notes = [f"{mark} {describe_standing(s, report)}" for s, mark in MARKS.items() if s in present - {"eligible"}]
+        say("    ".join(["  * the winner", *notes]))
     say()
     if report["scored_against"] != "labels":
         say("The dev data has no labels, so each score is agreement with the original.")
@@ -54,7 +58,7 @@ def show_report(report: dict[str, Any], folder: Path) -> None:
     if test := report.get("test"):
         winner = f", and the winner {test['best']:.2f}" if best else ""
         say(f"On the {test['rows']:,} test rows, the original scores {test['original']:.2f}{winner}.")
-    say(f"The report is {folder / 'report.json'}.")
+    say(f"The report is {folder / 'report.html'}, and {folder / 'report.json'} for programs.")
     if best:
         _show_winner(report, folder)
 
@@ -67,9 +71,15 @@ def _show_winner(report: dict[str, Any], folder: Path) -> None:
         f"{report['original']['size_bytes'] / best['size_bytes']:.1f}x smaller, with a drop of {best['drop']:.2f}"
         + (f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})." if interval else ".")
     )
-    if not best["met"]:
+    if search := report.get("search"):
+        say(search["outcome"])
+    if not best["met"] and target_of(report):
+        say(f"NOT MET: no candidate is {target_of(report):g}x as fast, so best/ is the fastest.")
+        say("Try a longer --time_budget, or a lower --target_speedup.")
+    elif not best["met"]:
         strategy = report["options"]["strategy"]
         ideas = ["a wider --width_mult_list or more --max_steps"] if "dynabert" in strategy else []
+        ideas += ["a higher --keep_flops"] if "prune" in strategy else []
         ideas.append("a lower --max_logit_error" if "ptq" in strategy else "--strategy ptq")
         if report.get("vocabulary", {}).get("drop", 0) > 0:
             ideas.insert(0, "a larger --max_vocab_size")

@@ -111,7 +111,7 @@ class Pieces:
 
     @cached_property
     def _parents(self) -> dict[int, list[int]]:
-        parents = defaultdict(list)
+        parents: dict[int, list[int]] = defaultdict(list)
         for left, right, token in self.merges():
             parents[self.ids[token]] += self.ids[left], self.ids[right]
         return parents

@@ -60,3 +60,6 @@ class Evaluator:
         intent, sentence = (100 * tallies[:, :2].sum(axis=0) / max(len(tallies), 1)).tolist()
         slot_f1 = self._slots.scores(tallies[:, 2:])["f1"]
         return dict(zip(self.metrics, ((intent + slot_f1) / 2, intent, slot_f1, sentence), strict=True))
+
+    def class_scores(self, tallies: np.ndarray) -> dict[str, float]:
+        return self._slots.class_scores(tallies[:, 2:])

@@ -109,13 +109,23 @@ class Evaluator:
                 "spearman": _correlation(_ranks(given), _ranks(true)),
                 "pearson": _correlation(given, true),
             }
-        elif self.kind == "multi_label":
-            shares = _count_scores(*tallies.sum(axis=0).reshape(3, -1))
         else:
-            given, true = tallies.astype(np.intp, copy=False).T
-            counts = [np.bincount(ids, minlength=len(self.labels)) for ids in (given, true, true[given == true])]
-            shares = _count_scores(*counts)
+            shares = _count_scores(*self._counts(tallies))
         return {metric: 100 * float(shares[metric]) for metric in self.metrics}
+
+    def class_scores(self, tallies: np.ndarray) -> dict[str, float]:
+        """Return the F1 of each label that is some row's reference."""
+        if self.kind == "regression":
+            return {}
+        counts = zip(self.labels, *self._counts(tallies).tolist(), strict=True)
+        return {label: 200 * both / (given + true) for label, given, true, both in counts if true}
+
+    def _counts(self, tallies: np.ndarray) -> np.ndarray:
+        """Return how often each label was given, was true, and was both: [3, labels]."""
+        if self.kind == "multi_label":
+            return tallies.sum(axis=0).reshape(3, -1)
+        given, true = tallies.astype(np.intp, copy=False).T
+        return np.array([np.bincount(ids, minlength=len(self.labels)) for ids in (given, true, true[given == true])])
 
     def label_counts(self, split: Split) -> dict[str, int]:
         """Return how many rows have each of the model's labels; nothing for regression or plain text."""

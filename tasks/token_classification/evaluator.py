@@ -49,3 +49,6 @@ class Evaluator:
 
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         return self._tags.scores(tallies)
+
+    def class_scores(self, tallies: np.ndarray) -> dict[str, float]:
+        return self._tags.class_scores(tallies)

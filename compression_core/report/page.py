@@ -1,0 +1,53 @@
+"""`report.html`: one page, made from the report alone, that loads nothing and runs nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from compression_core.report.standing import describe_standing, standing, target_of
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 700, 20, 320  # the plot's area
+
+
+@dataclass(frozen=True)
+class _Axis:
+    ticks: list[float]
+    start: float
+    end: float
+
+    def __call__(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + share * (self.end - self.start), 1)
+
+
+def _axis(values: list[float], start: float, end: float) -> _Axis:
+    """Return an axis with round ticks and a little room around `values`."""
+    room = max(max(values) - min(values), 0.2) * 0.06
+    low, high = min(values) - room, max(values) + room
+    unit = 10 ** math.floor(math.log10((high - low) / 8))
+    step = next(unit * times for times in (1, 2, 5, 10, 20) if unit * times * 8 >= high - low)
+    return _Axis([round(n * step, 6) for n in range(math.floor(low / step), math.ceil(high / step) + 1)], start, end)
+
+
+def render_page(report: dict[str, Any]) -> str:
+    original, target = report["original"], target_of(report)
+    models = [model | {"standing": standing(model, report)} for model in report["candidates"]]
+    floor = None if target else original["score"] - report["options"]["max_metric_drop"]
+    scores = [model["score"] for model in (original, *models)]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
+        report=report,
+        original=original,
+        best=report["best"],
+        models=models,
+        legend={model["standing"]: describe_standing(model["standing"], report) for model in models},
+        floor=floor,
+        target=target,
+        x=_axis([1, target or 1, *(model["speedup"] for model in models)], _LEFT, _RIGHT),
+        y=_axis(scores if floor is None else [*scores, floor], _BOTTOM, _TOP),
+    )

@@ -1,0 +1,72 @@
+"""Distillation by the clock, from a teacher that runs in ONNX Runtime."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from compression_core.batches import Batch, Runner
+from compression_core.errors import CheckError
+from compression_core.job import Job
+from compression_core.losses import distillation_loss, hidden_loss
+from compression_core.models.model import Model, freeze_tables, set_training
+from compression_core.pruning.curvature import TEMPERATURE
+from compression_core.schedule import learning_rate
+from compression_core.terminal import progress
+from compression_core.training import optimiser_for
+
+STEP_TOKENS = 1000
+_TICKS = 1000  # the schedule's steps, of equal time
+
+
+def distil(model: Model, teacher: Runner, batches: Iterator[Batch], job: Job, seconds: float) -> Model:
+    """Return a copy trained for `seconds`. The teacher gives its logits, then each layer's output."""
+    student, options = model.copy(), replace(job.options, warmup_steps=0)
+    freeze_tables(student, True)
+    set_training(student.network, False)
+    _take_shortcuts(student, True)
+    optimiser, start = optimiser_for(student.network, job), time.monotonic()
+    with progress((), "distillation", _TICKS) as bar:
+        while (tick := int(_TICKS * (time.monotonic() - start) / seconds)) < _TICKS:
+            bar.update(tick - bar.n)
+            optimiser.set_lr(learning_rate(options, tick, _TICKS))
+            loss = _loss(student, teacher, next(batches), job)
+            if not math.isfinite(float(loss)):
+                raise CheckError(f"distillation: the loss is {float(loss)}; try a lower --learning_rate")
+            loss.backward()
+            optimiser.step()
+            optimiser.clear_grad(set_to_zero=False)
+    freeze_tables(student, False)
+    _take_shortcuts(student, False)
+    return student
+
+
+def _take_shortcuts(model: Model, wanted: bool) -> None:
+    model.encoder.first_only = wanted and model.head.reads == "first"
+    for block in model.encoder.layers:
+        block.self_attn.folds = wanted
+
+
+def _loss(student: Model, teacher: Runner, batch: Batch, job: Job) -> Tensor:
+    outputs, states = job.task.outputs, list[Tensor]()
+    taught = teacher(batch.inputs)
+    with student.stack_arguments(record=states):
+        logits = student.forward(batch.inputs)
+
+    def softened(values: Sequence[Tensor]) -> list[Tensor]:
+        return [v if o.kind == "regression" else v / TEMPERATURE for o, v in zip(outputs, values, strict=True)]
+
+    targets = softened([paddle.to_tensor(values) for values in taught[: len(outputs)]])
+    lengths = batch.inputs["attention_mask"].sum(axis=1)
+    wanted = [
+        paddle.to_tensor(theirs if len(theirs) == len(ours) else theirs[np.cumsum(lengths) - lengths])
+        for ours, theirs in zip(states[1:], taught[len(outputs) :], strict=True)
+    ]
+    soft = TEMPERATURE**2 * distillation_loss(outputs, softened(logits), targets, batch)
+    return soft + hidden_loss(states[1:], wanted)

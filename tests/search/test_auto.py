@@ -1,0 +1,148 @@
+"""`auto` and `prune`, run as a user runs them. The search's clock is one that the tests move, never the real one."""
+
+import itertools
+import json
+from types import SimpleNamespace
+
+import pytest
+from jobs import write_sentiment
+from runs import QUICK_GRID, compress, predict, status_of
+from tiny import write_checkpoint
+
+from compression_core import roster
+from compression_core.conclusion import Conclusion
+from compression_core.search import auto, clock, distillation, trials
+from compression_core.serving.timing import Speed
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    data = {
+        f"{name}_file": write_sentiment(folder / f"{name}.tsv", 400, seed) for seed, name in enumerate(("train", "dev"))
+    }
+    bare = write_checkpoint(folder / "bare", head=None, layers=4, hidden=64, neurons=256)
+    learning = {"learning_rate": 2e-3, "max_steps": 100, "per_device_train_batch_size": 16}
+    report = compress("seq-cls", folder / "model", model_name_or_path=bare, do_train=True, **data, **learning)
+    assert report["original"]["score"] == 100
+    return {"model_name_or_path": folder / "model", "threads": 1, **data}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Each reading of the clock takes a second, and a model's time follows its heads and neurons."""
+    ticks = itertools.count()
+    time = SimpleNamespace(monotonic=lambda: next(ticks), perf_counter=lambda: 0.0)
+    for module in (clock, distillation, trials, roster):
+        monkeypatch.setattr(module, "time", time)
+    monkeypatch.setattr("compression_core.run.time", time)
+
+    def work(details):
+        layers = len(details["heads"]) - details.get("first_layers", 0)
+        return 200 + 32 * sum(details["heads"][:layers]) + sum(details["neurons"][:layers])
+
+    def speeds(self, candidates, rounds=5):
+        models = (self.original, *candidates)
+        return {model.name: Speed(work(model.details) / 1e3, 1e9 / work(model.details)) for model in models}
+
+    monkeypatch.setattr(Conclusion, "time", speeds)
+
+
+def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, machine, tmp_path, capsys):
+    out = tmp_path / "out"
+    report = compress("seq-cls", out, strategy="auto", time_budget="150s", test_file=trained["dev_file"], **trained)
+    best, unpruned = report["best"], report["candidates"][0]
+    assert best["met"]
+    assert max(best["drop"], best["expected_drop"], report["test"]["drop"]) <= 1
+    assert best["speedup"] > 1.3 * unpruned["speedup"]
+    assert report["search"]["seconds"] <= 165
+    assert any("distilled" in model["made_by"] for model in report["candidates"])
+    assert (out / "best/model.onnx").read_bytes() == (out / best["path"]).read_bytes()
+    assert predict(capsys, out, "--text", "the film was great")[0]["label"] == "positive"
+
+    checkpoint = {"model_name_or_path": (out / best["path"]).parent}
+    again = compress("seq-cls", tmp_path / "again", do_train=True, max_steps=2, **trained | checkpoint)
+    assert again["original"]["neurons"] == best["neurons"]
+    assert again["original"]["score"] >= 99
+
+
+def test_with_nothing_to_spare_it_hands_over_an_exact_model_and_says_why(trained, machine, tmp_path):
+    report = compress("seq-cls", tmp_path, strategy="auto", max_metric_drop=0, **trained)
+    assert (report["best"]["met"], report["best"]["made_by"]) == (True, "float graph")
+    assert report["best"]["logit_error"] < 1e-4
+    assert "nothing to spare" in report["search"]["outcome"]
+
+
+def test_with_no_time_it_hands_over_the_original_and_says_why(trained, machine, tmp_path):
+    report = compress("seq-cls", tmp_path, strategy="auto", time_budget="0.5s", **trained)
+    assert (report["best"]["name"], report["best"]["met"]) == ("uncompressed", True)
+    assert "longer --time_budget" in report["search"]["outcome"]
+
+
+@pytest.mark.parametrize(("target", "met"), [(2, True), (500, False)])
+def test_a_target_speed_takes_the_place_of_the_floor(trained, machine, tmp_path, capsys, target, met):
+    report = compress("seq-cls", tmp_path, strategy="auto", target_speedup=target, time_budget="110s", **trained)
+    fast = [model for model in report["candidates"] if model["speedup"] >= target]
+    assert (report["best"]["met"], bool(fast), "NOT MET" not in capsys.readouterr().out) == (met, met, met)
+    key, rivals = ("score", fast) if met else ("speedup", report["candidates"])
+    assert report["best"][key] == max(model[key] for model in rivals)
+
+
+def test_best_is_valid_while_it_runs_and_after_an_interrupt(trained, machine, tmp_path, monkeypatch, capsys):
+    seen = []
+
+    def interrupted(*_):
+        seen.append(json.loads((tmp_path / "report.json").read_text())["best"])
+        assert (tmp_path / "best/model.onnx").read_bytes() == (tmp_path / seen[0]["path"]).read_bytes()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(auto, "distil", interrupted)
+    report = compress("seq-cls", tmp_path, strategy="auto", time_budget="5m", **trained)
+    assert report["best"]["name"] == seen[0]["name"]
+    assert "interrupted" in report["search"]["outcome"]
+    assert predict(capsys, tmp_path, "--text", "the film was dull")[0]["label"] == "negative"
+
+
+@pytest.mark.parametrize(
+    ("task", "head", "labels", "line"),
+    [("token-cls", "TokenClassification", ("O", "B-PER", "I-PER"), "{}"), ("qa", "QuestionAnswering", (), "who\t{}")],
+)
+def test_unlabelled_text_serves_the_other_tasks(trained, machine, tmp_path, task, head, labels, line):
+    texts = [row.split("\t")[0] for row in trained["train_file"].read_text().splitlines()[1:]]
+    (tmp_path / "text.txt").write_text("\n".join(map(line.format, texts)))
+    options = {"train_file": tmp_path / "text.txt", "max_metric_drop": 30, "time_budget": "100s", "threads": 1}
+    model = write_checkpoint(tmp_path / "model", head=head, labels=labels)
+    best = compress(task, tmp_path / "out", model_name_or_path=model, strategy="auto", **options)["best"]
+    assert best["score"] >= 70
+    assert sum(best["neurons"]) < 128
+
+
+@pytest.mark.parametrize(
+    ("strategy", "written"),
+    [
+        ("prune+ptq+embeddings", "keep_flops_0.3/mse8_1/quant_emb"),
+        ("prune+qat", "keep_flops_0.3/int8"),
+        ("prune+dynabert", "keep_flops_0.3/width_mult_0.75/model"),
+    ],
+)
+def test_prune_combines_with_the_other_stages(trained, tmp_path, strategy, written):
+    report = compress("seq-cls", tmp_path, strategy=strategy, keep_flops=0.3, max_steps=2, **QUICK_GRID, **trained)
+    (found,) = (model for model in report["candidates"] if model["name"] == written)
+    assert found["score"] > 95
+    assert sum(found["neurons"]) < 0.6 * sum(report["original"]["neurons"])
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"strategy": "auto+ptq"}, "give it alone"),
+        ({"time_budget": "30"}, "with its unit"),
+        ({"time_budget": "0m"}, "above 0"),
+        ({"keep_flops": 0}, "above 0"),
+        ({"target_speedup": 3, "max_metric_drop": 2}, "leave one out"),
+        ({"strategy": "prune", "input_infer_model_path": "model"}, "cannot train or prune"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, capsys, options, said):
+    assert status_of("seq-cls", output_dir=tmp_path, **options) == 2
+    assert said in capsys.readouterr().err

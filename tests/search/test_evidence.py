@@ -1,0 +1,38 @@
+"""Divergence, and the expected drop that follows from it."""
+
+import numpy as np
+import pytest
+
+from compression_core import Output
+from compression_core.search.divergence import divergence
+from compression_core.search.evidence import Sighting, points_per_divergence
+
+SHAPES = {"class": (3,), "multi_label": (3,), "regression": (1,), "token": (7, 3), "position": (7,)}
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_divergence_is_zero_for_the_same_logits_and_grows_with_the_square_of_noise(kind):
+    logits, noise = np.random.default_rng(0).standard_normal((2, 400, *SHAPES[kind]))
+
+    def at(size):
+        return divergence([(row,) for row in logits + size * noise], [(row,) for row in logits], [Output("a", kind)])
+
+    assert at(0) == pytest.approx(0, abs=1e-12)
+    assert at(0.2) / at(0.1) == pytest.approx(4, rel=0.1)
+
+
+def test_logits_that_are_only_less_bold_do_not_diverge():
+    logits = [(row,) for row in np.random.default_rng(0).standard_normal((50, 3))]
+    assert divergence([(row / 1.5,) for (row,) in logits], logits, [Output("a", "class")]) == pytest.approx(0, abs=1e-9)
+
+
+def test_a_lucky_score_does_not_hide_a_large_divergence():
+    others = [Sighting(0.02, 1.0, 0.4), Sighting(0.03, 1.5, 0.5), Sighting(0.04, 2.0, 0.5)]
+    lucky = Sighting(0.04, 0.5, 0.5)
+    assert points_per_divergence([*others, lucky]) * lucky.divergence > 1.5
+
+
+def test_a_gain_on_dev_is_no_licence_and_doubt_counts_against_a_model():
+    assert points_per_divergence([Sighting(0.02, -1.0, 0.4)]) > 0
+    assert points_per_divergence([Sighting(0.02, 0.5, 2.0)]) > points_per_divergence([Sighting(0.02, 0.5, 0.1)])
+    assert points_per_divergence([Sighting(0, 0, 0.1)]) == 0
