@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 
 from compression_core.job import Job
+from compression_core.machine import saturates
 from compression_core.options import Options
 from compression_core.terminal import warn
 
@@ -35,6 +36,8 @@ def warn_of_idle_options(options: Options) -> None:
         warn("--max_vocab_size has no effect without --prune_embeddings")
     if "qat" in stages and "ptq" not in stages and changed & {"round_type", "bias_correction"}:
         warn("qat rounds by itself: --round_type and --bias_correction reach only the untrained model in dynamic/")
+    if options.weight_limit > 63 and {"ptq", "qat", "auto"} & {*stages} and saturates():
+        warn("this CPU has no VNNI, so products saturate under --weight_limit 127 and scores here will be too low")
     averaged = options.activation_quantize_type in (None, "moving_average_abs_max")
     if "qat" in stages and "moving_rate" in changed and not averaged:
         warn(f"--moving_rate has no effect with --activation_quantize_type {options.activation_quantize_type}")

@@ -32,6 +32,11 @@ def prepare_for_paddle(threads: int) -> None:
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 
 
+def saturates() -> bool:
+    """Return whether this is an x86 CPU without VNNI, on which products with 8-bit weights overflow."""
+    return "avx2" in _processor().get("flags", "").split() and not describe_hardware()["vnni"]
+
+
 def describe_hardware() -> dict[str, Any]:
     processor = _processor()
     return {

@@ -14,6 +14,7 @@ from tiny import vocabulary, write_checkpoint
 
 from compression_core.export.paddle_graph import predictor_runner
 from compression_core.exported.graph import load_graph
+from compression_core.machine import saturates
 from compression_core.models.framework import seeded
 
 IDS = np.array([[2, 31, 36, 17, 3]])
@@ -100,7 +101,10 @@ def test_a_strangers_graph_is_quantised_and_served(inputs, tmp_path, capsys, lay
 )  # fmt: skip
 def test_each_option_reaches_a_graph(inputs, tmp_path, option):
     plain, changed = (compress("seq-cls", tmp_path / str(len(extra)), **inputs | extra) for extra in ({}, option))
-    assert plain["candidates"][1]["logit_error"] != changed["candidates"][1]["logit_error"] < 0.2
+    error, overflows = changed["candidates"][1]["logit_error"], "weight_limit" in option and saturates()
+    assert error != plain["candidates"][1]["logit_error"]
+    assert any("saturate" in warning for warning in changed["warnings"]) == overflows
+    assert error < 0.2 or overflows
 
 
 def test_sensitive_products_of_a_graph_stay_float(inputs, tmp_path):

@@ -1,4 +1,4 @@
-"""The command line of PaddleNLP's own example, changed only in where the model and the data are."""
+"""The command line of PaddleNLP's own example, with a model of the same shape and a sample of the data."""
 
 import json
 import shlex
@@ -17,6 +17,7 @@ COMMAND = """--dataset {data} --model_name_or_path {model}
     --per_device_train_batch_size 32 --output_dir ./test --per_device_eval_batch_size 32 --num_train_epochs 5
     --width_mult_list 2/3 --batch_size_list 4 --algo_list 'abs_max' --strategy 'dynabert ptq embeddings'
     --onnx_format False"""
+SAMPLED = {"max_train_samples": 32, "max_eval_samples": 64}  # all the rows take a quarter of an hour
 LAYERS, HIDDEN, HEADS, NEURONS, TOKENS = 4, 312, 12, 1248, 40_000
 
 
@@ -37,7 +38,7 @@ def write_ernie(folder):
 
 def test_it_writes_what_paddlenlp_wrote(tmp_path):
     command = COMMAND.format(data=REAL_DATA / "cluewsc2020", model=write_ernie(tmp_path / "ernie"))
-    done = in_new_process(SCRIPTS["seq-cls"], *shlex.split(command), cwd=tmp_path)
+    done = in_new_process(SCRIPTS["seq-cls"], *shlex.split(command), cwd=tmp_path, **SAMPLED)
     assert done.returncode == 0, done.stderr
     base = tmp_path / "test/width_mult_0.67"
     assert (base / "model_state.pdparams").is_file()
