@@ -27,7 +27,7 @@ def test_sentiment(tmp_path):
 
 def test_named_entities(tmp_path, capsys):
     files = "conll2003/train.txt", "conll2003/valid.txt"
-    report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="ptq", max_eval_samples=200)
+    report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="embeddings", max_eval_samples=200)
     assert report["original"]["score"] > 92
     assert report["best"]["met"]
     (answer,) = predict(capsys, tmp_path, "--text", "Maria Lopez moved to Lisbon.")
