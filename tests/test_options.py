@@ -35,7 +35,7 @@ def test_spaces_and_plus_signs_in_any_order_give_one_plan():
         (["--batch_size_list", "4", "0"], "at least 1"),
         (["--dry_run", "perhaps"], "true or false"),
         (["--max_step", "3"], "did you mean --max_steps"),
-        (["--fp16"], "unknown option --fp16"),
+        (["--fp16"], "--fp16 True cannot be honoured"),
     ],
 )
 def test_bad_options_are_named(words, cause):
