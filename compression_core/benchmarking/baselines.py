@@ -34,8 +34,8 @@ def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads
         entrants.append(Entrant("original, Paddle Inference", runner, (run / "model.pdiparams").stat().st_size))
     else:
         say("Paddle or the original's Paddle graph is not here, so that baseline is left out")
-    if not find_spec("onnx"):
-        say("the onnx package is not installed, so ONNX Runtime's INT8 baselines are left out")
+    if not (find_spec("onnx") and find_spec("ml_dtypes")):
+        say("onnx or ml_dtypes is not installed, so ONNX Runtime's INT8 baselines are left out")
         return entrants
     say("quantising the original with ONNX Runtime's own tools")
     _quantise(run / "model.onnx", input_dtype, calibration, scratch)

@@ -39,7 +39,7 @@ class Binding:
 def bind(graph: Graph, job: Job, features: Sequence[Feature]) -> Binding:
     """Return the binding, after checking on the dev `features` that the graph is a model for this job."""
     roles = _roles(graph, job.signature.inputs)
-    longest = max(features, key=length)
+    longest = Feature(0, max(features, key=length).inputs)
     pair = [longest, Feature(0, {name: ids[: max(len(ids) // 2, 1)] for name, ids in longest.inputs.items()})]
     try:
         results = graph(_fed(roles, job.signature.collate(pair).inputs))

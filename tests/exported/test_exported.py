@@ -107,6 +107,12 @@ def test_each_option_reaches_a_graph(inputs, tmp_path, option):
     assert error < 0.2 or overflows
 
 
+def test_a_graph_is_scored_against_labels(inputs, tmp_path):
+    report = compress("seq-cls", tmp_path / "out", **inputs | {"dev_file": write_sentiment(tmp_path / "d.tsv", 40, 1)})
+    assert report["scored_against"] == "labels"
+    assert report["best"]["logit_error"] < 0.2
+
+
 def test_sensitive_products_of_a_graph_stay_float(inputs, tmp_path):
     error = compress("seq-cls", tmp_path / "all", **inputs)["candidates"][0]["logit_error"]
     spared = compress("seq-cls", tmp_path / "some", **inputs | {"max_logit_error": 0.6 * error})["candidates"][0]
