@@ -130,6 +130,6 @@ def _score_test(
             "drop": drop,
             "drop_interval": judge.drop_interval(before, after, options.seed),
         }
-        if drop > options.max_metric_drop + 1e-9 and options.target_speedup is None:
+        if drop > options.max_metric_drop + 1e-9 and options.speed_target is None:
             warn(f"on {split.source} the winner loses {drop:.2f} points, more than --max_metric_drop allows on dev")
     return result

@@ -171,6 +171,11 @@ class Options:
         return self.compresses and self.stages != ("embeddings",)
 
     @property
+    def speed_target(self) -> float | None:
+        """The speed-up that takes the place of the floor. Only `auto` aims at one."""
+        return self.target_speedup if "auto" in self.stages else None
+
+    @property
     def budget_seconds(self) -> float:
         return parse_duration(self.time_budget)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from tiny import write_checkpoint
 
 from compression_core.errors import CheckError
 from compression_core.export import onnx_graph
+from compression_core.judging import Judge
 from compression_core.models.model import weights_of
 
 FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
@@ -274,3 +276,19 @@ def test_do_train_replaces_a_head_whose_classes_differ(given, tmp_path, capsys):
     report = compress("seq-cls", tmp_path / "out", **options, do_train=True, learning_rate=3e-3)
     assert report["original"]["score"] > 90
     assert len(json.loads((tmp_path / "out/config.json").read_text())["labels"]) == 3
+
+
+def test_a_loss_on_the_test_file_is_warned_of_beside_an_idle_speed_target(given, tmp_path, monkeypatch):
+    scored = Judge.__call__
+
+    def unlucky(judge, runner, batch_size):
+        """The second model that sees the test file loses five points."""
+        verdict, judge.seen = scored(judge, runner, batch_size), hasattr(judge, "seen")
+        return replace(verdict, score=verdict.score - 5 * (judge.seen and len(judge.rows) == 30))
+
+    monkeypatch.setattr(Judge, "__call__", unlucky)
+    test_file = write_sentiment(tmp_path / "test.tsv", 30, 2)
+    report = compress(
+        "seq-cls", tmp_path / "out", strategy="embeddings", target_speedup=2, test_file=test_file, **given
+    )
+    assert any("the winner loses 5.00 points" in warning for warning in report["warnings"])
