@@ -77,8 +77,7 @@ def time_candidates(
         speeds = time_models({original.name: baseline} | runners, workload, rounds, _ENOUGH_SECONDS)
         base = speeds[original.name]
         for candidate in (candidate for candidate in candidates if candidate.work in works):
-            speed = speeds[timed[candidate.work].name]
-            ratios[candidate.name] = Speed(speed.latency_ms / base.latency_ms, speed.throughput / base.throughput)
+            ratios[candidate.name] = speeds[timed[candidate.work].name] / base
         return base
 
     finalists = list(timed)
@@ -89,7 +88,4 @@ def time_candidates(
         for _ in range(_TIMED_TOGETHER):  # the winner, then whoever would win without it, and so on
             finalists.append(choose([c for c in candidates if c.work not in finalists], ratios, floor).work)
     base = race(finalists, rounds)
-    return {
-        name: Speed(ratio.latency_ms * base.latency_ms, ratio.throughput * base.throughput)
-        for name, ratio in ratios.items()
-    }
+    return {name: ratio * base for name, ratio in ratios.items()}

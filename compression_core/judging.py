@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from compression_core.batches import Logits, Runner, Signature
+from compression_core.batches import Logits, Runner, Signature, length
 from compression_core.task import Answer, Evaluator, Split
 
 RESAMPLES = 1000
@@ -31,6 +31,10 @@ class Judge:
         self.rows = split.take()
         self.features = evaluator.encode(self.rows)
         self.references = evaluator.references(self.rows) if split.labelled else None
+
+    @property
+    def mean_length(self) -> float:
+        return sum(map(length, self.features)) / len(self.features)
 
     def __call__(self, runner: Runner, batch_size: int) -> Verdict:
         logits = self.signature.run(runner, self.features, batch_size)

@@ -60,10 +60,7 @@ def train(
                     share = loss * (count / sum(rows))
                     share.backward()
                     total += float(share)
-            if not math.isfinite(total):
-                raise CheckError(f"{title}: the loss is {total} at step {step}; try a lower --learning_rate")
-            optimiser.step()
-            optimiser.clear_grad(set_to_zero=False)
+            take_step(optimiser, total, title, step)
             counted += 1
             if step % options.logging_steps == 0:
                 epoch, batch_number = divmod(step - 1, job.steps_per_epoch)
@@ -75,6 +72,14 @@ def train(
                 since, total, counted = time.perf_counter(), 0.0, 0
             if step % options.save_steps == 0 or step == steps:
                 evaluate(step)
+
+
+def take_step(optimiser: paddle.optimizer.Optimizer, loss: float, title: str, step: int) -> None:
+    """Apply and clear the gradients, unless the loss shows that they would ruin the weights."""
+    if not math.isfinite(loss):
+        raise CheckError(f"{title}: the loss is {loss} at step {step}; try a lower --learning_rate")
+    optimiser.step()
+    optimiser.clear_grad(set_to_zero=False)
 
 
 def fine_tune(model: Model, job: Job, judge: Judge) -> Model:

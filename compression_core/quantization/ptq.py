@@ -147,9 +147,7 @@ def spared_plans(
         return measured(frozenset(inputs.items()))
 
     def spare(wanted: Choice, fallback: Choice, limit: float) -> Choice:
-        if error_of(wanted) <= limit:  # the ranking is slow, and is often not needed
-            return wanted
-        return spare_sensitive(wanted, fallback, ranked(), lambda inputs: error_of(inputs) <= limit)
+        return spare_sensitive(wanted, fallback, ranked, lambda inputs: error_of(inputs) <= limit)
 
     # What even run-time scales hurt stays float everywhere.
     tolerated = tolerated_error(job.options)

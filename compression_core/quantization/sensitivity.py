@@ -77,13 +77,16 @@ def estimate_harms(
 def spare_sensitive(
     wanted: Mapping[str, Scaling],
     fallback: Mapping[str, Scaling],
-    harms: Harms,
+    estimate: Callable[[], Harms],
     good_enough: Callable[[Mapping[str, Scaling]], bool],
 ) -> dict[str, Scaling]:
     """Return `wanted` with as few products as will do moved to `fallback`, or to float if it lacks them.
 
     The products that gain the most go first. With all of them moved, the result is `fallback` itself.
     """
+    if good_enough(wanted):  # the estimate is slow, and is often not needed
+        return dict(wanted)
+    harms = estimate()
 
     def gain(name: str) -> float:
         return harms[name, wanted[name]] - (harms[name, fallback[name]] if name in fallback else 0.0)
@@ -98,6 +101,4 @@ def spare_sensitive(
             if name not in moved or name in fallback
         }
 
-    if good_enough(wanted):
-        return dict(wanted)
     return moving(bisect.bisect_left(range(len(ranking)), True, lo=1, key=lambda n: good_enough(moving(n))))

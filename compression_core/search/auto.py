@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from compression_core.batches import Runner, length
+from compression_core.batches import Runner
 from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.models.model import Model
@@ -39,6 +37,15 @@ class _Node:
     model: Model
 
 
+@dataclass(frozen=True)
+class _Survey:
+    """The study of a trial's model, and the cuts of it that have been made."""
+
+    study: Study
+    source: Trial
+    tried: list[Cut] = field(default_factory=list)
+
+
 class Search:
     def __init__(self, stages: Stages, conclusion: Conclusion) -> None:
         self.stages, self.job, self.options = stages, stages.job, stages.job.options
@@ -49,8 +56,7 @@ class Search:
         splits = self.job.task.splits  # the original and the winner are scored on the test file at the end
         self.test_seconds = 1.6 * len(splits.test or ()) / len(splits.dev) * self.stopwatch.seconds["scoring"]
         self.handed: Trial | None = None
-        self.study: tuple[Study, Trial] | None = None
-        self.tried: list[Cut] = []  # of that study
+        self.survey: _Survey | None = None
         # A cut's real divergence over the theory's, which sees only its own sample, and each token's error by itself.
         self.harm_factor = 10.0
         self.recovery = 1.3  # what a spell of distillation divides the divergence by
@@ -63,10 +69,10 @@ class Search:
             rivals = [t for t in self.trials.all if t is not best and self.trials.meets(t)][-1:]
             close = [trial for trial in rivals if trial.speedup > best.speedup / LEAST_GAIN**2]
             self.trials.race([best, *close], min(self.clock.left - self.test_seconds, 0.1 * self.clock.budget))
-            return self._hand_over(reason, final=True)
+            return self._hand_over(self.trials.best(), reason, final=True)
         except KeyboardInterrupt:
             say("interrupted; writing the best model so far")
-            return self._hand_over("the search was interrupted", final=False)
+            return self._hand_over(self.trials.best(), "the search was interrupted", final=False)
 
     def _search(self, exporter: Exporter) -> str:
         """Return why the search ended."""
@@ -93,8 +99,7 @@ class Search:
         self.teacher: Runner = OnnxRunner(
             exporter.writer.fast(plan, with_states=True).SerializeToString(), self.options.thread_count
         )
-        mean_length = np.mean([length(feature) for feature in self.stages.judge.features])
-        self.clock.set_pace(float(1 / (self.trials.base.throughput * mean_length)))
+        self.clock.set_pace(1 / (self.trials.base.throughput * self.stages.judge.mean_length))
         return self._towards_the_target() if self.options.target_speedup else self._towards_the_floor()
 
     def _towards_the_floor(self) -> str:
@@ -105,9 +110,9 @@ class Search:
             kept = [node for node in (*kept, tip) if self.trials.meets(node.trial)][-2:]
             safe = kept[-1] if kept else self.root
             mendable = over and not stalled and tip.trial.divergence < limit * self.recovery**1.5
-            cut = None if mendable and self.clock.spell(self._share(tip.trial)) else self._cut_for_the_floor(safe)
-            if cut is not None:
-                tip, stalled = self._make(cut, distils=tip is not self.root), False
+            mending = mendable and self.clock.spell(self._share(tip.trial))
+            if not mending and (made := self._cut_for_the_floor(safe, distils=tip is not self.root)):
+                tip, stalled = made, False
                 continue
             patient = tip if over and (mendable or safe is self.root) else safe
             if patient is self.root or stalled or not (seconds := self.clock.spell(self._share(patient.trial))):
@@ -116,58 +121,58 @@ class Search:
             tip = self._distil(patient, seconds)
             stalled = tip.trial.divergence > 0.97 * patient.trial.divergence
 
-    def _cut_for_the_floor(self, safe: _Node) -> Cut | None:
-        """Return the next cut, if there is time for one and it may meet the floor."""
-        if not self._study(safe):
+    def _cut_for_the_floor(self, safe: _Node, *, distils: bool) -> _Node | None:
+        """Make the next cut, if there is time for one and it may meet the floor."""
+        if not (survey := self._study(safe)):
             return None
-        assert self.study is not None
-        (study, source), limit = self.study, self.trials.limit
-        if source is self.root.trial and not self.tried:
-            gain = FIRST_GAIN ** math.sqrt(self.options.max_metric_drop)
-            return study.gentlest(min(gain, MOST_GAIN), self.harm_factor)
-        recovery = self.recovery if self.clock.spell(self._share(safe.trial), self._refit_seconds()) else 1.0
+        study, source, limit = survey.study, survey.source, self.trials.limit
+        if source is self.root.trial and not survey.tried:
+            gain = min(FIRST_GAIN ** math.sqrt(self.options.max_metric_drop), MOST_GAIN)
+            return self._make(survey, study.gentlest(gain, self.harm_factor), distils=distils)
+        recovery = self.recovery if self.clock.spell(self._share(safe.trial), self._refit_seconds(survey)) else 1.0
         reach = study.reach(AIM * limit * recovery - source.divergence, self.harm_factor)
         least = LEAST_GAIN * safe.trial.speedup / source.speedup
         cut = study.gentlest(max(least, min(reach, MOST_GAIN * least)), self.harm_factor)
         hopeful = source.divergence + cut.damage(self.harm_factor) < limit * recovery**2
-        return cut if hopeful and cut.gain >= least and cut not in self.tried else None
+        if hopeful and cut.gain >= least and cut not in survey.tried:
+            return self._make(survey, cut, distils=distils)
+        return None
 
     def _towards_the_target(self) -> str:
         tip, target = self.root, self.options.target_speedup or 1
         while not (self.trials.meets(tip.trial) and tip is self.root):
-            if not self.trials.meets(tip.trial) and self._study(tip):
-                assert self.study is not None
-                study, source = self.study
-                gain = 1.04 * target / source.speedup * (1.04 ** len(self.tried))
-                in_two = gain > MOST_GAIN and self.clock.spare > 5 * (self._refit_seconds() + self.clock.rates["entry"])
-                cut = study.gentlest(math.sqrt(gain) if in_two else gain, self.harm_factor)
-                if cut.gain < 1.01 or cut in self.tried:
+            if not self.trials.meets(tip.trial) and (survey := self._study(tip)):
+                gain = 1.04 * target / survey.source.speedup * (1.04 ** len(survey.tried))
+                unhurried = self.clock.spare > 5 * (self._refit_seconds(survey) + self.clock.rates["entry"])
+                in_two = gain > MOST_GAIN and unhurried
+                cut = survey.study.gentlest(math.sqrt(gain) if in_two else gain, self.harm_factor)
+                if cut.gain < 1.01 or cut in survey.tried:
                     return "nothing was left to cut"
-                tip = self._make(cut, distils=False)
+                tip = self._make(survey, cut, distils=False)
+                del survey  # so that the next study can free it
             elif tip is not self.root and (seconds := self.clock.spell(self._share(tip.trial))):
                 tip = self._distil(tip, seconds)
             else:
                 return _NO_TIME
         return "the unpruned model was fast enough"
 
-    def _study(self, node: _Node) -> bool:
-        """Study `node`, or keep the last study if time is short. Return whether there is time for a cut."""
+    def _study(self, node: _Node) -> _Survey | None:
+        """Return a survey of `node`, or the last one if time is short, or None if there is no time for a cut."""
         neurons, share = node.model.shape.neurons, self._share(node.trial)
-        studied = self.study is not None and self.study[1] is node.trial
-        if studied or not (tokens := self.clock.study_tokens(neurons, share, needed=self.study is None)):
-            return self.study is not None and self._refit_seconds() <= self.clock.spare
-        self.study, self.tried = None, []  # its memory goes first
+        studied = self.survey is not None and self.survey.source is node.trial
+        if studied or not (tokens := self.clock.study_tokens(neurons, share, needed=self.survey is None)):
+            return self.survey if self.survey and self._refit_seconds(self.survey) <= self.clock.spare else None
+        self.survey = None  # its memory goes first
         graph, sample = self.stages.folder.path / node.trial.candidate.path, self.text.sample(tokens, 16)
         with self.stopwatch("prune"), self.clock.timing("study", fitting_size(tokens, neurons, share)):
-            self.study = Study(node.model, graph, self.job, sample, self.stages.judge.features), node.trial
-        return self._refit_seconds() <= self.clock.spare + 0.05 * self.clock.budget
+            self.survey = _Survey(Study(node.model, graph, self.job, sample, self.stages.judge), node.trial)
+        return self.survey if self._refit_seconds(self.survey) <= self.clock.spare + 0.05 * self.clock.budget else None
 
-    def _make(self, cut: Cut, *, distils: bool) -> _Node:
+    def _make(self, survey: _Survey, cut: Cut, *, distils: bool) -> _Node:
         """Make a cut, and learn from how it turns out."""
-        assert self.study is not None
-        study, source = self.study
-        self.tried.append(cut)
-        with self.stopwatch("prune"), self.clock.timing("refit", self._refit_size()):
+        study, source = survey.study, survey.source
+        survey.tried.append(cut)
+        with self.stopwatch("prune"), self.clock.timing("refit", self._refit_size(survey)):
             model = study.make(cut)
         say(f"cut {source.candidate.name} to {describe_sizes(model.shape)}")
         how = f"cut from {source.candidate.name}"
@@ -195,14 +200,13 @@ class Search:
     def _enter(self, exporter: Exporter, plan: Plan, error: float | None, how: str, *, trainable: bool) -> Trial:
         trial = self.trials.enter(exporter, plan, error, how, trainable=trainable)
         self.clock.closing = 2 * self.trials.round_seconds + self.test_seconds
-        if self.trials.best() is not self.handed:
-            self._hand_over("the search was still running", final=False)
-            assert self.handed is not None
-            say(f"best/ is now {self.handed.candidate.name}; {max(self.clock.left, 0):.0f} s are left")
+        if (best := self.trials.best()) is not self.handed:
+            self._hand_over(best, "the search was still running", final=False)
+            say(f"best/ is now {best.candidate.name}; {max(self.clock.left, 0):.0f} s are left")
         return trial
 
-    def _hand_over(self, reason: str, *, final: bool) -> dict[str, Any]:
-        best, trials = self.trials.best(), self.trials
+    def _hand_over(self, best: Trial, reason: str, *, final: bool) -> dict[str, Any]:
+        trials = self.trials
         outcome = f"After {self.clock.spent:.0f} s of {self.clock.budget:.0f}, {reason}."
         faster = [trial for trial in trials.all if trial.speedup > best.speedup and not trials.meets(trial)]
         if faster and not self.options.target_speedup:
@@ -213,7 +217,7 @@ class Search:
                 f" {trials.expected_drop(near):.2f} on new data."
             )
         summary = {"budget_seconds": self.clock.budget, "seconds": round(self.clock.spent, 1), "outcome": outcome}
-        report = trials.hand_over(summary, final=final)
+        report = trials.hand_over(best, summary, final=final)
         self.handed = best
         return report
 
@@ -221,10 +225,8 @@ class Search:
         """Return about how much work a model is, beside the unpruned one."""
         return min(self.root.trial.speedup / trial.speedup, 1)
 
-    def _refit_size(self) -> float:
-        assert self.study is not None
-        study, source = self.study
-        return fitting_size(study.tokens, study.model.shape.neurons, self._share(source))
+    def _refit_size(self, survey: _Survey) -> float:
+        return fitting_size(survey.study.tokens, survey.study.model.shape.neurons, self._share(survey.source))
 
-    def _refit_seconds(self) -> float:
-        return self.clock.rates["refit"] * self._refit_size()
+    def _refit_seconds(self, survey: _Survey) -> float:
+        return self.clock.rates["refit"] * self._refit_size(survey)

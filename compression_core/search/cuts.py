@@ -14,6 +14,7 @@ from compression_core.batches import length
 from compression_core.benchmarking.profile import kernel_times
 from compression_core.export.onnx_stack import body_scope
 from compression_core.job import Job
+from compression_core.judging import Judge
 from compression_core.models.model import Model
 from compression_core.pruning.budget import allot
 from compression_core.pruning.sublayers import Sublayer, sublayers
@@ -45,7 +46,7 @@ class Cut:
 class Study:
     """A model, measured for what each of its parts is worth and for the time that each takes in `graph`."""
 
-    def __init__(self, model: Model, graph: Path, job: Job, sample: Sequence[Feature], dev: Sequence[Feature]) -> None:
+    def __init__(self, model: Model, graph: Path, job: Job, sample: Sequence[Feature], dev: Judge) -> None:
         self.model, self.job, self.pruner = model, job, Pruner(model, job, sample)
         self.tokens = sum(map(length, sample))
         times = _time_shares(model, graph, job, dev)
@@ -85,10 +86,10 @@ class Study:
         return self.pruner.prune(cut.sizes, cut.first_layers)
 
 
-def _time_shares(model: Model, graph: Path, job: Job, dev: Sequence[Feature]) -> dict[Sublayer, float]:
+def _time_shares(model: Model, graph: Path, job: Job, dev: Judge) -> dict[Sublayer, float]:
     """Return the share of the served graph's time that would go with each sublayer."""
-    size = min(job.options.serve_batch_size, ceil(PROFILE_TOKENS / 2 * len(dev) / sum(map(length, dev))))
-    batches = sample_workload(job.signature, dev, size, PROFILE_TOKENS).batches
+    size = min(job.options.serve_batch_size, ceil(PROFILE_TOKENS / 2 / dev.mean_length))
+    batches = sample_workload(job.signature, dev.features, size, PROFILE_TOKENS).batches
     with tempfile.TemporaryDirectory() as scratch:
         kernels = kernel_times(graph, batches, job.options.thread_count, Path(scratch))
     total = sum(spent for *_, spent in kernels)

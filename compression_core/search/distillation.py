@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,14 +12,13 @@ import paddle
 from paddle import Tensor
 
 from compression_core.batches import Batch, Runner
-from compression_core.errors import CheckError
 from compression_core.job import Job
 from compression_core.losses import distillation_loss, hidden_loss
 from compression_core.models.model import Model, freeze_tables, set_training
 from compression_core.pruning.curvature import TEMPERATURE
 from compression_core.schedule import learning_rate
 from compression_core.terminal import progress
-from compression_core.training import optimiser_for
+from compression_core.training import optimiser_for, take_step
 
 STEP_TOKENS = 1000
 _TICKS = 1000  # the schedule's steps, of equal time
@@ -31,17 +30,14 @@ def distil(model: Model, teacher: Runner, batches: Iterator[Batch], job: Job, se
     freeze_tables(student, True)
     set_training(student.network, False)
     _take_shortcuts(student, True)
-    optimiser, start = optimiser_for(student.network, job), time.monotonic()
+    optimiser, start, steps = optimiser_for(student.network, job), time.monotonic(), itertools.count(1)
     with progress((), "distillation", _TICKS) as bar:
         while (tick := int(_TICKS * (time.monotonic() - start) / seconds)) < _TICKS:
             bar.update(tick - bar.n)
             optimiser.set_lr(learning_rate(options, tick, _TICKS))
             loss = _loss(student, teacher, next(batches), job)
-            if not math.isfinite(float(loss)):
-                raise CheckError(f"distillation: the loss is {float(loss)}; try a lower --learning_rate")
             loss.backward()
-            optimiser.step()
-            optimiser.clear_grad(set_to_zero=False)
+            take_step(optimiser, float(loss), "distillation", next(steps))
     freeze_tables(student, False)
     _take_shortcuts(student, False)
     return student

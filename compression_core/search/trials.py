@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.batches import length
 from compression_core.candidates import ROUNDS, Candidate, choose, within
 from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
@@ -57,8 +56,7 @@ class Trials:
         """
         if logit_error is None:
             return Plan(), None
-        features = self.stages.judge.features
-        rows = max(4, CALIBRATION_TOKENS * len(features) // sum(map(length, features)))
+        rows = max(4, int(CALIBRATION_TOKENS / self.stages.judge.mean_length))
         options = replace(
             self.options, max_logit_error=logit_error, algo_list=("mse",), batch_size_list=(rows,), batch_num_list=(1,)
         )
@@ -97,8 +95,7 @@ class Trials:
         speeds = self.conclusion.time([trial.candidate for trial in trials], rounds)
         self.round_seconds, self.base = (time.monotonic() - start) / rounds / models, speeds["original"]
         for trial in trials:
-            speed = speeds[trial.candidate.name]
-            trial.ratio = Speed(speed.latency_ms / self.base.latency_ms, speed.throughput / self.base.throughput)
+            trial.ratio = speeds[trial.candidate.name] / self.base
 
     @property
     def _slope(self) -> float:
@@ -132,9 +129,8 @@ class Trials:
         chosen = choose([trial.candidate for trial in eligible], self._speeds(), self.conclusion.floor)
         return next(trial for trial in eligible if trial.candidate is chosen)
 
-    def hand_over(self, summary: dict[str, Any], *, final: bool) -> dict[str, Any]:
-        """Write the best so far to `best/`, with the reports, and return the report."""
-        best = self.best()
+    def hand_over(self, best: Trial, summary: dict[str, Any], *, final: bool) -> dict[str, Any]:
+        """Write `best` to `best/`, with the reports, and return the report."""
 
         def described(trial: Trial) -> Candidate:
             more = {
@@ -149,8 +145,4 @@ class Trials:
         return self.conclusion.hand_over(self._speeds(), described(best), met=self.meets(best), final=final)
 
     def _speeds(self) -> dict[str, Speed]:
-        base = self.base
-        return {"original": base} | {
-            t.candidate.name: Speed(t.ratio.latency_ms * base.latency_ms, t.ratio.throughput * base.throughput)
-            for t in self.all
-        }
+        return {"original": self.base} | {trial.candidate.name: trial.ratio * self.base for trial in self.all}

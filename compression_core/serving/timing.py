@@ -19,6 +19,13 @@ class Speed:
     latency_ms: float  # the mean for one sequence at batch 1
     throughput: float  # sequences a second, at the serving batch size
 
+    def __truediv__(self, base: Speed) -> Speed:
+        """Return both figures as ratios, which hold from one run to the next."""
+        return Speed(self.latency_ms / base.latency_ms, self.throughput / base.throughput)
+
+    def __mul__(self, base: Speed) -> Speed:
+        return Speed(self.latency_ms * base.latency_ms, self.throughput * base.throughput)
+
 
 @dataclass(frozen=True)
 class Workload:
