@@ -29,6 +29,9 @@ class QAOptions(Options):
     max_seq_length: int = option(384, "the most tokens in one window, with the question", least=4)
     doc_stride: int = option(128, "tokens from the start of one window to the start of the next", least=1)
     max_query_length: int = option(64, "the most tokens of a question", least=1)
+    max_empty_windows: int | None = option(
+        None, "the most windows without the answer that a training question gives; by default, all", least=1
+    )
     n_best_size: int = option(20, "the best starts and ends that are paired in each window", least=1)
     max_answer_length: int = option(30, "the most tokens of an answer", least=1)
     null_score_diff_threshold: float = option(0.0, "how far 'no answer' must outscore the best answer")
@@ -47,11 +50,13 @@ def build_task(options: QAOptions, source: Source) -> Task:
     from compression_core.data.splits import locate_files, read_splits
     from compression_core.terminal import warn
 
-    from .data import Reader, label_counts
+    from .data import Reader, label_counts, with_few_empty_windows
     from .evaluator import Evaluator
 
     reader, test_reader = (Reader(options.text_columns, options.label_column) for _ in range(2))
     splits = reader.for_training(read_splits(options, locate_files(options), reader.read, test_reader.read))
+    if options.max_empty_windows:
+        splits = with_few_empty_windows(splits, options.max_empty_windows)
     no_answer = reader.detect_no_answer() if options.allow_no_answer is None else options.allow_no_answer
     if options.null_score_diff_threshold and not no_answer:
         raise InputError("--null_score_diff_threshold has no effect here; add --allow_no_answer true")

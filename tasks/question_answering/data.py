@@ -148,6 +148,15 @@ class Reader:
         return answer
 
 
+def with_few_empty_windows(splits: Splits, most: int) -> Splits:
+    """Return the splits with that limit on the training questions. The others are scored on all their windows."""
+    train = splits.train
+    if not (len(train) and train.labelled):
+        raise InputError("--max_empty_windows needs training questions with answers; give some, or leave it out")
+    rows = store_rows({**row, "max_empty_windows": most} for row in train.rows)
+    return replace(splits, train=replace(train, rows=rows))
+
+
 def read_split(
     path: str | Path,
     settings: Mapping[str, Any],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,8 @@ class Passage:
 class Evaluator:
     """A row is a `question`, a `context` and, when labelled, the gold `answers` and a `start` and `end`.
 
-    Those are the character offsets of the answer to train on, or -1 where there is none.
+    Those are the character offsets of the answer to train on, or -1 where there is none. A training row may
+    also have `max_empty_windows`.
     """
 
     metrics = ("f1", "exact_match")
@@ -51,7 +53,7 @@ class Evaluator:
         return [
             feature
             for example, (row, pair) in enumerate(zip(rows, pairs, strict=True))
-            for feature in self._windows(example, row, pair)
+            for feature in _thinned(row, [*self._windows(example, row, pair)])
         ]
 
     def decode(
@@ -166,6 +168,16 @@ class _Window:
         """Return the probability of a start times that of an end, given the sum of their logits."""
         totals = (side.max() + np.log(np.exp(side - side.max()).sum()) for side in (self.starts, self.ends))
         return round(float(np.exp(logit - sum(totals))), 6)
+
+
+def _thinned(row: Row, windows: list[Feature]) -> list[Feature]:
+    """Return the windows that hold the answer, and a random few of the others if the row has a limit."""
+    if "max_empty_windows" not in row:
+        return windows
+    empty = [index for index, window in enumerate(windows) if window.targets["start_logits"] == NO_ANSWER]
+    random.Random(row["question"]).shuffle(empty)
+    dropped = set(empty[row["max_empty_windows"] :])
+    return [window for index, window in enumerate(windows) if index not in dropped]
 
 
 def _tokens_between(offsets: np.ndarray, start: int, end: int) -> np.ndarray:

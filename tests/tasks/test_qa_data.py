@@ -176,3 +176,18 @@ def test_detecting_no_answer_is_announced(tmp_path, capsys, answered, warns):
     out, err = capsys.readouterr()
     assert 'may say "no answer"' in out
     assert ("looks accidental" in err) == warns
+
+
+def test_few_empty_windows_thins_the_training_questions_alone(tmp_path):
+    row = {"question": "who", "context": "the film " * 40 + "great " + "the plot " * 40, "answer": "great"}
+    files = {f"{name}_file": write(tmp_path / f"{name}.jsonl", json.dumps(row)) for name in ("train", "dev")}
+    task = build(compress_qa, tmp_path, max_seq_length=24, doc_stride=10, max_empty_windows=3, **files)
+    train, dev = (
+        [window.targets["start_logits"] for window in task.evaluator.encode(split.take())]
+        for split in (task.splits.train, task.splits.dev)
+    )
+    assert [*filter(None, train)] == [*filter(None, dev)] != []
+    assert train.count(0) == 3 < dev.count(0)
+
+    with pytest.raises(InputError, match="--max_empty_windows needs training questions with answers"):
+        build(compress_qa, tmp_path, max_empty_windows=3, dev_file=files["dev_file"])
