@@ -24,6 +24,24 @@ class Batch:
 
     inputs: dict[str, np.ndarray]
     targets: dict[str, np.ndarray]
+    unread: np.ndarray | None = None  # [batch, length]: the positions whose outputs no answer depends on
+
+    @property
+    def real(self) -> np.ndarray:
+        return self.inputs["attention_mask"] > 0
+
+    @property
+    def read(self) -> np.ndarray:
+        return self.real if self.unread is None else self.real & ~self.unread
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.real.sum(axis=1)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each sequence starts among the batch's real tokens."""
+        return np.cumsum(self.lengths) - self.lengths
 
 
 @dataclass(frozen=True)
@@ -48,7 +66,7 @@ class Signature:
         for name in features[0].targets:
             values = [feature.targets[name] for feature in features]
             targets[name] = _padded(values, IGNORED) if kinds.get(name) == "token" else np.asarray(values)
-        return Batch(inputs, targets)
+        return Batch(inputs, targets, _padded([~read_positions(feature) for feature in features], 1) > 0)
 
     def sorted_batches(self, features: Sequence[Feature], size: int) -> Iterator[tuple[list[int], Batch]]:
         """Yield batches of features of like length, each with its features' indices."""
@@ -60,7 +78,8 @@ class Signature:
     def run(self, runner: Runner, features: Sequence[Feature], size: int) -> Logits:
         """Return the logits of every feature, in the features' order."""
         logits: Logits = [()] * len(features)
-        for indices, batch in self.sorted_batches(features, size):
+        # The longest go first. A runtime can reuse their memory for shorter ones, but not the other way round.
+        for indices, batch in [*self.sorted_batches(features, size)][::-1]:
             arrays = runner(batch.inputs)
             for row, index in enumerate(indices):
                 logits[index] = tuple(
@@ -72,6 +91,13 @@ class Signature:
 
 def length(feature: Feature) -> int:
     return len(feature.inputs["input_ids"])
+
+
+def read_positions(feature: Feature) -> np.ndarray:
+    """Return whether an answer depends on the outputs at each position."""
+    read = np.full(length(feature), feature.read is None)
+    read[list(feature.read or ())] = True
+    return read
 
 
 def by_output(logits: Logits, outputs: Sequence[Output]) -> list[np.ndarray]:
@@ -94,7 +120,7 @@ def relative_error(found: Logits, expected: Logits, outputs: Sequence[Output]) -
     return float(np.max([np.sqrt(np.mean((a - b) ** 2)) / max(b.std(), 1e-6) for a, b in pairs]))
 
 
-def _padded(rows: Sequence[Sequence[int]], filler: int) -> np.ndarray:
+def _padded(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> np.ndarray:
     array = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
     for index, row in enumerate(rows):
         array[index, : len(row)] = row

@@ -40,7 +40,6 @@ class Conclusion:
     warnings: list[str]
     uncut: Uncut | None = None
     sections: dict[str, Any] = field(default_factory=dict)
-    _examined: dict[str, dict[str, Any]] = field(default_factory=dict)  # by winner
 
     @property
     def original(self) -> Candidate:
@@ -57,22 +56,31 @@ class Conclusion:
         winner = choose(candidates, speeds, self.floor) if self.roster.job.options.compresses and candidates else None
         return self.hand_over(speeds, winner, met=winner is not None and within(self.floor, winner))
 
-    def time(self, candidates: Sequence[Candidate], rounds: int = ROUNDS) -> dict[str, Speed]:
-        """Return the speeds of the original and of `candidates`, by name."""
-        job, judge, original = self.roster.job, self.roster.judge, self.original
+    def time(
+        self,
+        candidates: Sequence[Candidate],
+        rounds: int = ROUNDS,
+        beside: Candidate | None = None,
+        tokens: int = TIMING_TOKENS,
+    ) -> dict[str, Speed]:
+        """Return the speeds of `candidates`, and of the original or else of `beside`, by name."""
+        job, judge, base = self.roster.job, self.roster.judge, beside or self.original
         with self.roster.stopwatch("timing"):
-            workload = sample_workload(job.signature, judge.features, job.options.serve_batch_size, TIMING_TOKENS)
+            workload = sample_workload(job.signature, judge.features, job.options.serve_batch_size, tokens)
             speeds = time_candidates(
-                self.roster.folder.path, original, candidates, self.floor, workload, job.options.thread_count, rounds
+                self.roster.folder.path, base, candidates, self.floor, workload, job.options.thread_count, rounds
             )
-        if self.uncut:
-            speeds[original.name] = self.uncut.on_own_tokens(speeds[original.name], judge)
+        if self.uncut and not beside:
+            speeds[base.name] = self.uncut.on_own_tokens(speeds[base.name], judge)
         return speeds
 
     def hand_over(
         self, speeds: Mapping[str, Speed], winner: Candidate | None, *, met: bool, final: bool = True
     ) -> dict[str, Any]:
-        """Write `best/` and the reports, and return the report. Only a `final` winner sees the test file."""
+        """Write `best/` and the reports, and return the report.
+
+        Only a `final` winner gets the slow checks, and sees the test file.
+        """
         roster, original = self.roster, self.original
         job, folder = roster.job, roster.folder
         report: dict[str, Any] = {
@@ -83,7 +91,9 @@ class Conclusion:
         }
         with roster.stopwatch("scoring"):
             if winner is not None:
-                report["best"] = describe_candidate(winner, original, speeds) | {"met": met} | self._examine(winner)
+                report["best"] = (
+                    describe_candidate(winner, original, speeds) | {"met": met} | self._examine(winner, final)
+                )
                 report["changes"] = describe_changes(roster.judge, original.verdict, winner.verdict)
             if final and job.task.splits.test is not None:
                 report["test"] = _score_test(job, folder.path, original, winner, (self.uncut or roster).job)
@@ -98,16 +108,16 @@ class Conclusion:
             (staged / "report.html").write_text(render_page(report), "utf-8", errors="replace")
         return report
 
-    def _examine(self, winner: Candidate) -> dict[str, Any]:
-        if winner.name not in self._examined:
-            job, judge, path = self.roster.job, self.roster.judge, self.roster.folder.path
-            before, reference = self.original.verdict, self.in_paddle((path / winner.path).with_suffix(""))
-            self._examined[winner.name] = {
-                "drop_interval": judge.drop_interval(before, winner.verdict, job.options.seed),
-                "agreement": judge.agreement(winner.verdict.answers, before.answers),
-                **check_winner(job, judge, self.roster.parity, path, winner, reference),
-            }
-        return self._examined[winner.name]
+    def _examine(self, winner: Candidate, in_full: bool) -> dict[str, Any]:
+        job, judge, path, before = self.roster.job, self.roster.judge, self.roster.folder.path, self.original.verdict
+        found = {
+            "drop_interval": judge.drop_interval(before, winner.verdict, job.options.seed),
+            "agreement": judge.agreement(winner.verdict.answers, before.answers),
+        }
+        if not in_full:
+            return found
+        reference = self.in_paddle((path / winner.path).with_suffix(""))
+        return found | check_winner(job, judge, self.roster.parity, path, winner, reference)
 
 
 def _score_test(

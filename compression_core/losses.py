@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from compression_core.batches import Batch
-from compression_core.models.encoder import MASKED
+from compression_core.models.packing import MASKED
 from compression_core.task import IGNORED, Output, Task
 
 HIDDEN_WEIGHT = 0.1
@@ -46,9 +46,9 @@ def distillation_loss(
     return sum(_soft(*parts, batch) for parts in zip(outputs, student, teacher, strict=True)) / len(outputs)
 
 
-def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], weight: float = HIDDEN_WEIGHT) -> Tensor:
     """Return the weighted sum of the layers' mean squared errors. The states hold only real tokens."""
-    return HIDDEN_WEIGHT * sum(functional.mse_loss(*pair) for pair in zip(student, teacher, strict=True))
+    return weight * sum(functional.mse_loss(*pair) for pair in zip(student, teacher, strict=True))
 
 
 def _hard(output: Output, logits: Tensor, target: np.ndarray, batch: Batch) -> Tensor:

@@ -90,7 +90,13 @@ def run_pipeline(
     sections = {"vocabulary": vocabulary} if vocabulary else {}
     conclusion = Conclusion(stages, model.source.tokenizer, in_paddle, warnings, uncut, sections)
     if options.compresses and "auto" in options.stages:
-        return Search(stages, conclusion).run(exporter)
+        search = Search(stages, conclusion, model)
+        try:
+            obstacle = search.start(exporter)
+            del exporter  # it holds two more copies of the weights
+            return search.finish(obstacle or search.go_on())
+        except KeyboardInterrupt:
+            return search.stop()
     if options.compresses:
         stages.run(exporter)
     del exporter

@@ -86,6 +86,11 @@ def carry_out(
     started = started or time.monotonic()
     graph_prefix = _exported_prefix(job.options)
     check_data(job, train_first)
+    if source.shape.gates and job.options.compresses and {"auto", "dynabert"} & {*job.options.stages}:
+        raise InputError(
+            f"{source.name} drops tokens, so it cannot be the teacher in auto or dynabert; "
+            "start from the model that it was made from, or use prune, ptq or qat"
+        )
     warn_of_idle_options(job.options)
     cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
     plan = describe_plan(job, source, train_first, cut)

@@ -17,6 +17,7 @@ from compression_core.models.shape import StackShape
 from compression_core.models.source import open_source
 from compression_core.options import width_folder
 from compression_core.pruning.dynabert import dynabert
+from compression_core.pruning.tokens import token_shares
 from compression_core.pruning.uneven import prune
 from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan, products
@@ -123,17 +124,27 @@ class Stages(Roster):
             self.add(exporter, folder / "quant_emb", replace(plan, tables=tables.tables), error)
 
     def add(
-        self, exporter: Exporter, prefix: Path, plan: Plan, error: float | None = None, baseline: str = ""
+        self,
+        exporter: Exporter,
+        prefix: Path,
+        plan: Plan,
+        error: float | None = None,
+        baseline: str = "",
+        *,
+        paddle: bool = True,
     ) -> Verdict:
         """Save the exporter's model under `plan`, check it and score it."""
         shape = exporter.model.shape
         details: dict[str, Any] = {"heads": list(shape.heads), "neurons": list(shape.neurons)}
         if shape.first_layers:
             details["first_layers"] = shape.first_layers
+        if shape.gates:
+            details["tokens"] = token_shares(exporter.model, self.job.signature, self.judge.features)
         if error is not None:
             details |= describe_products(list(products(shape)), plan)
-        write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline))
-        return self.enter(prefix, write, details, (shape, kernels(plan)), baseline=baseline)
+        write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline), paddle=paddle)
+        work = shape, kernels(plan), tuple(details.get("tokens", ()))
+        return self.enter(prefix, write, details, work, baseline=baseline)
 
 
 def describe_sizes(shape: StackShape) -> str:
@@ -141,4 +152,5 @@ def describe_sizes(shape: StackShape) -> str:
         return str(sizes[0]) if len(set(sizes)) == 1 else f"{min(sizes)} to {max(sizes)}"
 
     first = f", with only the first token in the last {shape.first_layers}" if shape.first_layers else ""
-    return f"{span(shape.heads)} heads and {span(shape.neurons)} FFN neurons a layer{first}"
+    gates = f", dropping tokens before layer {', '.join(map(str, shape.gates))}" if shape.gates else ""
+    return f"{span(shape.heads)} heads and {span(shape.neurons)} FFN neurons a layer{gates}{first}"

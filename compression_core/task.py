@@ -65,6 +65,7 @@ class Feature:
     inputs: Mapping[str, Sequence[int]]  # `input_ids` and `token_type_ids`; the core adds the mask
     targets: Mapping[str, Any] = field(default_factory=dict)  # by output name; empty without labels
     notes: Any = None  # whatever the task's `decode` needs, such as character offsets
+    read: Sequence[int] | None = None  # the positions whose outputs `decode` looks at, if not all
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +21,8 @@ from compression_core.judging import Judge
 from compression_core.models.model import weights_of
 
 FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
+
+PEERS = Path(__file__).parents[1] / ".venv/peers/bin/python"
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +148,16 @@ def test_the_benchmark_scores_and_times_models_beside_real_baselines(run, given,
     assert min(model["score"] for model in models.values()) > 95
     for peer in peers:
         assert models[peer]["operators_ms"].keys() & {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
+
+
+@pytest.mark.skipif(not PEERS.exists(), reason="requirements-peers.txt is not installed in .venv/peers")
+def test_openvino_joins_the_benchmark_as_a_peer(run, given, tmp_path):
+    words = "--dev_file", given["dev_file"], "--rounds", "1", "--openvino", "--output_file", tmp_path / "result.json"
+    subprocess.run([PEERS, "-m", "tools.benchmark", run.out, *words], cwd=PEERS.parents[3], check=True)
+    models = {model["name"]: model for model in json.loads((tmp_path / "result.json").read_text())["models"]}
+    assert models["original, OpenVINO"]["score"] == run.report["original"]["score"]
+    assert models["OpenVINO, NNCF INT8"]["score"] > 95
+    assert models["OpenVINO, NNCF INT8"]["size_bytes"] < models["original, OpenVINO"]["size_bytes"]
 
 
 def test_a_missed_floor_is_said_last(given, tmp_path, capsys):

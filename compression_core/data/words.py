@@ -70,7 +70,9 @@ class Window:
 
     def feature(self, targets: Mapping[str, Any]) -> Feature:
         inputs = {"input_ids": self.input_ids, "token_type_ids": [0] * len(self.input_ids)}
-        return Feature(self.example, inputs, targets, notes=np.array(self.positions, dtype=np.intp))
+        return Feature(
+            self.example, inputs, targets, notes=np.array(self.positions, dtype=np.intp), read=self.positions
+        )
 
 
 class WordAligner:

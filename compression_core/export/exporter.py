@@ -33,27 +33,27 @@ class Exporter:
         """Return the model under `plan` in ONNX Runtime, without saving it."""
         return OnnxRunner(self.writer.fast(plan).SerializeToString(), self.job.options.thread_count)
 
-    def save(self, prefix: Path, plan: Plan, *, error: float = 0.0, plain: bool = False) -> Saved:
-        """Write `prefix` with `.json`, `.pdiparams` and `.onnx`, and check every route against the eager model.
+    def save(self, prefix: Path, plan: Plan, *, error: float = 0.0, plain: bool = False, paddle: bool = True) -> Saved:
+        """Write `prefix` with `.onnx`, `.json` and `.pdiparams`, and check every route against the eager model.
 
         `error` is the relative error that the plan's rounding leaves in the logits. `plain` saves the
-        float model as an ordinary exporter would, to serve as the baseline.
+        float model as an ordinary exporter would, to serve as the baseline. Without `paddle`, only the ONNX file.
         """
         options, onnx_file = self.job.options, Path(f"{prefix}.onnx")
         eager = apply_plan(self.model, plan, options.onnx_format)
-        save_paddle_graph(eager, self.job.signature, options.input_dtype, prefix, whole=plain)
         onnx_file.write_bytes((self.writer.plain() if plain else self.writer.fast(plan)).SerializeToString())
         expected = self.parity.run(eager if plan.inputs else eager.at_every_position)
         if plain and eager.head.reads == "first":
             self.parity.check('the model cut to the first position, as reads="first" allows,', eager, expected)
-        noise = rounding_noise(error) if plan.inputs else None
-        routes = paddle_routes(prefix, options.input_dtype, self.job.signature.inputs, options.thread_count)
-        what = f"the exported {prefix.name} in"
-        differences = {  # one route at a time, so that one copy of the weights is held
-            route: self.parity.check(f"{what} {route}", opened(), expected, noise) for route, opened in routes.items()
-        }
+        noise, what = rounding_noise(error) if plan.inputs else None, f"the exported {prefix.name} in"
+        differences = {}
+        if paddle:
+            save_paddle_graph(eager, self.job.signature, options.input_dtype, prefix, whole=plain)
+            routes = paddle_routes(prefix, options.input_dtype, self.job.signature.inputs, options.thread_count)
+            for route, opened in routes.items():  # one at a time, so that one copy of the weights is held
+                differences[route] = self.parity.check(f"{what} {route}", opened(), expected, noise)
         served = OnnxRunner(onnx_file, options.thread_count)
         differences["onnxruntime"] = self.parity.check(f"{what} onnxruntime", served, expected, noise)
-        if plan.inputs and not plan.tables:
+        if paddle and plan.inputs and not plan.tables:
             write_record(prefix, plan, options, error)
         return Saved(served, differences, noise)

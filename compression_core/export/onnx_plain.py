@@ -14,7 +14,15 @@ class PlainStack(StackWriter):
 
     def write(self, embedded: str) -> str:
         self.mask = self.additive_mask([1, 2])
-        return self.layers(embedded, self.shape.first_only_from())
+        tokens = self.layers(embedded, self.shape.first_only_from())
+        if self.shape.gates and not self.shape.first_layers:
+            return self.packing.restore(self.packing.pack(tokens), self.weights["filler"])
+        return tokens
+
+    def gate(self, tokens: str, name: str) -> str:
+        kept = super().gate(self.packing.pack(tokens), name)
+        self.mask = self.additive_mask([1, 2])
+        return self.packing.pad(kept)
 
     def first(self, tokens: str) -> str:
         return self.graph("Gather", tokens, [0], axis=1)

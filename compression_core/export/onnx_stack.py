@@ -15,8 +15,9 @@ import numpy as np
 from onnx import TensorProto
 
 from compression_core.export.onnx_builder import Builder, Operand
-from compression_core.models.encoder import MASKED
+from compression_core.export.onnx_packing import OnnxPacking
 from compression_core.models.model import Weights
+from compression_core.models.packing import MASKED
 from compression_core.models.shape import StackShape
 from compression_core.quantization.plan import SMALLEST_THRESHOLD, Integers, Plan, Scaling, products
 
@@ -31,12 +32,19 @@ class StackWriter:
 
     def __init__(self, graph: Builder, shape: StackShape, weights: Weights, real: str) -> None:
         """`real` names an int32 [batch, length] that is 0 at padding and 1 elsewhere."""
-        self.graph, self.shape, self.weights, self.real = graph, shape, weights, real
+        self.graph, self.shape, self.weights = graph, shape, weights
+        self.packing = OnnxPacking(graph, real, shape.hidden_size)
         self.states: list[str] = []  # each layer's output, once written
 
     def write(self, embedded: str) -> str:
         """Write the stack over `embedded` [batch, length, hidden], and return its output's name."""
         raise NotImplementedError
+
+    def gate(self, tokens: str, name: str) -> str:
+        """Return the rows of real tokens that a gate keeps, and take their layout from here on."""
+        scores = self.graph("Gemm", tokens, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
+        tokens, self.packing = self.packing.keeping(tokens, self.graph("Greater", scores, np.float32(0)))
+        return tokens
 
     def first(self, tokens: str) -> str:
         raise NotImplementedError
@@ -55,6 +63,8 @@ class StackWriter:
         others = None
         for index, (heads, neurons) in enumerate(zip(self.shape.heads, self.shape.neurons, strict=True)):
             layer = self.graph.scope = f"layers.{index}"
+            if index in self.shape.gates:
+                tokens = self.gate(tokens, f"gates.{index}")
             if index == first_only_from:
                 tokens, others = self.first(tokens), tokens
             attend = functools.partial(self.attention, layer=layer, heads=heads)
@@ -85,7 +95,7 @@ class StackWriter:
         return self.graph("LayerNormalization", tokens, scale, bias, axis=-1, epsilon=self.shape.norm_epsilon)
 
     def additive_mask(self, axes: list[int]) -> str:
-        padding = self.graph("Sub", np.float32(1), self.graph("Cast", self.real, to=TensorProto.FLOAT))
+        padding = self.graph("Sub", np.float32(1), self.graph("Cast", self.packing.real, to=TensorProto.FLOAT))
         return self.graph("Unsqueeze", self.graph("Mul", padding, np.float32(MASKED)), axes)
 
 
@@ -98,33 +108,23 @@ class FastStack(StackWriter):
         replaced = {f"{linear}.bias": bias for linear, bias in plan.biases.items()}
         super().__init__(graph, shape, {**weights, **replaced}, real)
         self.plan, self.first_only, self.linears = plan, first_only, products(replace(shape, first_layers=0))
-        flat = graph("Reshape", real, [-1])
-        self.rows = graph("Reshape", graph("NonZero", flat), [-1])
-        counted = graph("Sub", graph("CumSum", flat, np.int64(0)), np.int32(1))
-        self.slots = graph("Reshape", graph("Max", counted, np.int32(0)), graph("Shape", real))
-        # With Q, K and V side by side in each row, one lookup both splits and pads each of them.
-        tripled = graph("Mul", self.slots, np.int32(3))
-        self.qkv_slots = [tripled, *(graph("Add", tripled, np.int32(part)) for part in (1, 2))]
 
     def write(self, embedded: str) -> str:
         narrow_from = self.shape.first_only_from(self.first_only)
-        tokens = self.layers(self.pack(embedded, self.shape.hidden_size), narrow_from)
+        tokens = self.layers(self.packing.pack(embedded), narrow_from)
         if narrow_from < len(self.shape.heads):
             return self.graph("Unsqueeze", tokens, [1])
-        return self.graph("Gather", tokens, self.slots)
-
-    def pack(self, padded: str, size: int) -> str:
-        return self.graph("Gather", self.graph("Reshape", padded, [-1, size]), self.rows)
+        return self.packing.restore(tokens, self.weights.get("filler"))
 
     def first(self, tokens: str) -> str:
-        return self.graph("Gather", tokens, self.graph("Gather", self.slots, np.int64(0), axis=1))
+        return self.graph("Gather", tokens, self.graph("Gather", self.packing.slots, np.int64(0), axis=1))
 
     def attention(self, tokens: str, layer: str, heads: int) -> str:
-        graph, size = self.graph, heads * self.shape.head_size
+        graph, packing, size = self.graph, self.packing, heads * self.shape.head_size
         stacked = graph("Reshape", self.product(tokens, f"{layer}.qkv"), [-1, size])
-        parts = [graph("Gather", stacked, slots) for slots in self.qkv_slots]
-        context = graph("MultiHeadAttention", *parts, "", self.real, num_heads=heads)
-        return self.product(self.pack(context, size), f"{layer}.attention_out")
+        parts = [graph("Gather", stacked, slots) for slots in packing.qkv_slots]
+        context = graph("MultiHeadAttention", *parts, "", packing.real, num_heads=heads)
+        return self.product(packing.pack(context, size), f"{layer}.attention_out")
 
     def ffn(self, tokens: str, layer: str) -> str:
         return self.product(self.activate(self.product(tokens, f"{layer}.ffn_in")), f"{layer}.ffn_out")
@@ -147,7 +147,7 @@ class FastStack(StackWriter):
         queries = self.product(tokens, f"{layer}.qkv", (query_name,))
         queries = swap(graph("Reshape", queries, [-1, heads, size]))
         probes = swap(graph("MatMul", queries, self.by_head(key_name, heads, (1, 2, 0))))
-        padded = graph("Gather", self.smoothed(others, f"{layer}.qkv"), self.slots)
+        padded = self.packing.pad(self.smoothed(others, f"{layer}.qkv"))
         scores = graph("FusedMatMul", probes, padded, transB=1, alpha=size**-0.5)
         probabilities = graph("Softmax", graph("Add", scores, self.additive_mask([1])), axis=-1)
         mixed = swap(graph("MatMul", probabilities, padded))

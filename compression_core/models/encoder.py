@@ -17,10 +17,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
+from compression_core.errors import InputError
+from compression_core.models.packing import MASKED, Packing
 from compression_core.models.shape import StackShape
-
-MASKED = -1e4
-"""Added to the attention scores of padded keys."""
 
 
 def empty_linear(inputs: int, outputs: int) -> nn.Layer:
@@ -38,24 +37,16 @@ class Bias(nn.Layer):
         self.bias = self.create_parameter([size], is_bias=True)
 
 
-class Packing:
-    """Moves values between the padded layout [batch, length, ...] and rows of real tokens."""
+class Gate(nn.Layer):
+    """Says which tokens the layers from here on still need."""
 
-    def __init__(self, real: Tensor) -> None:
-        flat = real.reshape([-1])
-        self.rows = paddle.nonzero(flat).reshape([-1])
-        # A padded position borrows the row before it. It is a masked key, and nothing reads its output.
-        self.slots = paddle.clip(paddle.cumsum(flat.astype("int64")) - 1, min=0)
-        self.size = list(real.shape) if paddle.in_dynamic_mode() else list(paddle.shape(real).unbind())
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", paddle.zeros([size, 1]))
+        self.register_buffer("bias", paddle.zeros([1]))
 
-    def pack(self, padded: Tensor) -> Tensor:
-        return paddle.gather(padded.flatten(0, 1), self.rows)
-
-    def pad(self, packed: Tensor) -> Tensor:
-        return paddle.gather(packed, self.slots).reshape([*self.size, packed.shape[-1]])
-
-    def first(self, packed: Tensor) -> Tensor:
-        return paddle.gather(packed, self.slots.reshape(self.size)[:, 0])
+    def forward(self, tokens: Tensor) -> Tensor:
+        return (paddle.matmul(tokens, self.weight) + self.bias).reshape([-1]) > 0
 
 
 @dataclass
@@ -72,7 +63,7 @@ class Attention(nn.Layer):
     def __init__(self, shape: StackShape, heads: int) -> None:
         super().__init__()
         self.heads, self.head_size, self.dropout = heads, shape.head_size, shape.attention_dropout
-        self.folds = False  # a shortcut for training, without dropout, gates, hooks or stand-ins for the projections
+        self.folds = False  # a shortcut for training, without dropout, scales, hooks or stand-ins for the projections
         size = heads * shape.head_size
         if heads:
             self.q_proj = empty_linear(shape.hidden_size, size)
@@ -81,15 +72,15 @@ class Attention(nn.Layer):
         self.out_proj = empty_linear(size, shape.hidden_size)
 
     def forward(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, others: Tensor | None
+        self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
         if not self.heads:
             return self.out_proj.bias, Attended()
-        context, attended = self.attend(tokens, packing, mask, gates, past, others)
+        context, attended = self.attend(tokens, packing, mask, scales, past, others)
         return self.out_proj(context), attended
 
     def attend(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, others: Tensor | None
+        self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
         """Return the heads' outputs side by side, before their projection.
 
@@ -108,8 +99,8 @@ class Attention(nn.Layer):
             keys, values = paddle.concat([past[0], keys], axis=2), paddle.concat([past[1], values], axis=2)
         scores = paddle.matmul(self._split(queries) * self.head_size**-0.5, keys, transpose_y=True)
         probabilities = _dropout(functional.softmax(scores + mask), self.dropout, self.training)
-        if gates is not None:
-            probabilities = probabilities * gates[: keys.shape[1]].reshape([1, -1, 1, 1])
+        if scales is not None:
+            probabilities = probabilities * scales[: keys.shape[1]].reshape([1, -1, 1, 1])
         context = paddle.matmul(probabilities, values).transpose([0, 2, 1, 3]).flatten(2)
         context = context[:, 0] if first else packing.pack(context)
         return context, Attended(probabilities, (keys, values))
@@ -141,26 +132,27 @@ class Block(nn.Layer):
         self.linear2 = empty_linear(neurons, shape.hidden_size)
         self.norm1 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
         self.norm2 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
+        self.sum1, self.sum2 = nn.Identity(), nn.Identity()  # where hooks can see the residual sums
 
     def forward(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, gates: Tensor | None, past: Any, others: Tensor | None
+        self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
         pre_norm = self.stack_shape.pre_norm
-        update, attended = self.self_attn(self.normed(tokens), packing, mask, gates, past, self.normed(others))
-        tokens = self._add(tokens, update, self.norm1)
+        update, attended = self.self_attn(self.normed(tokens), packing, mask, scales, past, self.normed(others))
+        tokens = self._add(tokens, update, self.sum1, self.norm1)
         if self.neurons:
             inner = self.linear1(self.norm2(tokens) if pre_norm else tokens)
             update = self.linear2(activate(inner, self.stack_shape.activation))
         else:
             update = self.linear2.bias
-        return self._add(tokens, update, self.norm2), attended
+        return self._add(tokens, update, self.sum2, self.norm2), attended
 
     def normed(self, tokens: Tensor | None) -> Tensor | None:
         """Return tokens as attention reads them."""
         return self.norm1(tokens) if self.stack_shape.pre_norm and tokens is not None else tokens
 
-    def _add(self, tokens: Tensor, update: Tensor, norm: nn.Layer) -> Tensor:
-        total = tokens + _dropout(update, self.stack_shape.dropout, self.training)
+    def _add(self, tokens: Tensor, update: Tensor, seen: nn.Layer, norm: nn.Layer) -> Tensor:
+        total = seen(tokens + _dropout(update, self.stack_shape.dropout, self.training))
         return total if self.stack_shape.pre_norm else norm(total)
 
 
@@ -173,6 +165,9 @@ class Encoder(nn.Layer):
         sizes = zip(shape.heads, shape.neurons, strict=True)
         self.layers = nn.LayerList([Block(shape, heads, neurons) for heads, neurons in sizes])
         self.norm = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon) if shape.final_norm else None
+        self.gates = nn.LayerDict({str(layer): Gate(shape.hidden_size) for layer in shape.gates})
+        # The output at every token that a gate has dropped.
+        self.filler = self.create_parameter([shape.hidden_size], is_bias=True) if shape.gates else None
         self.first_only = False  # the last layer computes, and the stack returns, only position 0
         self._use_cache = False  # PaddleNLP's models set this before each call
 
@@ -186,23 +181,33 @@ class Encoder(nn.Layer):
         return_dict: bool | None = False,
         head_mask: Any = None,
         record: list[Tensor] | None = None,
+        packings: list[Packing] | None = None,
     ) -> Any:
         """Encode `src` [batch, length, hidden].
 
         `head_mask` is [heads] for all layers, or one such for each. `record` receives the embedding
-        output and each layer's, as rows of real tokens.
+        output and each layer's, as rows of real tokens. `packings` receives the layout of each of those, before
+        its layer runs.
         """
+        if self.stack_shape.gates and (cache is not None or self._use_cache):
+            raise InputError("a model that drops tokens cannot cache keys and values; leave use_cache off")
         mask = additive_mask(src_mask, src)
         packing = Packing(real_positions(mask if cache is None else mask[..., -src.shape[1] :]))
         states, attended = [packing.pack(src)], []
         others, narrow_from = None, self.stack_shape.first_only_from(self.first_only)
+        layouts = [] if packings is None else packings
+        layouts[:] = [packing]
         for index, block in enumerate(self.layers):
             per_layer = head_mask is not None and (isinstance(head_mask, list) or head_mask.ndim == 2)
-            gates = head_mask[index] if per_layer else head_mask
+            scales = head_mask[index] if per_layer else head_mask
             tokens = states[-1]
+            if index in self.stack_shape.gates:
+                tokens, packing = packing.keeping(tokens, self.gates[str(index)](tokens))
+                mask = packing.mask
+            layouts.append(packing)
             if index == narrow_from:
                 tokens, others = packing.first(tokens), tokens
-            tokens, extra = block(tokens, packing, mask, gates, cache[index] if cache else None, others)
+            tokens, extra = block(tokens, packing, mask, scales, cache[index] if cache else None, others)
             states.append(tokens)
             attended.append(extra)
         if self.norm is not None:
@@ -211,9 +216,9 @@ class Encoder(nn.Layer):
             record.extend(states)
 
         def padded(index: int) -> Tensor:
-            return (
-                states[index].unsqueeze(1) if others is not None and index > narrow_from else packing.pad(states[index])
-            )
+            if others is not None and index > narrow_from:
+                return states[index].unsqueeze(1)
+            return layouts[index].restore(states[index], self.filler)
 
         output = padded(len(states) - 1)
         extras = {

@@ -33,6 +33,11 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
             f"the last layers of {source.name} compute only the first token, and a {head.kind} head reads them all; "
             "start from the model that it was made from"
         )
+    if source.shape.gates and (source.head_kind != head.kind or head.fresh):
+        raise InputError(
+            f"{source.name} drops the tokens that its own head does not need, so it cannot take a new one; "
+            "start from the model that it was made from"
+        )
     files = source.weight_files()
     stored = read_weights(files, source.family, source.shape)
     check_head_is_named(source.config, source.family, stored.head, source.name)

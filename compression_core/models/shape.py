@@ -22,6 +22,7 @@ class StackShape:
     attention_dropout: float = 0.1
     # So many of the last layers update only position 0. It attends to the tokens as they entered the first of them.
     first_layers: int = 0
+    gates: tuple[int, ...] = ()  # the layers before which a gate drops tokens; none is after the first of those above
 
     def first_only_from(self, reads_first: bool = False) -> int:
         """Return the first layer that computes only position 0. For a head that reads no other, the last need not."""

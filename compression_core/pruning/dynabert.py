@@ -15,6 +15,7 @@ from compression_core.judging import Judge
 from compression_core.losses import distillation_loss, hidden_loss, self_labelled_loss, task_loss
 from compression_core.models.model import Model, evaluation_mode, freeze_tables, set_training
 from compression_core.pruning.importance import measure_importance
+from compression_core.pruning.lesson import read_pages
 from compression_core.pruning.refit import refit
 from compression_core.pruning.supernet import elastic
 from compression_core.pruning.surgery import reorder, sub_model
@@ -61,7 +62,8 @@ def _supernet(teacher: Model, job: Job) -> Model:
     if widest.shape == teacher.shape:
         return widest
     sample = job.training_sample("refit", tokens=REFIT_TOKENS, least=IMPORTANCE_EXAMPLES)
-    return refit(widest, teacher, [batch for _, batch in job.signature.sorted_batches(sample, 16)])
+    batches = [batch for _, batch in job.signature.sorted_batches(sample, 16)]
+    return refit(widest, teacher, read_pages(teacher, progress(batches, "refit")))
 
 
 def by_importance(model: Model, job: Job) -> Model:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compression_core.pruning.algebra import inverse_of
 from compression_core.pruning.surgery import head_columns, ranking
 
 DAMPING = 0.02
+STAYING = 0.92  # the share of the units that is left before they are ranked again
 
 
 @dataclass(frozen=True)
@@ -29,25 +31,27 @@ class Ladder:
 def eliminate(covariance: np.ndarray, weight: np.ndarray, slopes: np.ndarray, unit_size: int, step: int) -> Ladder:
     """Remove units of `unit_size` rows of `weight`, the least harmful first, so that multiples of `step` stay."""
     variances = np.diag(covariance)
-    inverse = np.linalg.inv(covariance + np.diag(DAMPING * (variances + np.median(variances)) / 2 + 1e-12))
+    inverse = inverse_of(covariance + np.diag(DAMPING * (variances + np.median(variances)) / 2 + 1e-12))
     # With `slopes` folded into the weights, a harm is a plain sum of squares.
-    values, vectors = np.linalg.eigh(slopes.astype(np.float64))
+    values, vectors = np.linalg.eigh(slopes)
     effects = weight @ (vectors * np.sqrt(np.maximum(values, 0)))
     left = np.arange(len(weight) // unit_size)
-    gone, sizes, harms = [], [len(left)], [0.0]
+    gone, added = [], []  # the units in the order that they go, and the harm that each adds
     while len(left):
-        order, size = ranking(_harms_alone(inverse, effects, unit_size)), (len(left) - 1) // step * step
-        stay, go = (head_columns(part, unit_size) for part in (np.sort(order[:size]), order[size:]))
-        pivot, links = np.linalg.inv(inverse[np.ix_(go, go)]), inverse[np.ix_(stay, go)]
-        moved = pivot @ effects[go]
-        harms.append(harms[-1] + float((effects[go] * moved).sum()))
-        effects = effects[stay] - links @ moved
-        inverse = inverse[stay][:, stay]
-        inverse -= links @ (pivot @ links.T)
-        gone.append(left[order[size:]])
-        left = left[np.sort(order[:size])]
-        sizes.append(size)
-    return Ladder(np.concatenate(gone[::-1]), np.array(sizes), np.array(harms))
+        order, size = ranking(_harms_alone(inverse, effects, unit_size)), int(len(left) * STAYING) // step * step
+        leaving, staying = order[size:][::-1], np.sort(order[:size])
+        stay, go = head_columns(staying, unit_size), head_columns(leaving, unit_size)
+        whitening = np.linalg.inv(np.linalg.cholesky(inverse[np.ix_(go, go)]))
+        moved, links = whitening @ effects[go], whitening @ inverse[np.ix_(go, stay)]
+        added.append((moved**2).reshape(len(leaving), -1).sum(axis=1))
+        effects = effects[stay] - links.T @ moved
+        inverse = inverse.take(stay, axis=0).take(stay, axis=1)
+        inverse -= links.T.copy() @ links
+        gone.append(left[leaving])
+        left = left[staying]
+    count = sum(map(len, gone))
+    sizes = np.array([count, *range((count - 1) // step * step, -1, -step)])
+    return Ladder(np.concatenate(gone)[::-1], sizes, np.r_[0, np.cumsum(np.concatenate(added))][count - sizes])
 
 
 def _harms_alone(inverse: np.ndarray, effects: np.ndarray, unit_size: int) -> np.ndarray:

@@ -6,18 +6,21 @@ makes up for the units that it lost, and for what went wrong before it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from compression_core.batches import Batch
-from compression_core.models.encoder import Block, Packing, additive_mask
+from compression_core.models.encoder import Block, Gate
 from compression_core.models.model import Model, evaluation_mode
+from compression_core.models.packing import Packing
+from compression_core.pruning.algebra import Gram, with_ones
+from compression_core.pruning.curvature import worth
+from compression_core.pruning.lesson import Page
 from compression_core.pruning.sublayers import Sublayer, sublayers
-from compression_core.pruning.surgery import keep
+from compression_core.pruning.tokens import Needs, fit_gate
 from compression_core.terminal import progress
 
 RIDGE = 100.0
@@ -25,92 +28,101 @@ RIDGE = 100.0
 
 
 @dataclass(frozen=True)
-class _Flow:
-    """One batch on its way through a stack."""
+class Dropping:
+    """The share of the tokens that each gate is to keep, and what it should go by."""
 
+    shares: Mapping[int, float]
+    needs: Needs
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """One page on its way through a stack."""
+
+    page: Page
     tokens: Tensor
     packing: Packing
-    mask: Tensor
     others: Tensor | None = None  # once set, `tokens` are only those at position 0
 
-    def entering(self, place: Sublayer, model: Model) -> _Flow:
-        if place != Sublayer(model.shape.first_only_from(), attends=True):
-            return self
-        return replace(self, tokens=self.packing.first(self.tokens), others=self.tokens)
+    @property
+    def origins(self) -> np.ndarray:
+        return self.packing.origins_of(self.tokens)
 
-    def units(self, place: Sublayer, block: Block) -> Tensor:
-        return place.units(block, self.tokens, self.packing, self.mask, self.others)
+    def through(self, gate: Gate, layer: int) -> _Flow:
+        """A token that the original has dropped has nothing to be fitted to, and goes too."""
+        taught = np.isin(self.origins, self.page.taught[Sublayer(layer, attends=True)].origins)
+        tokens, packing = self.packing.keeping(self.tokens, gate(self.tokens) & paddle.to_tensor(taught))
+        return replace(self, tokens=tokens, packing=packing)
 
-    def total(self, place: Sublayer, block: Block, units: Tensor) -> Tensor:
-        return self.tokens + place.update(block, units)
+    def wanted(self, place: Sublayer) -> tuple[np.ndarray, np.ndarray]:
+        """Return the original's residual sums at these tokens, and their weights."""
+        taught = self.page.taught[place]
+        rows = np.searchsorted(taught.origins, self.origins)
+        sums = paddle.to_tensor(taught.sums[rows]).astype("float32").numpy()
+        # The norm that follows divides a token's error by that token's spread.
+        return sums, 1 / (sums.var(axis=1) + 1e-12) if taught.slopes is None else worth(taught.slopes)[rows]
 
-    def after(self, place: Sublayer, block: Block, total: Tensor) -> _Flow:
-        return replace(self, tokens=place.finish(block, total))
 
-
-def refit(
-    pruned: Model,
-    original: Model,
-    batches: Sequence[Batch],
-    worth: Mapping[Sublayer, Sequence[np.ndarray]] | None = None,
-) -> Model:
-    """Return a refitted copy of `pruned`, a cut of `original`. `worth` weighs each batch's rows, by sublayer."""
-    student, alike = pruned.copy(), True
-    with paddle.no_grad(), evaluation_mode(student.network), evaluation_mode(original.network):
-        taught = flows = list(_embedded(original, batches))
-        for place in progress(sublayers(original.shape), "refit"):
-            theirs, ours = original.encoder.layers[place.layer], student.encoder.layers[place.layer]
-            taught = [flow.entering(place, original) for flow in taught]
-            flows = [flow.entering(place, student) for flow in flows]
-            narrower = flows[0].others is not None and taught[0].others is None
-            alike = alike and not narrower and place.count(student.shape) == place.count(original.shape)
-            sums = [flow.total(place, theirs, flow.units(place, theirs)) for flow in taught]
-            taught = [flow.after(place, theirs, total) for flow, total in zip(taught, sums, strict=True)]
-            if alike:
-                flows = taught
-                continue
-            if narrower:
-                sums = [flow.packing.first(total) for flow, total in zip(flows, sums, strict=True)]
-            units = [flow.units(place, ours) for flow in flows]
-            misses = [total - flow.total(place, ours, u) for total, flow, u in zip(sums, flows, units, strict=True)]
-            # The norm that follows divides a token's error by that token's spread.
-            known = None if narrower or not worth else worth.get(place)
-            weights = known or [1 / (total.numpy().var(axis=1) + 1e-12) for total in sums]
-            _correct(place, ours, units, misses, weights)
-            flows = [flow.after(place, ours, flow.total(place, ours, u)) for flow, u in zip(flows, units, strict=True)]
+def refit(pruned: Model, original: Model, pages: Sequence[Page], dropping: Dropping | None = None) -> Model:
+    """Return a refitted copy of `pruned`, a cut of `original`, whose pages these are."""
+    student, shape, alike = pruned.copy(), pruned.shape, True
+    encoder, narrow_from = student.encoder, shape.first_only_from(student.head.reads == "first")
+    flows = [_Flow(p, paddle.to_tensor(p.embedded), Packing(paddle.to_tensor(p.batch.real))) for p in pages]
+    with paddle.no_grad(), evaluation_mode(student.network):
+        for place in progress(sublayers(shape), "refit"):
+            layer, block = place.layer, encoder.layers[place.layer]
+            if place.attends and layer in shape.gates:
+                if dropping:
+                    _set_gate(encoder.gates[str(layer)], flows, dropping.needs.at(layer), dropping.shares[layer])
+                flows, alike = [flow.through(encoder.gates[str(layer)], layer) for flow in flows], False
+            if place.attends and layer == narrow_from:
+                flows = [replace(flow, tokens=flow.packing.first(flow.tokens), others=flow.tokens) for flow in flows]
+                alike = alike and shape.first_layers == original.shape.first_layers
+            alike = alike and place.count(shape) == place.count(original.shape)
+            units = [place.units(block, flow.tokens, flow.packing, flow.others) for flow in flows]
+            if not alike:
+                _correct(place, block, flows, units)
+            flows = [
+                replace(flow, tokens=place.finish(block, flow.tokens + place.update(block, part)))
+                for flow, part in zip(flows, units, strict=True)
+            ]
+    filler = dropping.needs.filler([flow.origins for flow in flows]) if dropping else None
+    if filler is not None and encoder.filler is not None:
+        encoder.filler.set_value(filler)
     return student
 
 
-def _embedded(model: Model, batches: Sequence[Batch]) -> Iterator[_Flow]:
-    """Yield each batch as it enters the stack."""
-    nothing = [np.arange(0)] * len(model.shape.heads)
-    hollow = keep(model, nothing, nothing)
-    for batch in batches:
-        states: list[Tensor] = []
-        with hollow.stack_arguments(record=states):
-            hollow.forward(batch.inputs)
-        real = paddle.to_tensor(batch.inputs["attention_mask"])
-        yield _Flow(states[0], Packing(real > 0), additive_mask(real, states[0]))
+def _set_gate(gate: Gate, flows: Sequence[_Flow], needs: Sequence[np.ndarray], share: float) -> None:
+    """Fit the gate to the tokens that reach it, so that it keeps `share` of all there were."""
+    states = np.vstack([flow.tokens.numpy() for flow in flows])
+    weights = fit_gate(states, np.concatenate([part[flow.origins] for part, flow in zip(needs, flows, strict=True)]))
+    firsts = np.concatenate([np.isin(flow.origins, flow.page.batch.starts) for flow in flows])
+    scores = np.r_[np.inf, -np.sort(-states[~firsts] @ weights[:-1]), -np.inf]
+    count = int(np.clip(share * sum(map(len, needs)) - firsts.sum(), 0, len(scores) - 2))
+    gate.weight.set_value(weights[:-1, None])
+    gate.bias.set_value(-np.clip(scores[count : count + 2], -1e9, 1e9).mean(keepdims=True).astype(np.float32))
 
 
-def _correct(
-    place: Sublayer, block: Block, units: Sequence[Tensor], misses: Sequence[Tensor], weights: Sequence[np.ndarray]
-) -> None:
-    """Add to the projection the change that best explains `misses` by `units` and a constant."""
-    total, count = sum(float(part.sum()) for part in weights), sum(map(len, weights))
-    size = units[0].shape[1]
-    gram, cross = np.zeros((size + 1, size + 1)), np.zeros((size + 1, misses[0].shape[1]))
-    for start in range(0, len(units), 8):  # a few batches at a time make a quicker product
-        some = slice(start, start + 8)
-        roots = np.sqrt(np.concatenate(weights[some]) * (count / total)).astype(np.float32)[:, None]
-        rows = np.hstack([np.vstack([part.numpy() for part in units[some]]) * roots, roots])
-        gram += rows.T @ rows
-        cross += rows.T @ (np.vstack([part.numpy() for part in misses[some]]) * roots)
+def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Sequence[Tensor]) -> None:
+    """Add to the projection the change that best explains what the sums miss, by `units` and a constant."""
+    size, projection = units[0].shape[1], place.projection(block)
+    moments, cross, count = Gram(size + 1), np.zeros((size + 1, projection.bias.shape[0])), 0
+    for start in range(0, len(units), 4):  # a few batches at a time make a quicker product
+        some = slice(start, start + 4)
+        sums, weights = map(np.concatenate, zip(*(flow.wanted(place) for flow in flows[some]), strict=True))
+        rows = with_ones(np.vstack([part.numpy() for part in units[some]]))
+        sums -= np.vstack([flow.tokens.numpy() for flow in flows[some]])
+        moments.add(rows, weights)
+        cross += rows.T @ (sums * weights.astype(np.float32)[:, None])
+        count += len(rows)
+    gram = moments.total()
+    before = np.vstack([projection.weight.numpy(), projection.bias.numpy()]) if size else projection.bias.numpy()[None]
+    cross -= gram @ before
     if size:
-        variances = np.diag(gram)[:size] / count - (gram[size, :size] / count) ** 2
-        gram[range(size), range(size)] += RIDGE * (variances + np.median(variances)) / 2 + 1e-8
-    change = np.linalg.solve(gram, cross).astype(np.float32)
-    projection = place.projection(block)
-    projection.bias.set_value(projection.bias.numpy() + change[size])
+        mass = gram[size, size]
+        variances = np.maximum(np.diag(gram)[:size] / mass - (gram[size, :size] / mass) ** 2, 0)
+        gram[range(size), range(size)] += mass / count * (RIDGE * (variances + np.median(variances)) / 2 + 1e-8)
+    after = (before + np.linalg.solve(gram, cross)).astype(np.float32)
+    projection.bias.set_value(after[size])
     if size:
-        projection.weight.set_value(projection.weight.numpy() + change[:size])
+        projection.weight.set_value(after[:size])

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor, nn
 
-from compression_core.models.encoder import Block, Packing, activate
+from compression_core.models.encoder import Block, activate
+from compression_core.models.packing import Packing
 from compression_core.models.shape import StackShape
 
 
@@ -17,6 +18,11 @@ class Sublayer:
 
     layer: int
     attends: bool
+
+    @property
+    def sum_name(self) -> str:
+        """The name, in the stack, of the layer that its residual sum passes through."""
+        return f"layers.{self.layer}.sum{1 if self.attends else 2}"
 
     def count(self, shape: StackShape) -> int:
         """Return how many heads or neurons a stack has here."""
@@ -28,14 +34,14 @@ class Sublayer:
     def projection(self, block: Block) -> nn.Layer:
         return block.self_attn.out_proj if self.attends else block.linear2
 
-    def units(self, block: Block, tokens: Tensor, packing: Packing, mask: Tensor, others: Tensor | None) -> Tensor:
+    def units(self, block: Block, tokens: Tensor, packing: Packing, others: Tensor | None) -> Tensor:
         """Return what the projection reads [real tokens, its inputs]: the heads' outputs, or the neurons'."""
         if not (block.self_attn.heads if self.attends else block.neurons):
             return paddle.zeros([len(tokens), 0])
         if block.stack_shape.pre_norm:
             tokens = self._norm(block)(tokens)
         if self.attends:
-            return block.self_attn.attend(tokens, packing, mask, None, None, block.normed(others))[0]
+            return block.self_attn.attend(tokens, packing, packing.mask, None, None, block.normed(others))[0]
         return activate(block.linear1(tokens), block.stack_shape.activation)
 
     def update(self, block: Block, units: Tensor) -> Tensor:

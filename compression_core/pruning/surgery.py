@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -58,6 +58,19 @@ def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray
 def with_first_layers(model: Model, count: int) -> Model:
     """Return a copy whose last `count` layers update only position 0."""
     return model.with_stack(replace(model.shape, first_layers=count), weights_of(model.encoder))
+
+
+def with_gates(model: Model, layers: Iterable[int]) -> Model:
+    """Return a copy with gates before just these layers. A new one keeps every token until it is fitted."""
+    shape, size = replace(model.shape, gates=tuple(sorted(layers))), model.shape.hidden_size
+    fresh = {"filler": np.zeros(size, np.float32)} if shape.gates else {}
+    for layer in shape.gates:
+        fresh |= {
+            f"gates.{layer}.weight": np.zeros((size, 1), np.float32),
+            f"gates.{layer}.bias": np.ones(1, np.float32),
+        }
+    kept = {n: w for n, w in weights_of(model.encoder).items() if n in fresh or not n.startswith(("gates.", "filler"))}
+    return model.with_stack(shape, fresh | kept)
 
 
 def reorder(model: Model, importance: Importance) -> Model:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from compression_core.batches import Batch, length
+from compression_core.batches import Batch, length, read_positions
 from compression_core.job import Job
 from compression_core.task import Feature
 
 POOL_TOKENS = 16_000
-CHANGED_SHARE = 0.1
+CHANGED_SHARE = 0.05
+SURVEYED_ROWS = 300
+MOST_FAVOUR = 4  # how much more or less often a length may be drawn than it occurs
 
 
 class Text:
@@ -19,7 +22,20 @@ class Text:
 
     def __init__(self, job: Job) -> None:
         self.signature, self._random = job.signature, np.random.default_rng(job.options.seed)
-        self._features = job.endless_features()
+        self._features = self._as_long_as_dev(job)
+
+    def _as_long_as_dev(self, job: Job) -> Iterator[Feature]:
+        """Yield training features, passing over some so that their lengths are spread as the dev file's are."""
+        features = job.endless_features()
+        seen = list(itertools.islice(features, SURVEYED_ROWS))
+        dev = job.task.evaluator.encode(job.task.splits.dev.sample(SURVEYED_ROWS, job.options.seed).take())
+        edges = np.quantile([*map(length, dev)], np.arange(1, 6) / 6)
+        have, want = (np.bincount(np.searchsorted(edges, [*map(length, f)]), minlength=6) / len(f) for f in (seen, dev))
+        odds = np.clip(want / np.maximum(have, 1e-9), 1 / MOST_FAVOUR, MOST_FAVOUR)
+        odds /= odds[have > 0].max()
+        for feature in itertools.chain(seen, features):
+            if self._random.random() < odds[np.searchsorted(edges, length(feature))]:
+                yield feature
 
     def sample(self, tokens: int, least: int = 1) -> list[Feature]:
         """Return the next features: at least `least`, then more until they hold `tokens` tokens."""
@@ -29,20 +45,25 @@ class Text:
             tokens -= length(drawn[-1])
         rows = [np.array(feature.inputs["input_ids"]) for feature in drawn]
         markers = list({end for row in rows for end in (row[0], row[-1])})  # such as [CLS] and [SEP]
-        words = np.concatenate(rows)
-        words = words[~np.isin(words, markers)]
-        for row in rows if len(words) else ():
-            share = self._random.uniform(0, 2 * CHANGED_SHARE)
-            changed = (self._random.random(len(row)) < share) & ~np.isin(row, markers)
-            row[changed] = self._random.choice(words, changed.sum())
-        return [Feature(0, {**f.inputs, "input_ids": row.tolist()}) for f, row in zip(drawn, rows, strict=True)]
+        words, read = np.concatenate(rows), np.concatenate([read_positions(feature) for feature in drawn])
+        shares = np.repeat(self._random.uniform(0, 2 * CHANGED_SHARE, len(rows)), [*map(len, rows)])
+        changed, free = self._random.random(len(words)) < shares, ~np.isin(words, markers)
+        for like in (free & read, free & ~read):  # the start of a word gives way to the start of another
+            words[changed & like] = self._random.choice(words[like], (changed & like).sum())
+        rows = np.split(words, np.cumsum([*map(len, rows)])[:-1])
+        pairs = zip(drawn, rows, strict=True)
+        return [Feature(0, {**f.inputs, "input_ids": row.tolist()}, read=f.read) for f, row in pairs]
 
     def batches(self, tokens: int) -> Iterator[Batch]:
         """Yield batches of about `tokens` tokens in random order, each of features of like length."""
         while True:
-            groups: list[list[Feature]] = [[]]
-            for feature in sorted(self.sample(POOL_TOKENS), key=length):
-                if sum(map(length, groups[-1])) >= tokens:
-                    groups.append([])
-                groups[-1].append(feature)
+            groups = by_length(self.sample(POOL_TOKENS), tokens)
             yield from (self.signature.collate(groups[index]) for index in self._random.permutation(len(groups)))
+
+
+def by_length(features: Sequence[Feature], tokens: int) -> list[list[Feature]]:
+    """Return the features in groups of like length, each of about `tokens` tokens."""
+    ordered = sorted(features, key=length)
+    ends = np.cumsum([*map(length, ordered)])
+    numbers = (ends - 1) * max(round(ends[-1] / tokens), 1) // ends[-1]
+    return [[ordered[index] for index in np.flatnonzero(numbers == number)] for number in np.unique(numbers)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import ceil
 
 import numpy as np
 
@@ -13,10 +12,11 @@ from compression_core.models.model import Model
 from compression_core.pruning.budget import Traffic, allot
 from compression_core.pruning.curvature import measure_curvature
 from compression_core.pruning.elimination import Ladder, eliminate
-from compression_core.pruning.refit import refit
+from compression_core.pruning.refit import Dropping, refit
 from compression_core.pruning.sublayers import Sublayer, sublayers
-from compression_core.pruning.surgery import keep, with_first_layers
-from compression_core.pruning.text import Text
+from compression_core.pruning.surgery import keep, with_first_layers, with_gates
+from compression_core.pruning.text import Text, by_length
+from compression_core.pruning.tokens import Needs
 from compression_core.task import Feature
 from compression_core.terminal import progress
 
@@ -31,10 +31,10 @@ class Pruner:
     def __init__(self, model: Model, job: Job, sample: Sequence[Feature]) -> None:
         lengths = np.array([length(feature) for feature in sample])
         self.model, shape = model, model.shape
-        self.batches = [batch for _, batch in job.signature.sorted_batches(sample, ceil(BATCH_TOKENS / lengths.mean()))]
         self.traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), model.head.reads == "first")
-        curvatures = measure_curvature(model, job.task.outputs, progress(self.batches, "importance"))
-        self.worth = {place: curvature.worth for place, curvature in curvatures.items()}
+        batches = [job.signature.collate(group) for group in by_length(sample, BATCH_TOKENS)]
+        curvatures, self.pages = measure_curvature(model, job.task.outputs, progress(batches, "importance"))
+        self.needs = Needs(model, job.task.outputs, self.pages)
         self.ladders: dict[Sublayer, Ladder] = {}
         for place in progress(list(curvatures), "ranking"):
             found, weight = curvatures.pop(place), place.projection(model.encoder.layers[place.layer]).weight.numpy()
@@ -48,14 +48,21 @@ class Pruner:
         """
         return sum(float(self.ladders[p].harms[self.ladders[p].sizes == size][0]) for p, size in sizes.items())
 
-    def prune(self, sizes: Mapping[Sublayer, int], first_layers: int = 0) -> Model:
-        """Return a refitted copy with those sizes, and with at least so many layers that update only position 0."""
+    def prune(
+        self, sizes: Mapping[Sublayer, int], first_layers: int = 0, shares: Mapping[int, float] | None = None
+    ) -> Model:
+        """Return a refitted copy with those sizes, and with at least so many layers that update only position 0.
+
+        With `shares`, its gates are new: they stand before those layers, and keep those shares of the tokens.
+        """
         shape = self.model.shape
         kept = [self.ladders[p].kept(sizes[p]) if p in sizes else np.arange(p.count(shape)) for p in sublayers(shape)]
         cut = keep(self.model, kept[::2], kept[1::2])
         if first_layers > shape.first_layers:
             cut = with_first_layers(cut, first_layers)
-        return cut if cut.shape == shape else refit(cut, self.model, self.batches, self.worth)
+        if shares:
+            return refit(with_gates(cut, shares), self.model, self.pages, Dropping(shares, self.needs))
+        return cut if cut.shape == shape else refit(cut, self.model, self.pages)
 
 
 def prune(model: Model, job: Job) -> Model:

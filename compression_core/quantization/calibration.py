@@ -11,6 +11,7 @@ import paddle
 
 from compression_core.batches import Batch
 from compression_core.models.model import Model, evaluation_mode, hooked
+from compression_core.models.packing import Packing
 from compression_core.quantization.plan import Scaling, products
 from compression_core.quantization.thresholds import Extremes, Histogram, choose_scaling
 
@@ -19,25 +20,19 @@ Factors = Mapping[str, np.ndarray] | None
 
 
 def observe(
-    model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray, Batch], None], factors: Factors = None
+    model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray, Packing], None], factors: Factors = None
 ) -> None:
-    """Run the float model, and show `see` each product's name, its input [real tokens, features] and the batch."""
-    linears = products(model.shape)
+    """Run the float model, and show `see` each product's name, its input [tokens, features] and their layout."""
+    linears, packings = products(model.shape), list[Packing]()
 
-    def show(name: str, batch: Batch, tokens: paddle.Tensor, _: paddle.Tensor) -> None:
-        see(name, tokens.numpy() * factors[name] if factors and name in factors else tokens.numpy(), batch)
+    def show(name: str, tokens: paddle.Tensor, _: paddle.Tensor) -> None:
+        see(name, tokens.numpy() * factors[name] if factors and name in factors else tokens.numpy(), packings[-1])
 
-    with paddle.no_grad(), evaluation_mode(model.network):
+    hooks = {names[0]: functools.partial(show, name) for name, names in linears.items()}
+    watched = hooked(model.encoder, hooks)
+    with paddle.no_grad(), evaluation_mode(model.network), watched, model.stack_arguments(packings=packings):
         for batch in batches:
-            hooks = {names[0]: functools.partial(show, name, batch) for name, names in linears.items()}
-            with hooked(model.encoder, hooks):
-                model.forward(batch.inputs)
-
-
-def row_counts(tokens: np.ndarray, batch: Batch) -> np.ndarray:
-    """Return how many rows of a product's input each sequence has: one a real token, or only its first."""
-    lengths = batch.inputs["attention_mask"].sum(axis=1)
-    return np.ones_like(lengths) if len(tokens) == len(lengths) else lengths
+            model.forward(batch.inputs)
 
 
 def calibrate(
@@ -46,8 +41,8 @@ def calibrate(
     """Return each algorithm's scaling of each product, from two passes that all algorithms share."""
     extremes: dict[str, Extremes] = defaultdict(Extremes)
 
-    def see_examples(name: str, tokens: np.ndarray, batch: Batch) -> None:
-        extremes[name].add(np.split(tokens, np.cumsum(row_counts(tokens, batch))[:-1]))
+    def see_examples(name: str, tokens: np.ndarray, packing: Packing) -> None:
+        extremes[name].add(np.split(tokens, np.cumsum(packing.counts_of(tokens))[:-1]))
 
     observe(model, batches(), see_examples, factors)
     seen = {name: Histogram(found) for name, found in extremes.items()}
@@ -66,7 +61,7 @@ def run_time_scalings(model: Model, batches: Iterable[Batch], factors: Factors =
     """
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    def see(name: str, tokens: np.ndarray, _: Batch) -> None:
+    def see(name: str, tokens: np.ndarray, _: Packing) -> None:
         below, above = np.maximum(-tokens.min(axis=1), 0), np.maximum(tokens.max(axis=1), 0)
         totals[name] += (below / np.maximum(below + above, 1e-12)).sum(), len(tokens)
 

@@ -51,11 +51,14 @@ def tolerated_error(options: Options) -> float:
     return ERROR_FOR_ONE_POINT * math.sqrt(max(options.max_metric_drop, 0.5))
 
 
-def rounded_weights(model: Model, job: Job) -> Plan:
-    """Return a plan with the integer weights and the bias of every linear layer of the stack, and no inputs."""
+def rounded_weights(model: Model, job: Job, factors: Mapping[str, np.ndarray] | None = None) -> Plan:
+    """Return a plan with the integer weights and the bias of every linear layer of the stack, and no inputs.
+
+    `factors` are a related model's smoothing factors, in place of its own.
+    """
     options, linears = job.options, products(model.shape)
     layers = dict(model.encoder.named_sublayers())
-    factors = factors_for(model, job)
+    factors = factors_for(model, job) if factors is None else factors
     moments: dict[str, Moments] = {}
     if needs_moments(options):
         # A cell of the grid has far too few rows for these, so all cells share one larger sample.
@@ -78,8 +81,9 @@ def factors_for(model: Model, job: Job) -> dict[str, np.ndarray]:
 
 
 def probe_features(job: Job) -> list[Feature]:
-    """Return the sample of training text on which a plan's error is measured."""
-    return job.training_sample("probe", tokens=PROBE_TOKENS, least=PROBE_EXAMPLES)
+    """Return the sample of training text on which a plan's error is measured. The search is in a hurry."""
+    share = 3 if "auto" in job.options.stages else 1
+    return job.training_sample("probe", tokens=PROBE_TOKENS // share, least=PROBE_EXAMPLES // share)
 
 
 def probe_batches(job: Job) -> list[Batch]:
@@ -112,12 +116,10 @@ def quantise(
 
 
 def quantise_like(model: Model, job: Job, runner_of: Callable[[Plan], Runner], like: Plan) -> Quantised:
-    """Return the plan of the grid's first cell, sparing the products that `like`, a related model's plan, does."""
-    linears, rounded = products(model.shape), rounded_weights(model, job)
-    name, stored = next(iter(_calibrated(model, job, rounded.factors).items()))
-    spared = {product: how for product, how in like.inputs.items() if how.threshold is None}
-    plan = _plan_of({p: spared.get(p, stored[p]) for p in linears if p in like.inputs}, linears, rounded)
-    return Quantised(name, plan, error_meter(job, runner_of)(plan))
+    """Return a plan whose inputs are smoothed and scaled as in `like`, the run-time plan of a related model."""
+    linears, rounded = products(model.shape), rounded_weights(model, job, like.factors)
+    plan = _plan_of({product: like.inputs[product] for product in linears if product in like.inputs}, linears, rounded)
+    return Quantised(RUN_TIME, plan, error_meter(job, runner_of)(plan))
 
 
 def _plan_of(inputs: Choice, linears: Mapping[str, Sequence[str]], rounded: Plan) -> Plan:

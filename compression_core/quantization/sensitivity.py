@@ -16,7 +16,7 @@ import paddle
 
 from compression_core.batches import Batch
 from compression_core.models.model import Model, evaluation_mode, hooked
-from compression_core.quantization.calibration import row_counts
+from compression_core.models.packing import Packing
 from compression_core.quantization.plan import Integers, Scaling, products
 from compression_core.task import Output
 
@@ -37,15 +37,17 @@ def estimate_harms(
     model = model.frozen()
     layers = dict(model.encoder.named_sublayers())
     seen: dict[str, tuple[paddle.Tensor, paddle.Tensor]] = {}
+    counts: dict[str, np.ndarray] = {}  # of each sequence's rows
+    packings: list[Packing] = []
 
     def keep(name: str, tokens: paddle.Tensor, result: paddle.Tensor) -> None:
         result.retain_grads()
-        seen[name] = tokens, result
+        seen[name], counts[name] = (tokens, result), packings[-1].counts_of(tokens)
 
     hooks = {name: functools.partial(keep, name) for name in weights}
     random = np.random.default_rng(0)
     harms: dict[tuple[str, Scaling], float] = defaultdict(float)
-    with evaluation_mode(model.network), hooked(model.encoder, hooks):
+    with evaluation_mode(model.network), hooked(model.encoder, hooks), model.stack_arguments(packings=packings):
         for batch in batches:
             # The squared change of a sum with random signs is, on average, the sum of squared changes.
             total = paddle.zeros([])
@@ -64,8 +66,7 @@ def estimate_harms(
                 )
                 factor = (factors or {}).get(product, np.float32(1))
                 values, slope = tokens.numpy() * factor, np.asarray(back) / factor
-                counts = row_counts(values, batch)
-                sequences = np.repeat(np.arange(len(counts)), counts)  # of each row
+                sequences = np.repeat(np.arange(len(batch.lengths)), counts[linears[0]])  # of each row
                 from_weights = np.einsum("ti,ti->t", np.asarray(rounded_back) - slope, values)
                 for scaling in (scaling for name, scaling in pairs if name == product):
                     from_inputs = np.einsum("ti,ti->t", slope, scaling.rounded(values) - values)

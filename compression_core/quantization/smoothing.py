@@ -23,7 +23,7 @@ def smoothing_factors(model: Model, batches: Iterable[Batch]) -> dict[str, np.nd
     linears = {name: names for name, names in products(model.shape).items() if name.endswith(_AFTER_A_NORM)}
     largest: dict[str, np.ndarray] = {}
 
-    def see(name: str, tokens: np.ndarray, _: Batch) -> None:
+    def see(name: str, tokens: np.ndarray, _: object) -> None:
         if name in linears:
             largest[name] = np.maximum(largest.get(name, 0), np.abs(tokens).max(axis=0))
 

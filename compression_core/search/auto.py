@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from compression_core.batches import Runner
 from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.models.model import Model
@@ -21,20 +20,13 @@ from compression_core.serving.runtime import OnnxRunner
 from compression_core.stages import Stages, describe_sizes
 from compression_core.terminal import say
 
-FIRST_GAIN = 1.45
+FIRST_GAIN = 1.6
 """The speed gain of the first cut when one point may be lost. It shows how much this model can bear."""
 
-LEAST_GAIN, MOST_GAIN = 1.07, 2.0  # of one cut
-AIM = 0.85  # of the largest divergence that should meet the floor
+LEAST_GAIN, MOST_GAIN = 1.05, 1.8  # of one cut over the best so far
+AIM, NEAR = 0.85, 0.5  # shares of the largest divergence that should meet the floor
+FATIGUE = 0.7  # how much a spell of distillation should gain, beside the one before
 _NO_TIME = "no time was left for another model"
-
-
-@dataclass(frozen=True)
-class _Node:
-    """A trial with its float model, from which others can be made."""
-
-    trial: Trial
-    model: Model
 
 
 @dataclass(frozen=True)
@@ -43,163 +35,176 @@ class _Survey:
 
     study: Study
     source: Trial
-    tried: list[Cut] = field(default_factory=list)
+    tried: list[tuple[Cut, Trial]] = field(default_factory=list)
 
 
 class Search:
-    def __init__(self, stages: Stages, conclusion: Conclusion) -> None:
+    def __init__(self, stages: Stages, conclusion: Conclusion, model: Model) -> None:
         self.stages, self.job, self.options = stages, stages.job, stages.job.options
-        self.trials, self.text, self.stopwatch = Trials(stages, conclusion), Text(stages.job), stages.stopwatch
+        self.trials, self.text, self.stopwatch = Trials(stages, conclusion, model), Text(stages.job), stages.stopwatch
         started = self.stopwatch.started + self.stopwatch.seconds.get("fine_tuning", 0)
         self.clock = Clock(started, self.options.budget_seconds)
         self.logit_error: float | None = tolerated_error(self.options)
-        splits = self.job.task.splits  # the original and the winner are scored on the test file at the end
-        self.test_seconds = 1.6 * len(splits.test or ()) / len(splits.dev) * self.stopwatch.seconds["scoring"]
+        splits, seconds = self.job.task.splits, self.stopwatch.seconds
+        self.clock.rates["entry"] = seconds["export"] + seconds["scoring"]
+        # At the end the winner is exported in full, and it and the original are scored on the test file.
+        self.last_checks = 2 * seconds["export"] + 1.4 * len(splits.test or ()) / len(splits.dev) * seconds["scoring"]
         self.handed: Trial | None = None
         self.survey: _Survey | None = None
+        self.distilled: dict[Trial, Trial] = {}  # each with the trial that it was distilled from
         # A cut's real divergence over the theory's, which sees only its own sample, and each token's error by itself.
-        self.harm_factor = 10.0
-        self.recovery = 1.3  # what a spell of distillation divides the divergence by
+        self.harm_factor = 3.0
+        self.learning = 0.18  # distilling on n × 100,000 tokens divides the divergence by 1 + learning × √n
 
-    def run(self, exporter: Exporter) -> dict[str, Any]:
-        """Search from the exporter's model, and return the report."""
-        try:
-            reason = self._search(exporter)
-            best = self.trials.best()
-            rivals = [t for t in self.trials.all if t is not best and self.trials.meets(t)][-1:]
-            close = [trial for trial in rivals if trial.speedup > best.speedup / LEAST_GAIN**2]
-            self.trials.race([best, *close], min(self.clock.left - self.test_seconds, 0.1 * self.clock.budget))
-            return self._hand_over(self.trials.best(), reason, final=True)
-        except KeyboardInterrupt:
-            say("interrupted; writing the best model so far")
-            return self._hand_over(self.trials.best(), "the search was interrupted", final=False)
-
-    def _search(self, exporter: Exporter) -> str:
-        """Return why the search ended."""
-        seconds = self.stopwatch.seconds
-        self.clock.rates["entry"] = 1.5 * (seconds["export"] + seconds["scoring"])
-        if self.clock.left + 0.1 * self.clock.budget < self.clock.rates["entry"]:
+    def start(self, exporter: Exporter) -> str:
+        """Quantise the unpruned model. Return why the search should go no further, if it should not."""
+        if self.clock.left + 0.1 * self.clock.budget < 1.5 * self.clock.rates["entry"]:
             return "scoring the original left no time to compress; give a longer --time_budget"
         while True:
             plan, error = self.trials.plan_for(exporter, self.logit_error)
-            how = "float graph" if error is None else "quantised"
-            with self.clock.timing("entry", 0.8):  # for a later model, choosing the plan takes the rest
-                root = _Node(self._enter(exporter, plan, error, how, trainable=False), exporter.model)
-            if self.options.target_speedup or self.trials.meets(root.trial):
+            with self.clock.timing("entry"):
+                self.root = self._enter(exporter, plan, error, "float graph" if error is None else "quantised")
+            if self.options.target_speedup or self.trials.meets(self.root):
                 break
             if error is None:
                 return "even the unpruned float model was not within the floor"
             if self.clock.spare < 0:
                 return "INT8 lost too much, and there was no time for another try"
             first_try = self.logit_error == tolerated_error(self.options)
-            self.logit_error = error / 3 if first_try and self.trials.limit > root.trial.divergence / 9 else None
+            self.logit_error = error / 3 if first_try and self.trials.limit > self.root.divergence / 9 else None
         if self.trials.limit <= 0 and not self.options.target_speedup:
             return "the floor left nothing to spare for pruning"
-        self.root, self.like = root, Plan(plan.inputs)
-        self.teacher: Runner = OnnxRunner(
-            exporter.writer.fast(plan, with_states=True).SerializeToString(), self.options.thread_count
-        )
+        self.teacher_graph = exporter.writer.fast(plan, with_states=True).SerializeToString()
         self.clock.set_pace(1 / (self.trials.base.throughput * self.stages.judge.mean_length))
+        return ""
+
+    def go_on(self) -> str:
+        """Return why the search ended."""
         return self._towards_the_target() if self.options.target_speedup else self._towards_the_floor()
 
+    def finish(self, reason: str) -> dict[str, Any]:
+        self.survey = None
+        best = self.trials.settle(min(self.clock.left - self.last_checks, 0.05 * self.clock.budget))
+        return self._hand_over(best, reason, final=True)
+
+    def stop(self) -> dict[str, Any]:
+        say("interrupted; writing the best model so far")
+        return self._hand_over(self.trials.best(), "the search was interrupted", final=False)
+
     def _towards_the_floor(self) -> str:
-        tip, kept = self.root, list[_Node]()  # the latest, and the last few that met the floor
-        stalled = False  # the last distillation gained too little to repeat
+        trials = self.trials
         while True:
-            over, limit = not self.trials.meets(tip.trial), self.trials.limit
-            kept = [node for node in (*kept, tip) if self.trials.meets(node.trial)][-2:]
-            safe = kept[-1] if kept else self.root
-            mendable = over and not stalled and tip.trial.divergence < limit * self.recovery**1.5
-            mending = mendable and self.clock.spell(self._share(tip.trial))
-            if not mending and (made := self._cut_for_the_floor(safe, distils=tip is not self.root)):
-                tip, stalled = made, False
+            bettered = [source for made, source in self.distilled.items() if trials.meets(made)]
+            sound = [trial for trial in trials.all if trials.meets(trial) and trial not in bettered]
+            last, safe = trials.all[-1], max(sound, key=lambda trial: trial.speedup, default=self.root)
+            over = not trials.meets(last) and last.speedup > safe.speedup
+            if over and last.divergence < trials.limit * self._recovery(last) and self._spell(last):
                 continue
-            patient = tip if over and (mendable or safe is self.root) else safe
-            if patient is self.root or stalled or not (seconds := self.clock.spell(self._share(patient.trial))):
+            if not self._cut_for_the_floor(safe) and not (safe.pruned and self._spell(safe)):
                 hurried = self.clock.spare < self.clock.budget / 4
                 return _NO_TIME if hurried else "no further cut was likely to meet the floor"
-            tip = self._distil(patient, seconds)
-            stalled = tip.trial.divergence > 0.97 * patient.trial.divergence
 
-    def _cut_for_the_floor(self, safe: _Node, *, distils: bool) -> _Node | None:
-        """Make the next cut, if there is time for one and it may meet the floor."""
-        if not (survey := self._study(safe)):
-            return None
+    def _cut_for_the_floor(self, safe: Trial) -> bool:
+        """Make the next cut, if there is time for one and it may meet the floor.
+
+        Once a model is near the floor, the next one goes past it by as much as distillation should win back.
+        """
+        if not (survey := self._study(safe if safe in self.distilled else self.root)):
+            return False
         study, source, limit = survey.study, survey.source, self.trials.limit
-        if source is self.root.trial and not survey.tried:
+        if source is self.root and not survey.tried:
             gain = min(FIRST_GAIN ** math.sqrt(self.options.max_metric_drop), MOST_GAIN)
-            return self._make(survey, study.gentlest(gain, self.harm_factor), distils=distils)
-        recovery = self.recovery if self.clock.spell(self._share(safe.trial), self._refit_seconds(survey)) else 1.0
-        reach = study.reach(AIM * limit * recovery - source.divergence, self.harm_factor)
-        least = LEAST_GAIN * safe.trial.speedup / source.speedup
-        cut = study.gentlest(max(least, min(reach, MOST_GAIN * least)), self.harm_factor)
-        hopeful = source.divergence + cut.damage(self.harm_factor) < limit * recovery**2
-        if hopeful and cut.gain >= least and cut not in survey.tried:
-            return self._make(survey, cut, distils=distils)
-        return None
+            self._make(survey, study.gentlest(gain, self.harm_factor))
+            return True
+        gained = max((cut.gain for cut, trial in survey.tried if self.trials.meets(trial)), default=1.0)
+        missed = min((cut.gain for cut, _ in survey.tried if cut.gain > gained), default=math.inf)
+        recovery = self._recovery(safe, self._refit_seconds(survey) + self.clock.rates["entry"])
+        room = limit * (recovery if safe.divergence > NEAR * limit else 1)
+        reach = study.reach(AIM * room - source.divergence, self.harm_factor)
+        cut = study.gentlest(
+            max(LEAST_GAIN * gained, min(reach, MOST_GAIN * gained, missed / LEAST_GAIN**2)), self.harm_factor
+        )
+        hopeful = source.divergence + cut.damage(self.harm_factor) < 1.2 * limit * recovery
+        if fresh := hopeful and LEAST_GAIN * gained <= cut.gain < missed:
+            self._make(survey, cut)
+        return fresh
 
     def _towards_the_target(self) -> str:
-        tip, target = self.root, self.options.target_speedup or 1
-        while not (self.trials.meets(tip.trial) and tip is self.root):
-            if not self.trials.meets(tip.trial) and (survey := self._study(tip)):
-                gain = 1.04 * target / survey.source.speedup * (1.04 ** len(survey.tried))
-                unhurried = self.clock.spare > 5 * (self._refit_seconds(survey) + self.clock.rates["entry"])
-                in_two = gain > MOST_GAIN and unhurried
-                cut = survey.study.gentlest(math.sqrt(gain) if in_two else gain, self.harm_factor)
-                if cut.gain < 1.01 or cut in survey.tried:
-                    return "nothing was left to cut"
-                tip = self._make(survey, cut, distils=False)
-                del survey  # so that the next study can free it
-            elif tip is not self.root and (seconds := self.clock.spell(self._share(tip.trial))):
-                tip = self._distil(tip, seconds)
-            else:
+        target = self.options.target_speedup or 1
+        if self.trials.meets(self.root):
+            return "the unpruned model was fast enough"
+        while not self.trials.meets(last := self.trials.all[-1]):
+            if not (survey := self._study(self.root)):
                 return _NO_TIME
-        return "the unpruned model was fast enough"
+            gain = survey.tried[-1][0].gain if survey.tried else 1
+            cut = survey.study.gentlest(1.05 * gain * target / last.speedup, self.harm_factor)
+            if cut.gain < 1.01 * gain:
+                return "nothing was left to cut"
+            self._make(survey, cut)
+        while self._spell(self.trials.all[-1]):
+            pass
+        return _NO_TIME if self.clock.spare < self.clock.budget / 4 else "distillation had stopped helping"
 
-    def _study(self, node: _Node) -> _Survey | None:
-        """Return a survey of `node`, or the last one if time is short, or None if there is no time for a cut."""
-        neurons, share = node.model.shape.neurons, self._share(node.trial)
-        studied = self.survey is not None and self.survey.source is node.trial
-        if studied or not (tokens := self.clock.study_tokens(neurons, share, needed=self.survey is None)):
-            return self.survey if self.survey and self._refit_seconds(self.survey) <= self.clock.spare else None
-        self.survey = None  # its memory goes first
-        graph, sample = self.stages.folder.path / node.trial.candidate.path, self.text.sample(tokens, 16)
-        with self.stopwatch("prune"), self.clock.timing("study", fitting_size(tokens, neurons, share)):
-            self.survey = _Survey(Study(node.model, graph, self.job, sample, self.stages.judge), node.trial)
-        return self.survey if self._refit_seconds(self.survey) <= self.clock.spare + 0.05 * self.clock.budget else None
+    def _study(self, trial: Trial) -> _Survey | None:
+        """Return a survey of `trial`, or the last one if time is short, or None if there is no time for a cut."""
+        if self.survey is None or (self.survey.source is not trial and trial.pruned):
+            model, share = self.trials.model_of(trial), self._share(trial)
+            if tokens := self.clock.study_tokens(model.shape, share, needed=self.survey is None):
+                self.survey = None  # its memory goes first
+                graph, sample = self.stages.folder.path / trial.candidate.path, self.text.sample(tokens, 16)
+                with self.stopwatch("prune"), self.clock.timing("study", fitting_size(tokens, model.shape, share)):
+                    study = Study(model, graph, self.job, sample, self.stages.judge, self.trials.limit)
+                self.survey = _Survey(study, trial)
+            elif self.survey is not None:
+                return None
+        late = 0.05 * self.clock.budget if self.survey and not self.survey.tried else 0
+        return self.survey if self.survey and self._refit_seconds(self.survey) <= self.clock.spare + late else None
 
-    def _make(self, survey: _Survey, cut: Cut, *, distils: bool) -> _Node:
+    def _make(self, survey: _Survey, cut: Cut) -> None:
         """Make a cut, and learn from how it turns out."""
-        study, source = survey.study, survey.source
-        survey.tried.append(cut)
+        source = survey.source
         with self.stopwatch("prune"), self.clock.timing("refit", self._refit_size(survey)):
-            model = study.make(cut)
+            model = survey.study.make(cut)
         say(f"cut {source.candidate.name} to {describe_sizes(model.shape)}")
-        how = f"cut from {source.candidate.name}"
-        seconds = self.clock.spell(self._share(source) / cut.gain) if distils else 0
-        node = self._distil(_Node(source, model), seconds, how) if seconds else self._try(model, how)
-        expected = source.divergence + cut.damage(self.harm_factor)
-        if seconds and expected > node.trial.divergence:
-            self.recovery = min(expected / max(node.trial.divergence, 1e-12), 2.5)
-        elif cut.harm:
-            found = node.trial.divergence * (self.recovery if seconds else 1)
-            self.harm_factor = max((found - source.divergence - cut.narrowing) / cut.harm, self.harm_factor / 5)
-        return node
+        trial = self.try_model(model, f"cut from {source.candidate.name}")
+        survey.tried.append((cut, trial))
+        if cut.harm:
+            added = trial.divergence - source.divergence - cut.narrowing
+            self.harm_factor = max(added / cut.harm, self.harm_factor / 10)
 
-    def _distil(self, node: _Node, seconds: float, how: str = "") -> _Node:
+    def _recovery(self, trial: Trial, delay: float = 0) -> float:
+        """Return what distilling a model like `trial` for all the time that is left should divide its divergence by."""
+        if not self.clock.spell(self._share(trial), delay):
+            return 1.0
+        tokens = self.clock.distilled_tokens(self.clock.spare - delay, self._share(trial))
+        return min(1 + self.learning * math.sqrt(tokens / 1e5), 2.5)
+
+    def _spell(self, trial: Trial) -> bool:
+        """Distil for a spell, and learn from how it turns out, unless it would be too short, a repeat or of no use."""
+        seconds, share = self.clock.spell(self._share(trial)), self._share(trial)
+        if not seconds or trial in self.distilled.values() or (trial in self.distilled and not self.learning):
+            return False
+        made = self.distil(trial, seconds)
+        self.distilled[made] = trial
+        recovered = max(trial.divergence / max(made.divergence, 1e-12) - 1, 0)
+        self.learning = FATIGUE * recovered / math.sqrt(self.clock.distilled_tokens(seconds, share) / 1e5)
+        return True
+
+    def distil(self, trial: Trial, seconds: float) -> Trial:
         with self.stopwatch("distillation"):
-            model = distil(node.model, self.teacher, self.text.batches(STEP_TOKENS), self.job, seconds)
-        return self._try(model, f"{how or node.trial.candidate.name}, distilled for {seconds:.0f} s")
+            teacher = OnnxRunner(self.teacher_graph, self.options.thread_count)
+            model = distil(self.trials.model_of(trial), teacher, self.text.batches(STEP_TOKENS), self.job, seconds)
+            del teacher
+        return self.try_model(model, f"{trial.candidate.name}, distilled for {seconds:.0f} s")
 
-    def _try(self, model: Model, how: str) -> _Node:
+    def try_model(self, model: Model, how: str) -> Trial:
         with self.clock.timing("entry"):
             exporter = self.stages.exporter(model)
-            plan, error = self.trials.plan_for(exporter, self.logit_error, self.like)
-            return _Node(self._enter(exporter, plan, error, how, trainable=True), model)
+            return self._enter(exporter, *self.trials.plan_for(exporter, self.logit_error, self.root.plan), how)
 
-    def _enter(self, exporter: Exporter, plan: Plan, error: float | None, how: str, *, trainable: bool) -> Trial:
-        trial = self.trials.enter(exporter, plan, error, how, trainable=trainable)
-        self.clock.closing = 2 * self.trials.round_seconds + self.test_seconds
+    def _enter(self, exporter: Exporter, plan: Plan, error: float | None, how: str) -> Trial:
+        trial = self.trials.enter(exporter, plan, error, how)
+        self.clock.closing = self.trials.round_seconds + self.last_checks
         if (best := self.trials.best()) is not self.handed:
             self._hand_over(best, "the search was still running", final=False)
             say(f"best/ is now {best.candidate.name}; {max(self.clock.left, 0):.0f} s are left")
@@ -223,10 +228,10 @@ class Search:
 
     def _share(self, trial: Trial) -> float:
         """Return about how much work a model is, beside the unpruned one."""
-        return min(self.root.trial.speedup / trial.speedup, 1)
+        return min(self.root.speedup / trial.speedup, 1)
 
     def _refit_size(self, survey: _Survey) -> float:
-        return fitting_size(survey.study.tokens, survey.study.model.shape.neurons, self._share(survey.source))
+        return fitting_size(survey.study.tokens, survey.study.model.shape, self._share(survey.source))
 
     def _refit_seconds(self, survey: _Survey) -> float:
         return self.clock.rates["refit"] * self._refit_size(survey)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
+from compression_core.models.shape import StackShape
+from compression_core.pruning.lesson import most_tokens
 from compression_core.search.distillation import STEP_TOKENS
 
 LEAST_STEPS = 15  # a shorter distillation only unsettles the weights
+STUDY_BYTES = 1e9
 # Until they have been timed: the cost of a token in each step, over its cost in the original on ONNX Runtime.
-_PACES = {"study": 4.5, "refit": 2.0, "distil": 7.0}
-_SOLVING = 4  # the linear algebra of a study or a refit costs as much as this many tokens for each neuron of a layer
+_PACES = {"study": 4.8, "refit": 1.4, "distil": 4.5}
+_SOLVING = 1.5  # the linear algebra of a study or a refit costs as much as this many tokens for each neuron of a layer
+_TEACHING = 0.15  # the teacher's cost in distillation, beside that of a student of its own size
 
 
-def fitting_size(tokens: int, neurons: Sequence[int], share: float) -> float:
+def fitting_size(tokens: int, shape: StackShape, share: float) -> float:
     """Return the size of a study or a refit of a model that is `share` of the original's work."""
-    return float(tokens + _SOLVING * np.mean(neurons)) * share
+    return float(tokens + _SOLVING * np.mean(shape.neurons)) * share
 
 
 class Clock:
@@ -51,23 +55,25 @@ class Clock:
         """The seconds that one more model may take to make, and still be tried and handed over in time."""
         return self.left - self.rates["entry"] - self.closing
 
-    def study_tokens(self, neurons: Sequence[int], share: float, *, needed: bool) -> int:
+    def study_tokens(self, shape: StackShape, share: float, *, needed: bool) -> int:
         """Return the size of sample that a study and its refit have time for, or 0.
 
         One that is not `needed` must leave time over.
         """
-        widest, fixed = max(*neurons, 256), fitting_size(0, neurons, 1)
+        widest, fixed = max(*shape.neurons, 2 * shape.hidden_size, 256), fitting_size(0, shape, 1)
         affordable = self.spare / ((self.rates["study"] + self.rates["refit"]) * share)
-        tokens = int(np.clip(0.4 * affordable - fixed, 2 * widest, 10 * widest))
+        most = min(8 * widest, most_tokens(shape, STUDY_BYTES))
+        tokens = int(np.clip(0.22 * affordable - fixed, 2 * widest, most))
         return tokens if tokens + fixed <= affordable * (1 if needed else 0.6) else 0
+
+    def distilled_tokens(self, seconds: float, share: float) -> float:
+        return seconds / (self.rates["distil"] * (share + _TEACHING))
 
     def spell(self, share: float, delay: float = 0) -> float:
         """Return how long to distil for, `delay` seconds from now, or 0 if that is too short to help.
 
-        Some time is held back where it can be, for another spell if this one falls short.
+        Some time is held back where there is enough, for another cut or for another spell.
         """
-        spare, entry = self.spare - delay, self.rates["entry"]
-        least = max(LEAST_STEPS * STEP_TOKENS * self.rates["distil"] * share, 0.03 * self.budget)
-        seconds = min(0.6 * (spare - entry), max(self.budget / 6, least))
-        seconds = seconds if min(seconds, spare - entry - seconds) >= max(least, entry) else spare
-        return seconds if seconds >= least else 0
+        spare = self.spare - delay
+        seconds = 0.55 * spare if spare > 12 * self.rates["entry"] else spare
+        return seconds if self.distilled_tokens(seconds, share) >= LEAST_STEPS * STEP_TOKENS else 0

@@ -16,17 +16,17 @@ from compression_core.export.onnx_stack import body_scope
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.model import Model
-from compression_core.pruning.budget import allot
+from compression_core.pruning.lesson import tokens_in
 from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.surgery import with_first_layers
 from compression_core.pruning.uneven import Pruner
 from compression_core.search.divergence import divergence, divergence_of_harm
+from compression_core.search.frontier import Frontier
 from compression_core.serving.timing import sample_workload
 from compression_core.task import Feature
 
-SHARES = np.geomspace(1, 0.1, 60)
+PRICES = np.geomspace(1e-7, 30, 240)  # of the model's whole time, in divergence
 PROBE_TOKENS, PROFILE_TOKENS = 2000, 2000
-MOST_NEW_FIRST_LAYERS = 3
 UNREPAIRED = 0.5
 """The share of the divergence from stopping the other tokens early that is left after a refit."""
 
@@ -35,8 +35,9 @@ UNREPAIRED = 0.5
 class Cut:
     sizes: Mapping[Sublayer, int]
     first_layers: int
+    shares: Mapping[int, float]  # of the tokens, that the gate before each of these layers keeps
     gain: float  # its speed over that of the model that it is made from
-    harm: float  # the divergence that its sizes add, by the pruner's theory
+    harm: float  # the divergence that its sizes and gates add, by the pruner's theory
     narrowing: float  # the divergence that its new first-token layers add
 
     def damage(self, harm_factor: float) -> float:
@@ -46,32 +47,45 @@ class Cut:
 class Study:
     """A model, measured for what each of its parts is worth and for the time that each takes in `graph`."""
 
-    def __init__(self, model: Model, graph: Path, job: Job, sample: Sequence[Feature], dev: Judge) -> None:
-        self.model, self.job, self.pruner = model, job, Pruner(model, job, sample)
-        self.tokens = sum(map(length, sample))
-        times = _time_shares(model, graph, job, dev)
-        probe = sample[: ceil(PROBE_TOKENS * len(sample) / self.tokens)]
-        logits = job.signature.run(model, probe, 16)
-        scale = divergence_of_harm(logits, job.task.outputs) / len(sample)
-        self.cuts = [*self._cuts(times, model.shape.first_layers, 0.0, scale)]
-        narrowed = len(model.shape.heads) - model.shape.first_only_from(True)
-        counts = range(narrowed + 1, min(narrowed + MOST_NEW_FIRST_LAYERS + 1, len(model.shape.heads)))
+    def __init__(
+        self, model: Model, graph: Path, job: Job, sample: Sequence[Feature], dev: Judge, limit: float
+    ) -> None:
+        """First-token layers are tried for as long as they add less divergence than `limit`."""
+        self._times, self._layer_times = _time_shares(model, graph, job, dev)
+        self.model, self.pruner, self.tokens = model, Pruner(model, job, sample), sum(map(length, sample))
+        self._gate_harms = {layer: self.pruner.needs.harms(layer) for layer in self.pruner.needs.layers()}
+        probe, outputs = sample[: ceil(PROBE_TOKENS * len(sample) / self.tokens)], job.task.outputs
+        logits, layers = job.signature.run(model, probe, 16), len(model.shape.heads)
+        self._scale = divergence_of_harm(logits, probe, outputs) * len(probe) / len(sample)
+        self.cuts = [*self.cuts_with(model.shape.first_layers)]
+        narrowed = layers - model.shape.first_only_from(True)
+        counts = range(narrowed + 1, layers - max(model.shape.gates, default=0))
         for count in counts if model.head.reads == "first" else ():
-            moved = divergence(job.signature.run(with_first_layers(model, count), probe, 16), logits, job.task.outputs)
-            self.cuts += self._cuts(times, count, UNREPAIRED * moved, scale)
+            found = job.signature.run(with_first_layers(model, count), probe, 16)
+            if (moved := UNREPAIRED * divergence(found, logits, probe, outputs)) > limit:
+                break
+            self.cuts += self.cuts_with(count, moved)
 
-    def _cuts(self, times: Mapping[Sublayer, float], first_layers: int, moved: float, scale: float) -> Iterator[Cut]:
+    def cuts_with(self, first_layers: int, moved: float = 0.0, *, gates: bool = True) -> Iterator[Cut]:
         """Layers that are newly left with the first token stay whole, since they then cost next to nothing."""
-        shape, pruner = self.model.shape, self.pruner
-        narrowed = range(len(shape.heads) - first_layers, shape.first_only_from(pruner.traffic.first_only))
-        ladders = {place: ladder for place, ladder in pruner.ladders.items() if place.layer not in narrowed}
-        costs = {place: times[place] / place.count(shape) for place in ladders}
-        saved = sum(times[p] for p in pruner.ladders if p not in ladders) * (1 - 1 / pruner.traffic.mean_length)
-        whole = sum(times[place] for place in ladders)
-        for share in SHARES:
-            sizes = allot(ladders, costs, share * whole)
-            left = 1 - saved - whole + sum(size * costs[place] for place, size in sizes.items())
-            yield Cut(sizes, first_layers, 1 / max(left, 0.01), scale * pruner.harm(sizes), moved)
+        shape, pruner, times = self.model.shape, self.pruner, self._times
+        layers, before = len(shape.heads), shape.first_only_from(pruner.traffic.first_only)
+        end = min(before, layers - first_layers)
+        ladders = {place: ladder for place, ladder in pruner.ladders.items() if not end <= place.layer < before}
+        alive = np.array([tokens_in(pruner.pages, layer) for layer in range(end)]) / self.tokens
+        frontier = Frontier(
+            ladders,
+            {p: times[p] / p.count(shape) / (alive[p.layer] if p.layer < end else 1) for p in ladders},
+            self._layer_times[:end] / alive,
+            alive,
+            {layer: harms for layer, harms in self._gate_harms.items() if gates and layer < end},
+        )
+        narrowed = sum(time for place, time in times.items() if end <= place.layer < before)
+        rest = 1 - sum(times[place] for place in ladders) - self._layer_times[:end].sum()
+        rest -= narrowed * (1 - 1 / pruner.traffic.mean_length)
+        for choice in (frontier.best(price / self._scale) for price in PRICES):
+            gain = 1 / max(rest + choice.time, 0.01)
+            yield Cut(choice.sizes, first_layers, choice.shares, gain, self._scale * choice.harm, moved)
 
     def gentlest(self, gain: float, harm_factor: float) -> Cut:
         """Return the least harmful cut with at least that gain, or else the fastest."""
@@ -83,18 +97,19 @@ class Study:
         return max((cut.gain for cut in self.cuts if cut.damage(harm_factor) <= damage), default=1.0)
 
     def make(self, cut: Cut) -> Model:
-        return self.pruner.prune(cut.sizes, cut.first_layers)
+        return self.pruner.prune(cut.sizes, cut.first_layers, cut.shares)
 
 
-def _time_shares(model: Model, graph: Path, job: Job, dev: Judge) -> dict[Sublayer, float]:
-    """Return the share of the served graph's time that would go with each sublayer."""
+def _time_shares(model: Model, graph: Path, job: Job, dev: Judge) -> tuple[dict[Sublayer, float], np.ndarray]:
+    """Return the shares of the served graph's time that go to each sublayer's units, and to each layer's rest."""
     size = min(job.options.serve_batch_size, ceil(PROFILE_TOKENS / 2 / dev.mean_length))
     batches = sample_workload(job.signature, dev.features, size, PROFILE_TOKENS).batches
     with tempfile.TemporaryDirectory() as scratch:
         kernels = kernel_times(graph, batches, job.options.thread_count, Path(scratch))
     total = sum(spent for *_, spent in kernels)
-    scopes = {place: f"{body_scope(f'layers.{place.layer}', place.attends)}/" for place in sublayers(model.shape)}
-    return {
-        place: max(sum(spent for node, _, spent in kernels if node.startswith(scope)) / total, 1e-6)
-        for place, scope in scopes.items()
-    }
+
+    def share(scope: str) -> float:
+        return max(sum(spent for node, _, spent in kernels if node.startswith(f"{scope}/")) / total, 1e-6)
+
+    units = {place: share(body_scope(f"layers.{place.layer}", place.attends)) for place in sublayers(model.shape)}
+    return units, np.array([share(f"layers.{layer}") for layer in range(len(model.shape.heads))])

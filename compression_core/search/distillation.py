@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -15,12 +14,16 @@ from compression_core.batches import Batch, Runner
 from compression_core.job import Job
 from compression_core.losses import distillation_loss, hidden_loss
 from compression_core.models.model import Model, freeze_tables, set_training
+from compression_core.models.packing import Packing
 from compression_core.pruning.curvature import TEMPERATURE
 from compression_core.schedule import learning_rate
 from compression_core.terminal import progress
 from compression_core.training import optimiser_for, take_step
 
 STEP_TOKENS = 1000
+# A refit leaves little to gain, and the logits' gradient is noisy. At the whole learning rate, or with the layers'
+# outputs weighed as lightly as in DynaBERT, a spell can undo more than it makes up for.
+RATE_SHARE, STATES_WEIGHT = 0.4, 18.0
 _TICKS = 1000  # the schedule's steps, of equal time
 
 
@@ -34,7 +37,7 @@ def distil(model: Model, teacher: Runner, batches: Iterator[Batch], job: Job, se
     with progress((), "distillation", _TICKS) as bar:
         while (tick := int(_TICKS * (time.monotonic() - start) / seconds)) < _TICKS:
             bar.update(tick - bar.n)
-            optimiser.set_lr(learning_rate(options, tick, _TICKS))
+            optimiser.set_lr(RATE_SHARE * learning_rate(options, tick, _TICKS))
             loss = _loss(student, teacher, next(batches), job)
             loss.backward()
             take_step(optimiser, float(loss), "distillation", next(steps))
@@ -50,19 +53,19 @@ def _take_shortcuts(model: Model, wanted: bool) -> None:
 
 
 def _loss(student: Model, teacher: Runner, batch: Batch, job: Job) -> Tensor:
-    outputs, states = job.task.outputs, list[Tensor]()
+    outputs, states, packings = job.task.outputs, list[Tensor](), list[Packing]()
     taught = teacher(batch.inputs)
-    with student.stack_arguments(record=states):
+    with student.stack_arguments(record=states, packings=packings):
         logits = student.forward(batch.inputs)
 
     def softened(values: Sequence[Tensor]) -> list[Tensor]:
         return [v if o.kind == "regression" else v / TEMPERATURE for o, v in zip(outputs, values, strict=True)]
 
     targets = softened([paddle.to_tensor(values) for values in taught[: len(outputs)]])
-    lengths = batch.inputs["attention_mask"].sum(axis=1)
     wanted = [
-        paddle.to_tensor(theirs if len(theirs) == len(ours) else theirs[np.cumsum(lengths) - lengths])
-        for ours, theirs in zip(states[1:], taught[len(outputs) :], strict=True)
+        paddle.to_tensor(theirs if len(theirs) == len(ours) else theirs[packing.origins_of(ours)])
+        for ours, packing, theirs in zip(states[1:], packings[1:], taught[len(outputs) :], strict=True)
     ]
-    soft = TEMPERATURE**2 * distillation_loss(outputs, softened(logits), targets, batch)
-    return soft + hidden_loss(states[1:], wanted)
+    read = Batch({"attention_mask": batch.read}, {})
+    soft = TEMPERATURE**2 * distillation_loss(outputs, softened(logits), targets, read)
+    return soft + hidden_loss(states[1:], wanted, STATES_WEIGHT / len(wanted))

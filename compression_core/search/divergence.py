@@ -5,53 +5,51 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import softmax
 
-from compression_core.batches import Logits, by_output
+from compression_core.batches import Logits, read_positions
+from compression_core.models.packing import MASKED
 from compression_core.pruning.curvature import TEMPERATURE
-from compression_core.task import Output
+from compression_core.task import Feature, Output
 
 _SCALES = np.geomspace(2 / 3, 3 / 2, 17)
 
 
-def divergence(found: Logits, expected: Logits, outputs: Sequence[Output]) -> float:
-    """Return the Kullback–Leibler divergence of the softened answers, summed over the outputs.
+def divergence(found: Logits, expected: Logits, features: Sequence[Feature], outputs: Sequence[Output]) -> float:
+    """Return the mean squared distance between the softened answers' probabilities, summed over the outputs.
 
-    Logits that are only less bold give the same answers, so `found` is taken at the scale that suits it best.
-    For a regression, this is the squared error over the variance.
+    Like a score, it is bounded for one answer, and takes no notice of which unlikely answer is the least so. Logits
+    that are only less bold give the same answers, so `found` is taken at the scale that suits it best. For a
+    regression, this is the squared error over the variance.
     """
     total = 0.0
     for index, output in enumerate(outputs):
-        ours, theirs = (_rows([(row[index],) for row in logits], output) for logits in (found, expected))
+        ours, theirs = (_rows(logits, features, index, output) for logits in (found, expected))
         if output.kind == "regression":
             total += float(np.mean((ours - theirs) ** 2) / max(theirs.var(), 1e-12))
         else:
-            wanted = _log_softmax(theirs)
-            chances = np.exp(wanted)
-            total += min(float((chances * (wanted - _log_softmax(s * ours))).sum(axis=1).mean()) for s in _SCALES)
-    return max(total, 0.0)
+            wanted = softmax(theirs / TEMPERATURE, 1)
+            total += min(((softmax(ours * s / TEMPERATURE, 1) - wanted) ** 2).sum(axis=1).mean() for s in _SCALES)
+    return float(total)
 
 
-def divergence_of_harm(sample: Logits, outputs: Sequence[Output]) -> float:
-    """Return the divergence, to second order, for each unit of a pruner's harm a sequence on text like `sample`."""
+def divergence_of_harm(sample: Logits, features: Sequence[Feature], outputs: Sequence[Output]) -> float:
+    """Return about how much divergence each unit of a pruner's harm on `sample` stands for."""
     scales = []
     for index, output in enumerate(outputs):
-        rows = _rows([(row[index],) for row in sample], output)
+        rows = _rows(sample, features, index, output)
         spread = max(rows.var(), 1e-12) if output.kind == "regression" else 2 * TEMPERATURE**2
-        scales.append(len(sample) / len(rows) / spread)
+        scales.append(1 / len(rows) / spread)
     return float(np.mean(scales))
 
 
-def _rows(logits: Logits, output: Output) -> np.ndarray:
-    """Return one output as a matrix, in which each row is a choice between its columns."""
+def _rows(logits: Logits, features: Sequence[Feature], index: int, output: Output) -> np.ndarray:
+    """Return what is read of one output as a matrix, in which each row is a choice between its columns."""
+    parts = [row[index].astype(np.float64) for row in logits]
+    if output.per_position:
+        parts = [part[read_positions(feature)] for part, feature in zip(parts, features, strict=True)]
     if output.kind == "position":
-        rows = np.full((len(logits), max(len(row) for (row,) in logits)), -1e4)
-        for padded, (row,) in zip(rows, logits, strict=True):
-            padded[: len(row)] = row
-        return rows
-    rows = by_output(logits, [output])[0].astype(np.float64)
+        width = max(map(len, parts))
+        return np.stack([np.pad(part, (0, width - len(part)), constant_values=MASKED) for part in parts])
+    rows = np.vstack(parts)
     return np.stack([rows.ravel(), np.zeros(rows.size)], axis=1) if output.kind == "multi_label" else rows
-
-
-def _log_softmax(rows: np.ndarray) -> np.ndarray:
-    shifted = (rows - rows.max(axis=1, keepdims=True)) / TEMPERATURE
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

@@ -15,7 +15,7 @@ from compression_core.judging import Judge, Verdict
 CAUTION = 0.5
 """How many standard errors are added to each measured drop."""
 
-_EXACT = 1e-9  # a divergence that is only the noise of float arithmetic
+_EXACT = 1e-14  # a divergence that is only the noise of float arithmetic
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.candidates import ROUNDS, Candidate, choose, within
-from compression_core.conclusion import Conclusion
+from compression_core.conclusion import TIMING_TOKENS, Conclusion
 from compression_core.export.exporter import Exporter
+from compression_core.models.checkpoint import restore_checkpoint
+from compression_core.models.model import Model
 from compression_core.options import SEARCH_FOLDER
 from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan
@@ -21,15 +23,16 @@ from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
 from compression_core.terminal import say
 
-CALIBRATION_TOKENS = 1000
 
-
-@dataclass
+@dataclass(eq=False)
 class Trial:
     candidate: Candidate
     sighting: Sighting
     made_by: str
-    ratio: Speed  # its latency and throughput over the original's, when they were last timed together
+    ratio: Speed  # its latency and throughput over the original's,
+    plan: Plan | None = None  # None for the original itself
+    error: float | None = None  # that the plan leaves in the logits
+    pruned: bool = False
 
     @property
     def speedup(self) -> float:
@@ -41,61 +44,93 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, stages: Stages, conclusion: Conclusion) -> None:
+    def __init__(self, stages: Stages, conclusion: Conclusion, unpruned: Model) -> None:
         self.stages, self.conclusion, self.options = stages, conclusion, stages.job.options
-        self.all: list[Trial] = []
+        self.unpruned, self.all = unpruned, list[Trial]()
         self.base = Speed(math.nan, math.nan)  # the original's, at the last timing
-        self.round_seconds = math.inf  # what a round of timing one model takes
+        self.round_seconds = math.inf  # what a round of timing the original takes
 
     def plan_for(
         self, exporter: Exporter, logit_error: float | None, like: Plan | None = None
     ) -> tuple[Plan, float | None]:
         """Return the quickest plan within `logit_error`, and its own error. For None, all stays float.
 
-        With `like`, that plan says which products to spare, which saves most of the time.
+        Its scales are taken at run time. Stored ones are a little faster, but their error costs more pruning than that.
+        With `like`, that plan gives the tables, and says which products to spare.
         """
         if logit_error is None:
             return Plan(), None
-        rows = max(4, int(CALIBRATION_TOKENS / self.stages.judge.mean_length))
-        options = replace(
-            self.options, max_logit_error=logit_error, algo_list=("mse",), batch_size_list=(rows,), batch_num_list=(1,)
-        )
+        options = replace(self.options, max_logit_error=logit_error)
         given = exporter.model, replace(self.stages.job, options=options), exporter.runner
         with self.stages.stopwatch("ptq"):
-            stored = quantise_like(*given, like) if like else [*quantise(*given)][-1]
-            tables = integer_tables(exporter.model, self.options.embedding_quantize_type)
+            stored = quantise_like(*given, like) if like else next(quantise(*given, with_grid=False))
+            tables = like.tables if like else integer_tables(exporter.model, self.options.embedding_quantize_type)
         return replace(stored.plan, tables=tables), stored.error
 
-    def enter(self, exporter: Exporter, plan: Plan, error: float | None, made_by: str, *, trainable: bool) -> Trial:
+    def enter(self, exporter: Exporter, plan: Plan, error: float | None, made_by: str) -> Trial:
         stages, base = self.stages, Path(SEARCH_FOLDER, str(len(self.all) + 1))
-        if trainable:
+        if exporter.model is not self.unpruned:
             stages.save_trainable(exporter.model, base)
-        verdict = stages.add(exporter, base / ("model" if error is None else "quant_emb"), plan, error)
+        verdict = stages.add(exporter, base / ("model" if error is None else "quant_emb"), plan, error, paddle=False)
         original, task = stages.original.verdict, stages.job.task
-        moved = divergence(verdict.logits, original.logits, task.outputs)
+        moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
         trial = self._admit(stages.candidates[-1], sighting, made_by)
+        trial.plan, trial.error, trial.pruned = plan, error, exporter.model is not self.unpruned
         say(f"{trial.candidate.name}: {trial.speedup:.2f}x as fast, and {self.expected_drop(trial):.2f} expected drop")
         return trial
+
+    def model_of(self, trial: Trial) -> Model:
+        """Return a trial's float model. The pruned ones wait on disk."""
+        folder = self.stages.folder.path / trial.candidate.path.parent
+        return restore_checkpoint(self.unpruned, folder) if trial.pruned else self.unpruned
 
     def enter_uncompressed(self) -> Trial:
         candidate = replace(self.stages.original, name="uncompressed", work="unoptimised")
         return self._admit(candidate, Sighting(0.0, 0.0, 0.0), "nothing")
 
     def _admit(self, candidate: Candidate, sighting: Sighting, made_by: str) -> Trial:
+        """Time a model beside the fastest so far, which takes far less time than beside the original."""
         trial = Trial(candidate, sighting, made_by, Speed(1.0, 1.0))
-        self.race([trial], 0.01 * self.options.budget_seconds)
+        self._time(trial, 0.015 * self.options.budget_seconds, max(self.all, key=lambda t: t.speedup, default=None))
         self.all.append(trial)
         return trial
 
-    def race(self, trials: list[Trial], seconds: float) -> None:
-        """Time `trials` beside the original, for about `seconds` or else one round."""
-        models = (1 + len(trials)) / 2
-        start, rounds = time.monotonic(), max(1, min(ROUNDS, int(seconds / (self.round_seconds * models))))
-        speeds = self.conclusion.time([trial.candidate for trial in trials], rounds)
-        self.round_seconds, self.base = (time.monotonic() - start) / rounds / models, speeds["original"]
-        for trial in trials:
-            trial.ratio = speeds[trial.candidate.name] / self.base
+    def _time(self, trial: Trial, seconds: float, beside: Trial | None = None) -> None:
+        """Time `trial` beside another, or the original, for about `seconds` or else one round.
+
+        Where tokens are dropped the time depends on the text, so more text comes before more rounds.
+        """
+        work = 2 / beside.speedup if beside else 1 + 1 / trial.speedup
+        start, turns = time.monotonic(), max(1, int(seconds / (self.round_seconds * work)))
+        samples = min(turns, 3)
+        rounds = min(turns // samples, ROUNDS)
+        speeds = self.conclusion.time(
+            [trial.candidate], rounds, beside.candidate if beside else None, samples * TIMING_TOKENS
+        )
+        base = speeds[beside.candidate.name] / beside.ratio if beside else speeds["original"]
+        trial.ratio = speeds[trial.candidate.name] / base
+        if not beside:
+            self.base, self.round_seconds = (
+                base,
+                (time.monotonic() - start) / (rounds * samples * (1 + 1 / trial.speedup)),
+            )
+
+    def settle(self, seconds: float) -> Trial:
+        """Time the best trial beside the original, and give it its Paddle graph. Return it."""
+        timed: list[Trial] = []
+        while (best := self.best()) not in timed:
+            before = best.ratio
+            self._time(best, 0 if timed else seconds)
+            timed.append(best)
+            for trial in self.all[1:]:  # these were timed beside each other
+                trial.ratio = trial.ratio if trial in timed else trial.ratio * (best.ratio / before)
+        if best.plan is not None:
+            exporter, path = self.stages.exporter(self.model_of(best)), best.candidate.path
+            with self.stages.stopwatch("export"), self.stages.folder.writing(path.parent) as staged:
+                parity = exporter.save(staged / path.stem, best.plan, error=best.error or 0.0).differences
+            best.candidate = replace(best.candidate, details={**best.candidate.details, "parity": parity})
+        return best
 
     @property
     def _slope(self) -> float:
@@ -105,8 +140,7 @@ class Trials:
     def limit(self) -> float:
         """The largest divergence that should still meet the floor."""
         allowed = max(self.stages.original.score - self.conclusion.floor, 0)
-        limit, last = allowed / self._slope if self._slope else math.inf, self.all[-1]
-        return limit if within(self.conclusion.floor, last.candidate) else min(limit, 0.9 * last.divergence)
+        return allowed / self._slope if self._slope else (math.inf if allowed else 0.0)
 
     def expected_drop(self, trial: Trial) -> float:
         """Return a cautious estimate of the drop on new data. A cut of the vocabulary adds what it lost on dev."""

@@ -36,6 +36,7 @@ class OnnxRunner:
         # Otherwise one session's idle threads spin on the cores that the next one is timed on.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         _share_an_arena()
+        settings.enable_mem_pattern = False  # it sets another block aside for each shape that comes twice
         settings.add_session_config_entry("session.use_env_allocators", "1")
         if profile_to is not None:
             settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
@@ -44,9 +45,14 @@ class OnnxRunner:
             given.name: np.int32 if given.type == "tensor(int32)" else np.int64 for given in self.session.get_inputs()
         }
 
-    def __call__(self, inputs: Arrays) -> list[np.ndarray]:
+    def __call__(self, inputs: Arrays, *, then_release: bool = False) -> list[np.ndarray]:
+        """`then_release` gives the shared pool of working memory back to the system."""
+        settings = None
+        if then_release:
+            settings = onnxruntime.RunOptions()
+            settings.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         feed = {name: inputs[name].astype(kind, copy=False) for name, kind in self.types.items()}
-        return self.session.run(None, feed)
+        return self.session.run(None, feed, settings)
 
 
 def open_graph(path: Path, threads: int) -> OnnxRunner:

@@ -14,6 +14,7 @@ from compression_core.models.encoder import Encoder
 from compression_core.models.model import hooked, weights_of
 from compression_core.models.shape import StackShape
 from compression_core.pruning.dynabert import by_importance, dynabert
+from compression_core.pruning.lesson import read_pages
 from compression_core.pruning.supernet import elastic
 from compression_core.pruning.surgery import at_width, keep, sub_model
 
@@ -122,7 +123,10 @@ def test_distillation_brings_every_width_closer_to_the_teacher(tmp_path, head):
         assert not any(parameter.stop_gradient for parameter in student.network.parameters())
 
 
-def test_each_width_keeps_its_own_best_weights_and_the_teacher_runs_once_a_step(model):
+def test_each_width_keeps_its_own_best_weights_and_the_teacher_runs_once_a_step(model, monkeypatch):
+    monkeypatch.setattr(
+        "compression_core.pruning.dynabert.read_pages", lambda m, batches: read_pages(m.copy(), batches)
+    )
     job = make_job(model, width_mult_list=("3/4", "1/2"), max_steps=2, save_steps=1, warmup_ratio=0)
     seen, scores, taught = [], iter([-1, -9, -2, -8]), []
 

@@ -12,6 +12,7 @@ from compression_core.batches import length
 from compression_core.export.exporter import Exporter
 from compression_core.export.parity import Parity
 from compression_core.models.model import weights_of
+from compression_core.pruning import text
 from compression_core.pruning.budget import Traffic, allot
 from compression_core.pruning.elimination import DAMPING, Ladder, eliminate
 from compression_core.pruning.refit import refit
@@ -81,7 +82,7 @@ def test_the_refit_repairs_most_of_a_cut_and_the_ranking_beats_its_reverse(tmp_p
     cut, reverse = (keep(model, kept[::2], kept[1::2]) for kept in (best, worst))
     repaired = error(job, pruner.prune(sizes), model)
     assert repaired < error(job, cut, model) / 2
-    assert repaired < error(job, refit(reverse, model, pruner.batches, pruner.worth), model)
+    assert repaired < error(job, refit(reverse, model, pruner.pages), model)
 
 
 def test_dead_sublayers_go_whole_and_nothing_changes(tmp_path):
@@ -91,7 +92,7 @@ def test_dead_sublayers_go_whole_and_nothing_changes(tmp_path):
     job = make_job(model, rows=300, keep_flops=0.5)
     pruned = prune(model, job)
     assert (pruned.shape.heads, pruned.shape.neurons) == ((4, 0), (0, 64))
-    assert_equal(logits_of(job, pruned), logits_of(job, model), 1e-4)
+    assert_equal(logits_of(job, pruned), logits_of(job, model), 1e-3)  # the refit's targets are in half precision
 
 
 def test_one_first_token_layer_is_exact_and_a_refit_repairs_more(tmp_path):
@@ -116,9 +117,19 @@ def test_the_shortcut_for_training_gives_the_same_logits(tmp_path):
     assert_equal(logits_of(job, model), expected)
 
 
-def test_changed_text_keeps_its_markers_and_most_of_its_tokens(tmp_path):
+def test_changed_text_keeps_its_markers_and_most_of_its_tokens(tmp_path, monkeypatch):
     job = make_job(tiny_model(tmp_path), rows=300)
-    pairs = zip(Text(job).sample(5000), job.endless_features(), strict=False)
-    changed, plain = zip(*((np.array(a.inputs["input_ids"]), b.inputs["input_ids"]) for a, b in pairs), strict=True)
+    changed = [np.array(feature.inputs["input_ids"]) for feature in Text(job).sample(5000)]
+    monkeypatch.setattr(text, "CHANGED_SHARE", 0)
+    plain = [feature.inputs["input_ids"] for feature in Text(job).sample(5000)]
     assert all((a[0], a[-1]) == (b[0], b[-1]) for a, b in zip(changed, plain, strict=True))
-    assert 0.03 < np.mean(np.concatenate(changed) != np.concatenate(plain)) < 0.15
+    assert 0.02 < np.mean(np.concatenate(changed) != np.concatenate(plain)) < 0.08
+
+
+def test_text_is_about_as_long_as_the_dev_file(tmp_path):
+    job = make_job(tiny_model(tmp_path), rows=600)
+    rows, encode = job.task.splits.train, job.task.evaluator.encode
+    lengths = np.array([length(feature) for feature in encode(rows.take())])
+    long = rows.subset(np.flatnonzero(lengths > np.median(lengths)))
+    job = replace(job, task=replace(job.task, splits=replace(job.task.splits, dev=long)))
+    assert np.mean([length(feature) > np.median(lengths) for feature in Text(job).sample(5000)]) > 0.65

@@ -1,9 +1,15 @@
-"""`auto` and `prune`, run as a user runs them. The search's clock is one that the tests move, never the real one."""
+"""`auto` and `prune`, run as a user runs them. No assertion depends on the real clock."""
 
+import functools
 import itertools
 import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from jobs import write_sentiment
 from runs import QUICK_GRID, compress, predict, status_of
@@ -11,8 +17,10 @@ from tiny import write_checkpoint
 
 from compression_core import roster
 from compression_core.conclusion import Conclusion
-from compression_core.search import auto, clock, distillation, trials
+from compression_core.search import clock, distillation, trials
 from compression_core.serving.timing import Speed
+
+SCRIPT = Path(__file__).parents[2] / "tasks/sequence_classification/compress_seq_cls.py"
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +47,11 @@ def machine(monkeypatch):
 
     def work(details):
         layers = len(details["heads"]) - details.get("first_layers", 0)
-        return 200 + 32 * sum(details["heads"][:layers]) + sum(details["neurons"][:layers])
+        sizes = 32 * np.array(details["heads"]) + details["neurons"]
+        return 200 + float((sizes * details.get("tokens", 1))[:layers].sum())
 
-    def speeds(self, candidates, rounds=5):
-        models = (self.original, *candidates)
+    def speeds(self, candidates, rounds=5, beside=None, tokens=0):
+        models = (beside or self.original, *candidates)
         return {model.name: Speed(work(model.details) / 1e3, 1e9 / work(model.details)) for model in models}
 
     monkeypatch.setattr(Conclusion, "time", speeds)
@@ -57,6 +66,7 @@ def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, ma
     assert best["speedup"] > 1.3 * unpruned["speedup"]
     assert report["search"]["seconds"] <= 165
     assert any("distilled" in model["made_by"] for model in report["candidates"])
+    assert len(best["parity"]) == 4
     assert (out / "best/model.onnx").read_bytes() == (out / best["path"]).read_bytes()
     assert predict(capsys, out, "--text", "the film was great")[0]["label"] == "positive"
 
@@ -88,17 +98,23 @@ def test_a_target_speed_takes_the_place_of_the_floor(trained, machine, tmp_path,
     assert report["best"][key] == max(model[key] for model in rivals)
 
 
-def test_best_is_valid_while_it_runs_and_after_an_interrupt(trained, machine, tmp_path, monkeypatch, capsys):
-    seen = []
-
-    def interrupted(*_):
-        seen.append(json.loads((tmp_path / "report.json").read_text())["best"])
-        assert (tmp_path / "best/model.onnx").read_bytes() == (tmp_path / seen[0]["path"]).read_bytes()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(auto, "distil", interrupted)
-    report = compress("seq-cls", tmp_path, strategy="auto", time_budget="5m", **trained)
-    assert report["best"]["name"] == seen[0]["name"]
+def test_best_is_valid_while_it_runs_and_after_ctrl_c(trained, tmp_path, capsys):
+    flags = [f"--{name}={value}" for name, value in trained.items()]
+    command = [sys.executable, SCRIPT, *flags, "--strategy=auto", "--time_budget=1h", f"--output_dir={tmp_path}"]
+    restored = functools.partial(signal.signal, signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=restored) as run:
+        try:
+            assert any(line.startswith("best/ is now") for line in run.stdout)
+            run.send_signal(signal.SIGSTOP)
+            seen = json.loads((tmp_path / "report.json").read_text())["best"]
+            assert (tmp_path / "best/model.onnx").read_bytes() == (tmp_path / seen["path"]).read_bytes()
+            run.send_signal(signal.SIGINT)
+            run.send_signal(signal.SIGCONT)
+            run.communicate(timeout=120)
+        finally:
+            run.kill()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (run.returncode, report["best"]["met"]) == (0, True)
     assert "interrupted" in report["search"]["outcome"]
     assert predict(capsys, tmp_path, "--text", "the film was dull")[0]["label"] == "negative"
 

@@ -1,0 +1,57 @@
+"""Measure what each technique of `auto` contributes, for the table in docs/results.md.
+
+Give it a task's script, then that script's options. In place of the search, it makes one model for each
+technique, all cut for about the same speed, and prints the table.
+"""
+
+import json
+import runpy
+import sys
+from fractions import Fraction
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from compression_core.machine import prepare_for_paddle
+from compression_core.options import usable_cores
+
+GAIN, TOKENS = 2, 12_000
+
+
+def one_by_one(search):
+    from compression_core.pruning.sublayers import sublayers
+    from compression_core.pruning.surgery import at_width, keep
+    from compression_core.quantization.plan import Plan
+    from compression_core.search.cuts import Study
+
+    model, stages = search.trials.unpruned, search.stages
+    search.trials.enter(stages.exporter(model), Plan(), None, "float graph")
+    graph = stages.folder.path / search.root.candidate.path
+    study = Study(model, graph, search.job, search.text.sample(TOKENS), stages.judge, limit=1)
+
+    def cut(first_layers=0, *, gates=False):
+        return min((c for c in study.cuts_with(first_layers, gates=gates) if c.gain >= GAIN), key=lambda c: c.harm)
+
+    uneven, ladders, places = cut(), study.pruner.ladders, sublayers(model.shape)
+    kept = [ladders[place].kept(uneven.sizes[place]) for place in places]
+    search.try_model(keep(model, kept[::2], kept[1::2]), "uneven cut, no refit")
+    search.try_model(study.make(uneven), "uneven cut, refitted")
+    even = at_width(model.shape, Fraction(5, 12))
+    search.try_model(study.pruner.prune({place: place.count(even) for place in places}), "even cut, refitted")
+    if model.head.reads == "first":
+        search.try_model(study.make(cut(2)), "uneven cut with a second first-token layer")
+    search.distil(search.try_model(study.make(cut(gates=True)), "uneven cut with gates"), 120)
+    return "every technique had been tried"
+
+
+if __name__ == "__main__":
+    prepare_for_paddle(usable_cores())
+    from compression_core.search.auto import Search
+
+    Search.go_on = one_by_one
+    script, *flags = sys.argv[1:]
+    if status := runpy.run_path(script)["main"]([*flags, "--strategy", "auto"]):
+        sys.exit(status)
+    report = json.loads((Path(flags[flags.index("--output_dir") + 1]) / "report.json").read_text())
+    for row in report["candidates"]:
+        print(f"{row['made_by']:50}{row['speedup']:5.2f}x{row['drop']:7.2f}{1000 * row['divergence']:8.1f}")
