@@ -4,14 +4,15 @@ Give it a task's script, then that script's options. In place of the search, it 
 technique, all cut for about the same speed, and prints the table.
 """
 
+import importlib
 import json
-import runpy
 import sys
 from fractions import Fraction
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from compression_core import folder_package
 from compression_core.machine import prepare_for_paddle
 from compression_core.options import usable_cores
 
@@ -49,8 +50,10 @@ if __name__ == "__main__":
     from compression_core.search.auto import Search
 
     Search.go_on = one_by_one
-    script, *flags = sys.argv[1:]
-    if status := runpy.run_path(script)["main"]([*flags, "--strategy", "auto"]):
+    script, flags = Path(sys.argv[1]).resolve(), sys.argv[2:]
+    if status := importlib.import_module(f"{folder_package(script)}.{script.stem}").main(
+        [*flags, "--strategy", "auto"]
+    ):
         sys.exit(status)
     report = json.loads((Path(flags[flags.index("--output_dir") + 1]) / "report.json").read_text())
     for row in report["candidates"]:

@@ -15,6 +15,7 @@ from compression_core.judging import Judge, Verdict
 CAUTION = 0.5
 """How many standard errors are added to each measured drop."""
 
+FAR = 3  # times the drop that is allowed; a line no longer holds so far out
 _EXACT = 1e-14  # a divergence that is only the noise of float arithmetic
 
 
@@ -36,8 +37,13 @@ def sight(judge: Judge, original: Verdict, found: Verdict, divergence: float, ro
     return Sighting(divergence if divergence > _EXACT else 0.0, drop, max(doubt, one_row))
 
 
-def points_per_divergence(sightings: Sequence[Sighting]) -> float:
-    """Return the slope of the line. The models' luck is much the same, so their doubts do not average out."""
+def points_per_divergence(sightings: Sequence[Sighting], allowed: float = math.inf) -> float:
+    """Return the line's slope. A model that loses far more than is `allowed` may steepen it, but not flatten it."""
+    return max(_slope(sightings), _slope([s for s in sightings if s.drop <= FAR * max(allowed, 1)]))
+
+
+def _slope(sightings: Sequence[Sighting]) -> float:
+    """The models' luck is much the same, so their doubts do not average out."""
     weighed = [(math.sqrt(sighting.divergence), sighting) for sighting in sightings if sighting.divergence]
     if not weighed:
         return 0.0

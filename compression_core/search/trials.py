@@ -134,7 +134,7 @@ class Trials:
 
     @property
     def _slope(self) -> float:
-        return points_per_divergence([trial.sighting for trial in self.all])
+        return points_per_divergence([trial.sighting for trial in self.all], self.options.max_metric_drop)
 
     @property
     def limit(self) -> float:

@@ -48,3 +48,8 @@ def test_a_gain_on_dev_is_no_licence_and_doubt_counts_against_a_model():
     assert points_per_divergence([Sighting(0.02, -1.0, 0.4)]) > 0
     assert points_per_divergence([Sighting(0.02, 0.5, 2.0)]) > points_per_divergence([Sighting(0.02, 0.5, 0.1)])
     assert points_per_divergence([Sighting(0, 0, 0.1)]) == 0
+
+
+def test_a_ruined_model_does_not_make_the_others_look_safe():
+    near = [Sighting(0.002, 0.6, 0.3)]
+    assert points_per_divergence([*near, Sighting(0.7, 12, 1)], allowed=1) == points_per_divergence(near)
