@@ -29,7 +29,7 @@ class Trial:
     candidate: Candidate
     sighting: Sighting
     made_by: str
-    ratio: Speed  # its latency and throughput over the original's,
+    ratio: Speed  # its latency and throughput over the original's
     plan: Plan | None = None  # None for the original itself
     error: float | None = None  # that the plan leaves in the logits
     pruned: bool = False
@@ -69,14 +69,14 @@ class Trials:
 
     def enter(self, exporter: Exporter, plan: Plan, error: float | None, made_by: str) -> Trial:
         stages, base = self.stages, Path(SEARCH_FOLDER, str(len(self.all) + 1))
-        if exporter.model is not self.unpruned:
+        if pruned := exporter.model is not self.unpruned:
             stages.save_trainable(exporter.model, base)
         verdict = stages.add(exporter, base / ("model" if error is None else "quant_emb"), plan, error, paddle=False)
         original, task = stages.original.verdict, stages.job.task
         moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
         trial = self._admit(stages.candidates[-1], sighting, made_by)
-        trial.plan, trial.error, trial.pruned = plan, error, exporter.model is not self.unpruned
+        trial.plan, trial.error, trial.pruned = plan, error, pruned
         say(f"{trial.candidate.name}: {trial.speedup:.2f}x as fast, and {self.expected_drop(trial):.2f} expected drop")
         return trial
 
@@ -111,10 +111,8 @@ class Trials:
         base = speeds[beside.candidate.name] / beside.ratio if beside else speeds["original"]
         trial.ratio = speeds[trial.candidate.name] / base
         if not beside:
-            self.base, self.round_seconds = (
-                base,
-                (time.monotonic() - start) / (rounds * samples * (1 + 1 / trial.speedup)),
-            )
+            self.base = base
+            self.round_seconds = (time.monotonic() - start) / (rounds * samples * (1 + 1 / trial.speedup))
 
     def settle(self, seconds: float) -> Trial:
         """Time the best trial beside the original, and give it its Paddle graph. Return it."""
