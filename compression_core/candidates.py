@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from compression_core.cascade.routing import Route
 from compression_core.judging import Verdict
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed, Workload, time_models
@@ -30,6 +31,7 @@ class Candidate:
     # Equal for candidates that run the same kernels on the same shapes, and so are equally fast.
     work: Hashable = field(default_factory=object)
     rounding_noise: float | None = None  # how far two runtimes may differ, where activations are rounded
+    route: Route | None = None  # of a cascade
 
     @property
     def score(self) -> float:

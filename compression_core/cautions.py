@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import fields
 
+from compression_core.cascade.options import CascadeOptions
 from compression_core.job import Job
 from compression_core.machine import saturates
 from compression_core.options import Options
@@ -44,6 +45,15 @@ def warn_of_idle_options(options: Options) -> None:
         warn(f"--moving_rate has no effect with --activation_quantize_type {options.activation_quantize_type}")
     if "ptq" in stages and options.activation_quantize_type == "abs_max":
         warn("--activation_quantize_type abs_max stores no thresholds, so every cell of the grid is the same model")
+
+
+def warn_of_an_idle_regulariser(options: Options, first_stage_trains: bool) -> None:
+    if not isinstance(options, CascadeOptions) or (first_stage_trains and options.dar_weight):
+        return
+    names = ["confidence_margin", "difficulty_column", "difficulty_folds", "difficulty_runs"]
+    for name in names + ["dar_weight"] * bool(options.dar_weight):
+        if getattr(options, name) != getattr(CascadeOptions, name):
+            warn(f"--{name} has no effect unless a named first stage is trained, with --dar_weight above 0")
 
 
 def warn_of_a_doubtful_baseline(job: Job, score: float, just_trained: bool) -> None:

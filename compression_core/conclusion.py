@@ -101,7 +101,7 @@ class Conclusion:
             if final and report["best"]["speedup"] < 1 - SPEED_TIE:
                 warn("the winner is slower than the original on this machine, so it gains only in size")
             with folder.writing("best", as_a_whole=True) as staged:
-                write_served(staged, folder.path / winner.path, job, self.tokenizer)
+                write_served(staged, folder.path / winner.path, job, self.tokenizer, winner.route)
         report = describe_run(job, roster.stopwatch.seconds, self.warnings) | report
         with folder.writing() as staged:
             write_json(staged / "report.json", report)
@@ -116,7 +116,11 @@ class Conclusion:
         }
         if not in_full:
             return found
-        reference = self.in_paddle((path / winner.path).with_suffix(""))
+
+        def in_paddle(graph: Path) -> Runner:
+            return self.in_paddle((path / graph).with_suffix(""))
+
+        reference = winner.route.reference(in_paddle) if winner.route else in_paddle(winner.path)
         return found | check_winner(job, judge, self.roster.parity, path, winner, reference)
 
 

@@ -139,7 +139,7 @@ class Options:
             for entry in value if isinstance(value, tuple) else (value,):
                 if entry is not None:
                     _check_entry(declared.name, entry, declared.metadata)
-        parse_strategy(self.strategy)
+        _ = self.stages
         parse_widths(self.width_mult_list)
         parse_duration(self.time_budget)
         if self.target_speedup is not None and self.max_metric_drop != Options.max_metric_drop:
@@ -168,7 +168,7 @@ class Options:
 
     @property
     def reads_training_text(self) -> bool:
-        return self.compresses and self.stages != ("embeddings",)
+        return self.compresses and bool({*self.stages} - {"embeddings"})
 
     @property
     def speed_target(self) -> float | None:

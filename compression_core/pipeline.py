@@ -21,6 +21,7 @@ from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder, export_folder
 from compression_core.roster import Stopwatch
 from compression_core.search.auto import Search
+from compression_core.search.cascading import CascadeSearch, suits_a_cascade
 from compression_core.serving.folder import write_served
 from compression_core.stages import Stages
 from compression_core.terminal import say
@@ -90,7 +91,7 @@ def run_pipeline(
     sections = {"vocabulary": vocabulary} if vocabulary else {}
     conclusion = Conclusion(stages, model.source.tokenizer, in_paddle, warnings, uncut, sections)
     if options.compresses and "auto" in options.stages:
-        search = Search(stages, conclusion, model)
+        search = (CascadeSearch if suits_a_cascade(stages) else Search)(stages, conclusion, model)
         try:
             obstacle = search.start(exporter)
             del exporter  # it holds two more copies of the weights

@@ -9,14 +9,16 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compression_core.batches import Signature
-from compression_core.cautions import warn_of_idle_options
+from compression_core.cascade.lineup import Member, describe_lineup, open_lineup, with_all_inputs
+from compression_core.cascade.options import CascadeOptions
+from compression_core.cautions import warn_of_an_idle_regulariser, warn_of_idle_options
 from compression_core.errors import InputError
 from compression_core.exported.files import graph_files
 from compression_core.job import Job
@@ -55,6 +57,9 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
         if task.head.fresh:
             source = replace(source, head_kind=None)
+        if members := open_lineup(job, source):
+            trains = any(member.trains for member in members)
+            return _run_named_stages(with_all_inputs(job, members), members, warnings, trains)
         untrained = source.head_kind != task.head.kind and not options.input_infer_model_path
         if untrained and not task.head.fresh:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
@@ -92,12 +97,10 @@ def carry_out(
             "start from the model that it was made from, or use prune, ptq or qat"
         )
     warn_of_idle_options(job.options)
+    warn_of_an_idle_regulariser(job.options, False)
     cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
     plan = describe_plan(job, source, train_first, cut)
-    show_plan(plan, in_full=job.options.dry_run)
-    if job.options.dry_run:
-        make_folder(Path(job.options.output_dir))
-        write_json(Path(job.options.output_dir) / "plan.json", plan)
+    if _announce(plan, job.options):
         return plan
     if graph_prefix:
         _check_libraries()
@@ -127,6 +130,35 @@ def carry_out(
                 report = run_cut_pipeline(cut, job, folder, stopwatch, train_first=train_first, warnings=warnings)
     show_report(report, folder.path)
     return report
+
+
+def _run_named_stages(job: Job, members: Sequence[Member], warnings: list[str], trains: bool) -> dict[str, Any]:
+    check_data(job, trains)
+    warn_of_idle_options(job.options)
+    warn_of_an_idle_regulariser(job.options, members[0].trains)
+    plan = describe_plan(job, members[-1].source, trains) | {"cascade": describe_lineup(members)}
+    if _announce(plan, job.options):
+        return plan
+    folder = output_folder(job, "".join(member.source.fingerprint() for member in members), trains)
+    _check_libraries()
+    for member in members:
+        member.source.weight_files()
+    from compression_core.cascade.named import run_named_stages
+    from compression_core.roster import Stopwatch
+
+    with folder.claimed():
+        report = run_named_stages(members, job, _judge(job), folder, Stopwatch(), warnings)
+    show_report(report, folder.path)
+    return report
+
+
+def _announce(plan: dict[str, Any], options: Options) -> bool:
+    """Show the plan. If that is all that the run is for, save it too, and return True."""
+    show_plan(plan, in_full=options.dry_run)
+    if options.dry_run:
+        make_folder(Path(options.output_dir))
+        write_json(Path(options.output_dir) / "plan.json", plan)
+    return options.dry_run
 
 
 @contextmanager
@@ -213,7 +245,12 @@ def _check_paths(options: Options) -> None:
     for name, path in _data_paths(options).items():
         if not path.exists():
             raise InputError(f"{path}: no such file; check --{name}")
-    source = Path(options.model_name_or_path).expanduser().resolve()
+    stages = options.stage_names if isinstance(options, CascadeOptions) else ()
+    for model in stages or (options.model_name_or_path,):
+        _check_source_is_safe(Path(model).expanduser().resolve(), options)
+
+
+def _check_source_is_safe(source: Path, options: Options) -> None:
     output, export = Path(options.output_dir).resolve(), Path(options.export_model_dir).resolve()
     for name, target in (("output_dir", output), ("export_model_dir", export if options.do_export else output)):
         if source.is_dir() and target.is_relative_to(source):

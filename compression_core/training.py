@@ -92,23 +92,29 @@ def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
         say(f"fine-tuning: step {step}, dev {job.metric} {score:.2f}")
         best.offer(score, lambda: weights_of(student.network))
 
-    def losses(batch: Batch) -> list[Tensor]:
-        return [task_loss(job.task, student.forward(batch.inputs), batch)]
-
     if trained := model.source.head_kind == model.head.kind:
         evaluate(0)  # so that more training cannot lower the baseline unnoticed
         start = best.kept
     else:
         _start_at_base_rates(student, job)
-    set_training(student.network, True)
-    student.encoder.first_only = model.head.reads == "first"
-    train(student.network, job, "fine-tuning", losses, evaluate)
-    student.encoder.first_only = False
-    set_training(student.network, False)
+    fit(student, job, "fine-tuning", evaluate)
     if trained and best.kept is start:
         warn("fine-tuning lowered the dev score, so the model keeps its own weights; try a lower --learning_rate")
     load_weights(student.network, best.kept)
     return student
+
+
+def fit(model: Model, job: Job, title: str, evaluate: Callable[[int], None] = lambda step: None) -> None:
+    """Train the model on the labels, in place."""
+
+    def losses(batch: Batch) -> list[Tensor]:
+        return [task_loss(job.task, model.forward(batch.inputs), batch)]
+
+    set_training(model.network, True)
+    model.encoder.first_only = model.head.reads == "first"
+    train(model.network, job, title, losses, evaluate)
+    model.encoder.first_only = False
+    set_training(model.network, False)
 
 
 def _start_at_base_rates(model: Model, job: Job) -> None:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from compression_core.arguments import make_options
+from compression_core.cascade.options import CascadeOptions
 from compression_core.errors import InputError
 from compression_core.options import Options, suggestion
 from compression_core.script import folder_package
@@ -18,7 +19,7 @@ from slimline.cli import COMMANDS
 def compress(task: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Compress a model, and return the content of `report.json`, or a dry run's plan.
 
-    `task` is `seq-cls`, `token-cls`, `qa`, or the path of a task's folder or script. The options are
+    `task` is `seq-cls`, `token-cls`, `qa`, `cascade`, or the path of a task's folder or script. The options are
     that script's flags. Bad input raises `InputError`.
     """
     from compression_core.run import run
@@ -42,6 +43,8 @@ def _find_script(task: str | os.PathLike[str]) -> ModuleType:
     scripts = sorted(path.glob("compress_*.py")) if path.is_dir() else [path]
     modules = [importlib.import_module(f"{folder_package(s)}.{s.stem}") for s in scripts if s.suffix == ".py"]
     modules = [module for module in modules if hasattr(module, "build_task")]
+    if len(modules) > 1:  # a folder stands for its plain script
+        modules = [module for module in modules if not issubclass(getattr(module, "OPTIONS", Options), CascadeOptions)]
     if len(modules) != 1:
         raise InputError(f"{path} has {len(modules)} compress_*.py scripts with a build_task function; name one")
     return modules[0]

@@ -12,6 +12,7 @@ from compression_core import folder_package
 
 SCRIPTS = {
     "seq-cls": ROOT / "tasks/sequence_classification/compress_seq_cls.py",
+    "cascade": ROOT / "tasks/sequence_classification/compress_cascade.py",
     "token-cls": ROOT / "tasks/token_classification/compress_token_cls.py",
     "qa": ROOT / "tasks/question_answering/compress_qa.py",
     "intent": ROOT / "tasks/intent_and_slots/compress_intent_slots.py",

@@ -48,8 +48,9 @@ def one_by_one(search):
 if __name__ == "__main__":
     prepare_for_paddle(usable_cores())
     from compression_core.search.auto import Search
+    from compression_core.search.cascading import CascadeSearch
 
-    Search.go_on = one_by_one
+    Search.go_on = CascadeSearch.go_on = one_by_one
     script, flags = Path(sys.argv[1]).resolve(), sys.argv[2:]
     if status := importlib.import_module(f"{folder_package(script)}.{script.stem}").main(
         [*flags, "--strategy", "auto"]

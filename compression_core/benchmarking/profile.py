@@ -30,5 +30,6 @@ def milliseconds_by_operator(graph: Path, batches: Sequence[Batch], threads: int
     """Return the time in each kernel that the runtime chose, largest first."""
     totals: dict[str, float] = defaultdict(float)
     for _, operator, spent in kernel_times(graph, batches, threads, scratch):
-        totals[operator] += spent
+        if operator != "If":  # its time is that of the kernels inside it
+            totals[operator] += spent
     return dict(sorted(totals.items(), key=lambda item: -item[1]))

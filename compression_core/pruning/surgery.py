@@ -60,6 +60,16 @@ def with_first_layers(model: Model, count: int) -> Model:
     return model.with_stack(replace(model.shape, first_layers=count), weights_of(model.encoder))
 
 
+def lowest_layers(model: Model, count: int) -> Model:
+    """Return the model with only its first `count` layers."""
+    shape = model.shape
+    if count == len(shape.heads):
+        return model
+    gone = tuple(f"layers.{layer}." for layer in range(count, len(shape.heads)))
+    weights = {name: array for name, array in weights_of(model.encoder).items() if not name.startswith(gone)}
+    return model.with_stack(replace(shape, heads=shape.heads[:count], neurons=shape.neurons[:count]), weights)
+
+
 def with_gates(model: Model, layers: Iterable[int]) -> Model:
     """Return a copy with gates before just these layers. A new one keeps every token until it is fitted."""
     shape, size = replace(model.shape, gates=tuple(sorted(layers))), model.shape.hidden_size

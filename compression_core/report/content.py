@@ -42,7 +42,7 @@ def _command(job: Job) -> str | None:
     options = job.options
     if not options.model_name_or_path:
         return None
-    words = ["--strategy", "+".join(options.stages)] if options.compresses else []
+    words = ["--strategy", "+".join(options.stages)] if options.compresses and options.stages else []
     for declared in fields(options):
         value = getattr(options, declared.name)
         if value != declared.default and declared.name not in ("strategy", "do_compress"):

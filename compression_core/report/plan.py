@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from compression_core.cascade.lineup import CASCADE_FOLDER, stage_folder
+from compression_core.cascade.options import CascadeOptions
 from compression_core.formats import FORMAT_VERSION
 from compression_core.job import Job
 from compression_core.models.source import Source
@@ -26,6 +28,8 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
         "model": {"name": source.name, "family": source.family.name, "layers": len(source.shape.heads)},
         "stages": stages,
     }
+    if isinstance(options, CascadeOptions):
+        stages.append("cascade")
     if cut is not None:
         stages.insert(0, "cut_vocabulary")
         plan["vocabulary"] = {"size_before": len(cut.pieces.tokens), "size_after": len(cut.kept)}
@@ -54,6 +58,8 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
 def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     model = plan["model"]
     say(f"model: {model['name']} ({model['family']}, {model['layers']} layers)")
+    for index, stage in enumerate(plan.get("cascade", ())):
+        say(f"stage {index}: {stage['layers']} layers of {stage['name']}{', to be trained' if stage['trains'] else ''}")
     for name in ("train", "dev", "test"):
         if (split := plan.get(name)) and split["rows"]:
             say(f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}")
@@ -79,6 +85,9 @@ def written_names(options: Options, train_first: bool) -> list[str]:
     tables_on_top = "embeddings" in stages and (qat_on_top or not {"ptq", "qat"} & {*stages})
     prefixes = ["model", *(["int8"] if qat_on_top else []), *(["quant_emb"] if tables_on_top else [])]
     names = ["report.json", "report.html", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
+    if isinstance(options, CascadeOptions) and options.stage_names:
+        on_top = [name for name in names if not name.startswith("quant_emb")]
+        return [*on_top, *map(stage_folder, range(len(options.stage_names))), CASCADE_FOLDER, "best"]
     if train_first:
         names += ["model_state.pdparams", "config.json", "tokenizer.json"]
     if options.prune_embeddings:

@@ -59,8 +59,24 @@ def show_report(report: dict[str, Any], folder: Path) -> None:
         winner = f", and the winner {test['best']:.2f}" if best else ""
         say(f"On the {test['rows']:,} test rows, the original scores {test['original']:.2f}{winner}.")
     say(f"The report is {folder / 'report.html'}, and {folder / 'report.json'} for programs.")
+    if cascade := report.get("cascade"):
+        _show_cascade(cascade)
     if best:
         _show_winner(report, folder)
+
+
+def _show_cascade(cascade: dict[str, Any]) -> None:
+    threshold, counts = cascade["confidence_threshold"], cascade.get("eval_exit_distribution")
+    rule = f"With --infer_mode {cascade['infer_mode']}" if threshold is None else f"At the threshold {threshold:.4g}"
+    left = f"the stages answer {' and '.join(f'{count:,}' for count in counts)} dev rows, and " if counts else ""
+    saving, measured = cascade["eval_expected_saving"], cascade.get("measured_acceleration")
+    say(
+        f"{rule}, {left}the expected saving is {saving:.0%}: {cascade['eval_expected_acceleration']:.2f}x "
+        f"the last stage alone{f', measured as {measured:.2f}x' if measured else ''}."
+    )
+    if singles := cascade.get("batch_1_ms"):
+        times = [f"{name.replace('_', ' ')} {ms['mean']:.1f} ({ms['p95']:.1f})" for name, ms in singles.items()]
+        say(f"Mean ms at batch 1 (95th percentile): {', '.join(times)}.")
 
 
 def _show_winner(report: dict[str, Any], folder: Path) -> None:
@@ -76,6 +92,9 @@ def _show_winner(report: dict[str, Any], folder: Path) -> None:
     if not best["met"] and target_of(report):
         say(f"NOT MET: no candidate is {target_of(report):g}x as fast, so best/ is the fastest.")
         say("Try a longer --time_budget, or a lower --target_speedup.")
+    elif not best["met"] and "cascade" in report:
+        say(f"NOT MET: as it was asked for, the cascade loses more than {allowed:g}.")
+        say("Leave out --confidence_threshold and --infer_mode, or allow more with --max_metric_drop.")
     elif not best["met"]:
         strategy = report["options"]["strategy"]
         ideas = ["a wider --width_mult_list or more --max_steps"] if "dynabert" in strategy else []

@@ -26,7 +26,7 @@ FIRST_GAIN = 1.6
 LEAST_GAIN, MOST_GAIN = 1.05, 1.8  # of one cut over the best so far
 AIM, NEAR = 0.85, 0.5  # shares of the largest divergence that should meet the floor
 FATIGUE = 0.7  # how much a spell of distillation should gain, beside the one before
-_NO_TIME = "no time was left for another model"
+NO_TIME = "no time was left for another model"
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Search:
         splits, seconds = self.job.task.splits, self.stopwatch.seconds
         self.clock.rates["entry"] = seconds["export"] + seconds["scoring"]
         # At the end the winner is exported in full, and it and the original are scored on the test file.
+        self.export_seconds = seconds["export"]
         self.last_checks = 2 * seconds["export"] + 1.4 * len(splits.test or ()) / len(splits.dev) * seconds["scoring"]
         self.handed: Trial | None = None
         self.survey: _Survey | None = None
@@ -102,7 +103,7 @@ class Search:
                 continue
             if not self._cut_for_the_floor(safe) and not (safe.pruned and self._spell(safe)):
                 hurried = self.clock.spare < self.clock.budget / 4
-                return _NO_TIME if hurried else "no further cut was likely to meet the floor"
+                return NO_TIME if hurried else "no further cut was likely to meet the floor"
 
     def _cut_for_the_floor(self, safe: Trial) -> bool:
         """Make the next cut, if there is time for one and it may meet the floor.
@@ -135,7 +136,7 @@ class Search:
             return "the unpruned model was fast enough"
         while not self.trials.meets(last := self.trials.all[-1]):
             if not (survey := self._study(self.root)):
-                return _NO_TIME
+                return NO_TIME
             gain = survey.tried[-1][0].gain if survey.tried else 1
             cut = survey.study.gentlest(1.05 * gain * target / last.speedup, self.harm_factor)
             if cut.gain < 1.01 * gain:
@@ -143,7 +144,7 @@ class Search:
             self._make(survey, cut)
         while self._spell(self.trials.all[-1]):
             pass
-        return _NO_TIME if self.clock.spare < self.clock.budget / 4 else "distillation had stopped helping"
+        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "distillation had stopped helping"
 
     def _study(self, trial: Trial) -> _Survey | None:
         """Return a survey of `trial`, or the last one if time is short, or None if there is no time for a cut."""
@@ -202,18 +203,23 @@ class Search:
             exporter = self.stages.exporter(model)
             return self._enter(exporter, *self.trials.plan_for(exporter, self.logit_error, self.root.plan), how)
 
-    def _enter(self, exporter: Exporter, plan: Plan, error: float | None, how: str) -> Trial:
-        trial = self.trials.enter(exporter, plan, error, how)
+    def _enter(self, exporter: Exporter, plan: Plan, error: float | None, how: str, *, aside: bool = False) -> Trial:
+        trial = self.trials.enter(exporter, plan, error, how, aside=aside)
+        self._take_stock(trial)
+        return trial
+
+    def _take_stock(self, new: Trial) -> None:
+        say(f"{new.candidate.name}: {new.speedup:.2f}x as fast, and {self.trials.expected_drop(new):.2f} expected drop")
         self.clock.closing = self.trials.round_seconds + self.last_checks
         if (best := self.trials.best()) is not self.handed:
             self._hand_over(best, "the search was still running", final=False)
             say(f"best/ is now {best.candidate.name}; {max(self.clock.left, 0):.0f} s are left")
-        return trial
 
     def _hand_over(self, best: Trial, reason: str, *, final: bool) -> dict[str, Any]:
         trials = self.trials
         outcome = f"After {self.clock.spent:.0f} s of {self.clock.budget:.0f}, {reason}."
         faster = [trial for trial in trials.all if trial.speedup > best.speedup and not trials.meets(trial)]
+        faster = [trial for trial in faster if not trial.aside]
         if faster and not self.options.target_speedup:
             near = min(faster, key=lambda trial: trial.divergence)
             outcome += (

@@ -32,6 +32,7 @@ class Clock:
         self.started, self.budget = started, budget
         self.rates: dict[str, float] = {}  # an "entry" is quantising, saving, scoring and timing one model
         self.closing = 0.0  # the seconds to keep for the end
+        self.kept_back = 0.0  # and for a later part of the search
 
     def set_pace(self, seconds_a_token: float) -> None:
         self.rates |= {step: pace * seconds_a_token for step, pace in _PACES.items()}
@@ -53,7 +54,7 @@ class Clock:
     @property
     def spare(self) -> float:
         """The seconds that one more model may take to make, and still be tried and handed over in time."""
-        return self.left - self.rates["entry"] - self.closing
+        return self.left - self.rates["entry"] - self.closing - self.kept_back
 
     def study_tokens(self, shape: StackShape, share: float, *, needed: bool) -> int:
         """Return the size of sample that a study and its refit have time for, or 0.

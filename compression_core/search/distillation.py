@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import paddle
@@ -29,18 +29,34 @@ _TICKS = 1000  # the schedule's steps, of equal time
 
 def distil(model: Model, teacher: Runner, batches: Iterator[Batch], job: Job, seconds: float) -> Model:
     """Return a copy trained for `seconds`. The teacher gives its logits, then each layer's output."""
+
+    def losses(student: Model) -> Iterator[Tensor]:
+        return (_loss(student, teacher, batch, job) for batch in batches)
+
+    return train_by_the_clock(model, losses, job, seconds, RATE_SHARE)
+
+
+def train_by_the_clock(
+    model: Model,
+    losses_of: Callable[[Model], Iterator[Tensor]],
+    job: Job,
+    seconds: float,
+    rate_share: float,
+    most_steps: float = math.inf,
+) -> Model:
+    """Return a copy that has taken a step on each of its losses, until the time or the steps are used up."""
     student, options = model.copy(), replace(job.options, warmup_steps=0)
     freeze_tables(student, True)
     set_training(student.network, False)
     _take_shortcuts(student, True)
-    optimiser, start, steps = optimiser_for(student.network, job), time.monotonic(), itertools.count(1)
+    optimiser, losses, start, steps = optimiser_for(student.network, job), losses_of(student), time.monotonic(), 0
     with progress((), "distillation", _TICKS) as bar:
-        while (tick := int(_TICKS * (time.monotonic() - start) / seconds)) < _TICKS:
+        while (tick := int(_TICKS * max((time.monotonic() - start) / seconds, steps / most_steps))) < _TICKS:
             bar.update(tick - bar.n)
-            optimiser.set_lr(RATE_SHARE * learning_rate(options, tick, _TICKS))
-            loss = _loss(student, teacher, next(batches), job)
+            optimiser.set_lr(rate_share * learning_rate(options, tick, _TICKS))
+            loss, steps = next(losses), steps + 1
             loss.backward()
-            take_step(optimiser, float(loss), "distillation", next(steps))
+            take_step(optimiser, float(loss), "distillation", steps)
     freeze_tables(student, False)
     _take_shortcuts(student, False)
     return student

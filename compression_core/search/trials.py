@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.candidates import ROUNDS, Candidate, choose, within
+from compression_core.cascade.assembly import Stage
+from compression_core.cascade.lineup import can_cascade
 from compression_core.conclusion import TIMING_TOKENS, Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.models.checkpoint import restore_checkpoint
@@ -18,10 +20,11 @@ from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan
 from compression_core.quantization.ptq import quantise, quantise_like
 from compression_core.search.divergence import divergence
-from compression_core.search.evidence import Sighting, points_per_divergence, sight
+from compression_core.search.evidence import CAUTION, Sighting, points_per_divergence, sight
 from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
-from compression_core.terminal import say
+
+_SAME = Speed(1.0, 1.0)
 
 
 @dataclass(eq=False)
@@ -29,10 +32,14 @@ class Trial:
     candidate: Candidate
     sighting: Sighting
     made_by: str
-    ratio: Speed  # its latency and throughput over the original's
+    ratio: Speed = _SAME  # its latency and throughput over the original's
     plan: Plan | None = None  # None for the original itself
     error: float | None = None  # that the plan leaves in the logits
     pruned: bool = False
+    stage: Stage | None = None  # the same model, as a cascade needs it
+    aside: bool = False  # a cascade or its first stage: too unlike the others to say anything about them
+    parts: tuple[Trial, ...] = ()  # a cascade's stages
+    exit_risk: float = 0.0  # the points that its early exits should lose, on top of its divergence
 
     @property
     def speedup(self) -> float:
@@ -47,6 +54,7 @@ class Trials:
     def __init__(self, stages: Stages, conclusion: Conclusion, unpruned: Model) -> None:
         self.stages, self.conclusion, self.options = stages, conclusion, stages.job.options
         self.unpruned, self.all = unpruned, list[Trial]()
+        self.required: Trial | None = None  # wins whatever the others do
         self.base = Speed(math.nan, math.nan)  # the original's, at the last timing
         self.round_seconds = math.inf  # what a round of timing the original takes
 
@@ -67,7 +75,7 @@ class Trials:
             tables = like.tables if like else integer_tables(exporter.model, self.options.embedding_quantize_type)
         return replace(stored.plan, tables=tables), stored.error
 
-    def enter(self, exporter: Exporter, plan: Plan, error: float | None, made_by: str) -> Trial:
+    def enter(self, exporter: Exporter, plan: Plan, error: float | None, made_by: str, *, aside: bool = False) -> Trial:
         stages, base = self.stages, Path(SEARCH_FOLDER, str(len(self.all) + 1))
         if pruned := exporter.model is not self.unpruned:
             stages.save_trainable(exporter.model, base)
@@ -75,10 +83,8 @@ class Trials:
         original, task = stages.original.verdict, stages.job.task
         moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
-        trial = self._admit(stages.candidates[-1], sighting, made_by)
-        trial.plan, trial.error, trial.pruned = plan, error, pruned
-        say(f"{trial.candidate.name}: {trial.speedup:.2f}x as fast, and {self.expected_drop(trial):.2f} expected drop")
-        return trial
+        stage = Stage(stages.candidates[-1], verdict, exporter.model.shape) if can_cascade(task) else None
+        return self.admit(Trial(stages.candidates[-1], sighting, made_by, _SAME, plan, error, pruned, stage, aside))
 
     def model_of(self, trial: Trial) -> Model:
         """Return a trial's float model. The pruned ones wait on disk."""
@@ -87,12 +93,12 @@ class Trials:
 
     def enter_uncompressed(self) -> Trial:
         candidate = replace(self.stages.original, name="uncompressed", work="unoptimised")
-        return self._admit(candidate, Sighting(0.0, 0.0, 0.0), "nothing")
+        return self.admit(Trial(candidate, Sighting(0.0, 0.0, 0.0), "nothing"))
 
-    def _admit(self, candidate: Candidate, sighting: Sighting, made_by: str) -> Trial:
-        """Time a model beside the fastest so far, which takes far less time than beside the original."""
-        trial = Trial(candidate, sighting, made_by, Speed(1.0, 1.0))
-        self._time(trial, 0.015 * self.options.budget_seconds, max(self.all, key=lambda t: t.speedup, default=None))
+    def admit(self, trial: Trial, beside: Trial | None = None) -> Trial:
+        """Time a model beside another, or the fastest so far. That takes far less time than beside the original."""
+        fastest = max((other for other in self.all if not other.aside), key=lambda t: t.speedup, default=None)
+        self._time(trial, 0.015 * self.options.budget_seconds, beside or fastest)
         self.all.append(trial)
         return trial
 
@@ -103,7 +109,7 @@ class Trials:
         """
         work = 2 / beside.speedup if beside else 1 + 1 / trial.speedup
         start, turns = time.monotonic(), max(1, int(seconds / (self.round_seconds * work)))
-        samples = min(turns, 3)
+        samples = min(turns, 6 if trial.candidate.route else 3)
         rounds = min(turns // samples, ROUNDS)
         speeds = self.conclusion.time(
             [trial.candidate], rounds, beside.candidate if beside else None, samples * TIMING_TOKENS
@@ -123,16 +129,20 @@ class Trials:
             timed.append(best)
             for trial in self.all[1:]:  # these were timed beside each other
                 trial.ratio = trial.ratio if trial in timed else trial.ratio * (best.ratio / before)
-        if best.plan is not None:
-            exporter, path = self.stages.exporter(self.model_of(best)), best.candidate.path
-            with self.stages.stopwatch("export"), self.stages.folder.writing(path.parent) as staged:
-                parity = exporter.save(staged / path.stem, best.plan, error=best.error or 0.0).differences
-            best.candidate = replace(best.candidate, details={**best.candidate.details, "parity": parity})
+        for trial in best.parts or (best,):
+            self._export_in_full(trial)
         return best
+
+    def _export_in_full(self, trial: Trial) -> None:
+        if trial.plan is not None:
+            exporter, path = self.stages.exporter(self.model_of(trial)), trial.candidate.path
+            with self.stages.stopwatch("export"), self.stages.folder.writing(path.parent) as staged:
+                parity = exporter.save(staged / path.stem, trial.plan, error=trial.error or 0.0).differences
+            trial.candidate = replace(trial.candidate, details={**trial.candidate.details, "parity": parity})
 
     @property
     def _slope(self) -> float:
-        return points_per_divergence([trial.sighting for trial in self.all], self.options.max_metric_drop)
+        return points_per_divergence([t.sighting for t in self.all if not t.aside], self.options.max_metric_drop)
 
     @property
     def limit(self) -> float:
@@ -141,8 +151,13 @@ class Trials:
         return allowed / self._slope if self._slope else (math.inf if allowed else 0.0)
 
     def expected_drop(self, trial: Trial) -> float:
-        """Return a cautious estimate of the drop on new data. A cut of the vocabulary adds what it lost on dev."""
-        return self.conclusion.original.score - self.stages.original.score + self._slope * trial.divergence
+        """Return a cautious estimate of the drop on new data."""
+        own = max(trial.sighting.drop + CAUTION * trial.sighting.doubt, 0) if trial.aside and trial.stage else 0
+        return max(self.drop_for(trial.divergence) + trial.exit_risk, own)
+
+    def drop_for(self, moved: float) -> float:
+        """Return the expected drop at a divergence. A cut of the vocabulary adds what it lost on dev."""
+        return self.conclusion.original.score - self.stages.original.score + self._slope * moved
 
     def meets(self, trial: Trial) -> bool:
         if self.options.target_speedup:
@@ -152,6 +167,8 @@ class Trials:
 
     def best(self) -> Trial:
         """Return the trial to hand over. If none meets the floor, the uncompressed model becomes one."""
+        if self.required:
+            return self.required
         if self.options.target_speedup and self.all:
             eligible = [*filter(self.meets, self.all)] or [max(self.all, key=lambda trial: trial.speedup)]
             return max(eligible, key=lambda trial: (trial.candidate.score, -trial.divergence))

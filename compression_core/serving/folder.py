@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from compression_core.batches import Runner, Signature
+from compression_core.cascade.routing import Route
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.job import Job
@@ -23,7 +24,9 @@ from compression_core.serving.runtime import LEAST_RUNTIME
 from compression_core.task import Answer, Evaluator, Output, Row
 
 
-def write_served(folder: Path, graph: Path | None, job: Job, tokenizer: Tokenizer | None) -> None:
+def write_served(
+    folder: Path, graph: Path | None, job: Job, tokenizer: Tokenizer | None, route: Route | None = None
+) -> None:
     """Write the config and the tokenizer, and a copy of `graph` unless the folder has its own."""
     if graph is not None:
         shutil.copyfile(graph, folder / "model.onnx")
@@ -39,6 +42,9 @@ def write_served(folder: Path, graph: Path | None, job: Job, tokenizer: Tokenize
         "outputs": {output.name: output.kind for output in job.signature.outputs},
         "min_onnxruntime_version": LEAST_RUNTIME,
     }
+    if route is not None:
+        rule = {"confidence_threshold": route.threshold} if route.mode == "cascade" else {}
+        config["cascade"] = {"infer_mode": route.mode, **rule, "temperatures": list(route.temperatures)}
     write_json(folder / "config.json", config)
 
 

@@ -15,6 +15,11 @@ from compression_core.errors import InputError
 LEAST_RUNTIME = "1.17.0"
 """The oldest ONNX Runtime on which our graphs have been checked."""
 
+EXIT_OUTPUT = "exit_stage"
+"""A cascade's second output, which is not among its logits."""
+
+_TYPES = {"tensor(int32)": np.int32, "tensor(float)": np.float32}
+
 
 @functools.cache
 def _share_an_arena() -> None:
@@ -41,9 +46,8 @@ class OnnxRunner:
         if profile_to is not None:
             settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
         self.session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
-        self.types = {
-            given.name: np.int32 if given.type == "tensor(int32)" else np.int64 for given in self.session.get_inputs()
-        }
+        self.types = {given.name: _TYPES.get(given.type, np.int64) for given in self.session.get_inputs()}
+        self.outputs = [output.name for output in self.session.get_outputs() if output.name != EXIT_OUTPUT]
 
     def __call__(self, inputs: Arrays, *, then_release: bool = False) -> list[np.ndarray]:
         """`then_release` gives the shared pool of working memory back to the system."""
@@ -52,7 +56,7 @@ class OnnxRunner:
             settings = onnxruntime.RunOptions()
             settings.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         feed = {name: inputs[name].astype(kind, copy=False) for name, kind in self.types.items()}
-        return self.session.run(None, feed, settings)
+        return self.session.run(self.outputs, feed, settings)
 
 
 def open_graph(path: Path, threads: int) -> OnnxRunner:

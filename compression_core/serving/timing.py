@@ -81,3 +81,16 @@ def time_models(
         name: Speed(float(1000 * times[-1] / len(workload.singles)), float(sequences / times[:-1].sum()))
         for name, times in medians.items()
     }
+
+
+def row_times(runners: Mapping[str, Runner], singles: Sequence[Batch], turn: int = 16) -> dict[str, np.ndarray]:
+    """Return each model's milliseconds for each sequence. The models take turns, with a few sequences at a time."""
+    times = {name: np.zeros(len(singles)) for name in runners}
+    for first in range(0, len(singles), turn):
+        for name, runner in runners.items():
+            runner(singles[first].inputs)  # brings its weights back into the cache
+            for index in range(first, min(first + turn, len(singles))):
+                start = time.perf_counter()
+                runner(singles[index].inputs)
+                times[name][index] = 1000 * (time.perf_counter() - start)
+    return times

@@ -13,6 +13,8 @@ from compression_core import Head, Options, Output, Task, folder_package, option
 if TYPE_CHECKING:
     from compression_core.models.source import Source
 
+    from .data import MoreFields
+
 LENGTH_SAMPLE = 1000
 
 
@@ -30,13 +32,13 @@ class ClassificationOptions(Options):
 OPTIONS = ClassificationOptions
 
 
-def build_task(options: ClassificationOptions, source: Source) -> Task:
+def build_task(options: ClassificationOptions, source: Source, more_fields: MoreFields | None = None) -> Task:
     from compression_core.terminal import warn
 
     from .data import read_data
     from .evaluator import Evaluator
 
-    splits, problem, fresh = read_data(options, source)
+    splits, problem, fresh = read_data(options, source, more_fields)
     settings = {
         "task": Path(__file__).resolve().parent.name,
         **problem,

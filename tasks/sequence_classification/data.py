@@ -18,6 +18,7 @@ from compression_core.data.label_lists import LabelList, read_label_list
 from compression_core.data.labels import MORE_DATA_REMEDY, NEW_HEAD_REMEDY, LabelMatcher, shown
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.data.store import store_rows
+from compression_core.data.tables import Table
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
 from compression_core.terminal import say, warn
@@ -29,8 +30,11 @@ from .heads import has_other_classes, named_labels, new_head
 from .survey import Examples, survey
 from .targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Cell
 
+MoreFields = Callable[[Table], Callable[[Mapping[str, Any], int], dict[str, Any]]]
+"""Given the training file, returns what reads further fields from one of its rows and that row's number."""
 
-def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any], bool]:
+
+def read_data(options: Any, source: Any, more_fields: MoreFields | None = None) -> tuple[Splits, dict[str, Any], bool]:
     """Return a run's splits, the settings that the model and the data decide, and whether the head is replaced."""
     files = locate_files(options)
     given = read_label_list(options.label_names_file) if options.label_names_file else None
@@ -74,7 +78,10 @@ def read_data(options: Any, source: Any) -> tuple[Splits, dict[str, Any], bool]:
         settings["label_names"] = dict(given.names)
     keeps_head = trained and not fresh
     remedy = NEW_HEAD_REMEDY if keeps_head else MORE_DATA_REMEDY
-    rows = {path: _rows(examples, settings, remedy) for path, examples in surveyed.items()}
+    rows = {
+        path: _rows(examples, settings, remedy, more_fields if path == files.train else None)
+        for path, examples in surveyed.items()
+    }
     if keeps_head and problem_type == SINGLE_LABEL and not any(examples.listed for examples in deciding):
         counts = sum((examples.label_counts(several=False) for examples in deciding), Counter[str]())
         LabelMatcher(labels).check_ids(counts, " and ".join(map(str, files.deciding)))
@@ -125,7 +132,9 @@ def _model_problem_type(options: Any, source: Any) -> str:
     return str(problem_type)
 
 
-def _rows(examples: Examples, settings: Mapping[str, Any], remedy: str = "") -> Iterator[dict[str, Any]]:
+def _rows(
+    examples: Examples, settings: Mapping[str, Any], remedy: str = "", more_fields: MoreFields | None = None
+) -> Iterator[dict[str, Any]]:
     """Check a file against the settings at once, and return its rows to come."""
     path, columns = examples.table.path, examples.columns
     if (len(columns.texts) == 2) != bool(settings.get("pair")):
@@ -136,12 +145,13 @@ def _rows(examples: Examples, settings: Mapping[str, Any], remedy: str = "") -> 
         )
     target = _target_reader(examples, settings, remedy)
     known = {cell: target(cell, f"{path}, row {number}") for cell, number in examples.first_rows.items()}
+    more = more_fields(examples.table) if more_fields else lambda row, number: {}
 
     def rows() -> Iterator[dict[str, Any]]:
         count = empty = first_empty = 0
         for number, row in examples.table:
             texts = _texts(row, columns, path, number)
-            example: dict[str, Any] = dict(zip(("text", "text_pair"), texts, strict=False))
+            example: dict[str, Any] = dict(zip(("text", "text_pair"), texts, strict=False)) | more(row, number)
             if known:
                 cell = examples.cell(row, number)
                 example["label"] = known[cell] if cell in known else target(cell, f"{path}, row {number}")

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from jobs import write_sentiment
+from jobs import sentences, write_sentiment
 from runs import QUICK_GRID, compress, predict, status_of
 from tiny import write_checkpoint
 
 from compression_core import roster
 from compression_core.conclusion import Conclusion
-from compression_core.search import clock, distillation, trials
+from compression_core.search import cascading, clock, distillation, trials
+from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed
 
 SCRIPT = Path(__file__).parents[2] / "tasks/sequence_classification/compress_seq_cls.py"
@@ -51,13 +52,22 @@ def machine(monkeypatch):
         return 200 + float((sizes * details.get("tokens", 1))[:layers].sum())
 
     def speeds(self, candidates, rounds=5, beside=None, tokens=0):
-        models = (beside or self.original, *candidates)
-        return {model.name: Speed(work(model.details) / 1e3, 1e9 / work(model.details)) for model in models}
+        def time_of(model):
+            if not model.route:
+                return work(model.details)
+            first, last = (next(c for c in self.roster.candidates if c.path == path) for path in model.route.paths)
+            runner, judge = OnnxRunner(self.roster.folder.path / model.path, 1), self.roster.judge
+            inputs = judge.signature.collate(judge.features).inputs
+            (places,) = runner.session.run(["exit_stage"], inputs)
+            return work(first.details) + places.mean() * work(last.details)
+
+        return {m.name: Speed(time_of(m) / 1e3, 1e9 / time_of(m)) for m in (beside or self.original, *candidates)}
 
     monkeypatch.setattr(Conclusion, "time", speeds)
 
 
-def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, machine, tmp_path, capsys):
+def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, machine, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cascading.CascadeSearch, "_is_promising", lambda self: False)
     out = tmp_path / "out"
     report = compress("seq-cls", out, strategy="auto", time_budget="150s", test_file=trained["dev_file"], **trained)
     best, unpruned = report["best"], report["candidates"][0]
@@ -74,6 +84,41 @@ def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, ma
     again = compress("seq-cls", tmp_path / "again", do_train=True, max_steps=2, **trained | checkpoint)
     assert again["original"]["neurons"] == best["neurons"]
     assert again["original"]["score"] >= 99
+
+
+@pytest.mark.parametrize(
+    ("options", "early"),
+    [
+        ({"time_budget": "250s"}, range(200, 401)),
+        ({"time_budget": "0.5s"}, range(401)),
+        ({"time_budget": "100s", "max_metric_drop": 0}, [0]),
+        ({"time_budget": "100s", "confidence_threshold": 0}, [400]),
+    ],
+)
+def test_the_cascade_command_makes_both_stages_from_one_model(trained, machine, tmp_path, capsys, options, early):
+    report = compress("cascade", tmp_path, **trained, **options)
+    best, cascade = report["best"], report["cascade"]
+    first, last = (next(m for m in report["candidates"] if m["name"] == name) for name in best["stages"])
+    assert best["met"] or "confidence_threshold" in options
+    assert cascade["eval_exit_distribution"][0] in early
+    assert sum(first["neurons"]) < sum(report["original"]["neurons"]) / 8
+    assert len(first["parity"]) == len(last["parity"]) == 4
+    assert best["size_bytes"] < first["size_bytes"] + last["size_bytes"] or "float_products" not in last
+    assert predict(capsys, tmp_path, "--text", "the film was great")[0]["label"] in ("negative", "positive")
+
+
+def test_auto_keeps_a_cascade_that_wins(trained, machine, tmp_path, monkeypatch):
+    """No cut is allowed, and some dev rows are too unlike the training text for the first stage alone."""
+    monkeypatch.setattr(cascading.CascadeSearch, "_cut_without_distilling", lambda self: None)
+    unlabelled = tmp_path / "dev.txt"
+    texts = [row.split("\t")[0] for row in trained["dev_file"].read_text().splitlines()[1:]]
+    unlabelled.write_text("\n".join([*texts, *sentences(150)]))
+    options = trained | {"dev_file": unlabelled, "max_metric_drop": 3}
+    report = compress("seq-cls", tmp_path / "out", strategy="auto", time_budget="250s", **options)
+    best, (unpruned, first, _) = report["best"], report["candidates"]
+    assert best["stages"] == [first["name"], unpruned["name"]]
+    assert max(best["drop"], best["expected_drop"]) <= 3 < first["drop"]
+    assert best["speedup"] > 1.3 * unpruned["speedup"]
 
 
 def test_with_nothing_to_spare_it_hands_over_an_exact_model_and_says_why(trained, machine, tmp_path):

@@ -25,6 +25,25 @@ def test_sentiment(tmp_path):
     assert abs(float(alone.stdout) - best["score"]) < 0.15  # one sentence, should a rounding flip
 
 
+def test_a_cascade_of_a_tiny_model_and_a_fine_tuned_one(tmp_path):
+    names = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    for name in names:
+        published(name, weights=True)
+    files = {"train_file": REAL_DATA / "sst2/train.tsv", "dev_file": REAL_DATA / "sst2/dev.tsv"}
+    options = {"max_steps": 300, "per_device_train_batch_size": 32, "learning_rate": 3e-4, "max_eval_samples": 200}
+    report = compress(
+        "cascade",
+        tmp_path,
+        cascade_model_name_or_path=";".join(names),
+        dar_weight=0,
+        max_metric_drop=3,
+        **files,
+        **options,
+    )
+    assert report["best"]["met"]
+    assert 30 < report["cascade"]["eval_exit_distribution"][0] < 190
+
+
 def test_named_entities(tmp_path, capsys):
     files = "conll2003/train.txt", "conll2003/valid.txt"
     report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="embeddings", max_eval_samples=200)

@@ -1,0 +1,135 @@
+"""A cascade of saved stages: its file, its entry among the candidates, and its part of the report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compression_core.batches import length
+from compression_core.candidates import Candidate
+from compression_core.cascade.graph import cascade_graph
+from compression_core.cascade.measurement import measure_sweep, single_rows
+from compression_core.cascade.routing import Route, expected_acceleration
+from compression_core.cascade.sweep import Point, Sweep, log_loss, matrix
+from compression_core.export.exporter import Saved
+from compression_core.judging import Verdict
+from compression_core.models.shape import StackShape
+from compression_core.pruning.budget import Traffic
+from compression_core.pruning.sublayers import sublayers
+from compression_core.roster import Roster
+from compression_core.serving.runtime import OnnxRunner
+from compression_core.terminal import warn
+
+TIMED_POINTS = 5
+_FLOAT_NOISE = 1e-4
+
+
+@dataclass(frozen=True)
+class Stage:
+    candidate: Candidate
+    verdict: Verdict  # with its logits, which a candidate does not keep
+    shape: StackShape
+
+
+def stage_costs(stages: Sequence[Stage], lengths: np.ndarray) -> tuple[list[float], str]:
+    """Return each stage's cost, and its unit: layers where all are alike, and otherwise operations."""
+    shapes = [stage.shape for stage in stages]
+    layers = {(s.hidden_size, s.head_size, *sizes) for s in shapes for sizes in zip(s.heads, s.neurons, strict=True)}
+    if len(layers) == 1 and not any(shape.gates or shape.first_layers for shape in shapes):
+        return [len(shape.heads) for shape in shapes], "layers"
+    traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), first_only=True)
+
+    def operations(stage: Stage) -> float:
+        shape, alive = stage.shape, stage.candidate.details.get("tokens")
+        kept = [alive[n] if alive and n < shape.first_only_from(True) else 1 for n in range(len(shape.heads))]
+        return sum(p.count(shape) * traffic.unit_cost(p, shape) * kept[p.layer] for p in sublayers(shape))
+
+    return [max(round(operations(stage)), 1) for stage in stages], "multiplications a token"
+
+
+@dataclass(frozen=True)
+class Cascade:
+    roster: Roster
+    stages: Sequence[Stage]
+    sweep: Sweep
+    point: Point
+    mode: str = "cascade"
+    with_exits: bool = True
+
+    @property
+    def route(self) -> Route:
+        paths = tuple(stage.candidate.path for stage in self.stages)
+        return Route(paths, self.sweep.temperatures, self.point.threshold, self.mode)
+
+    def enter(self, prefix: Path) -> Verdict:
+        """Save the cascade, check it against its stages' own files, and score it."""
+        roster, route = self.roster, self.route
+        folder, threads = roster.folder.path, roster.job.options.thread_count
+        noise = max(stage.candidate.rounding_noise or _FLOAT_NOISE for stage in self.stages)
+
+        def write(staged: Path) -> Saved:
+            file = staged.with_suffix(".onnx")
+            file.write_bytes(cascade_graph(route, folder, with_exits=self.with_exits).SerializeToString())
+            served = OnnxRunner(file, threads)
+            expected = roster.parity.run(route.reference(lambda path: OnnxRunner(folder / path, threads)))
+            return Saved(served, {"onnxruntime": roster.parity.check("the cascade", served, expected, noise)}, noise)
+
+        details = {"stages": [stage.candidate.name for stage in self.stages], "confidence_threshold": route.threshold}
+        verdict = roster.enter(prefix, write, details, route)
+        roster.candidates[-1] = replace(roster.candidates[-1], route=route)
+        return verdict
+
+    def describe(self, verdict: Verdict) -> dict[str, Any]:
+        """Return the report's `cascade`, but for what has to be timed."""
+        route, sweep, count = self.route, self.sweep, len(self.stages)
+        costs, unit = stage_costs(self.stages, np.array([*map(length, self.roster.judge.features)]))
+        paid = [costs[index] if self.mode == "big" else sum(costs[: index + 1]) for index in range(count)]
+        counts = np.bincount(route.places([matrix(stage.verdict) for stage in self.stages]), minlength=count)
+        acceleration = expected_acceleration(paid, counts, costs[-1])
+        points = sorted({p.threshold: p for p in (*sweep.points, self.point)}.values(), key=lambda p: -p.threshold)
+        return {
+            "infer_mode": self.mode,
+            "confidence_threshold": route.threshold if self.mode == "cascade" else None,
+            "stages": [
+                {"name": stage.candidate.name, "score": stage.verdict.score, "temperature": temperature, "cost": cost}
+                for stage, temperature, cost in zip(self.stages, route.temperatures, costs, strict=True)
+            ],
+            "cost_unit": unit,
+            "model_layer_num": np.cumsum([len(stage.shape.heads) for stage in self.stages]).tolist(),
+            **({"eval_exit_distribution": counts.tolist()} if self.with_exits else {}),
+            "eval_expected_acceleration": acceleration,
+            "eval_expected_saving": 1 - 1 / acceleration,
+            "eval_loss": log_loss(matrix(verdict), sweep.labels),
+            **{f"eval_{metric}": score for metric, score in verdict.scores.items()},
+            "sweep": [
+                {
+                    "threshold": point.threshold,
+                    "score": sweep.score(point, self.stages[-1].verdict),
+                    "early_exits": float(np.mean(point.places < count - 1)),
+                    "expected_acceleration": expected_acceleration(
+                        np.cumsum(costs).tolist(), np.bincount(point.places, minlength=count), costs[-1]
+                    ),
+                }
+                for point in points
+            ],
+        }
+
+    def measured(self, section: dict[str, Any], candidate: Candidate, original: Candidate, tokens: int) -> dict:
+        """Return `section` with the speeds on a clock, from about so many tokens of dev."""
+        rows = section["sweep"]
+        timed = {rows[index]["threshold"] for index in np.linspace(0, len(rows) - 1, TIMED_POINTS).astype(int)}
+        with self.roster.stopwatch("timing"):
+            gain, gains = measure_sweep(self.roster, self.route, candidate, timed - {self.point.threshold}, tokens)
+            models = {"original": original, "last_stage": self.stages[-1].candidate, "cascade": candidate}
+            singles = single_rows(self.roster, models, tokens // 4)
+        if self.mode == "cascade":
+            gains[self.point.threshold] = gain
+            if gain < 1:
+                last = self.stages[-1].candidate
+                warn(f"so few rows leave early that the cascade is slower than its last stage, {last.path}, alone")
+        sweep = [row | {"measured_acceleration": gains.get(row["threshold"])} for row in rows]
+        return section | {"measured_acceleration": gain, "batch_1_ms": singles, "sweep": sweep}

@@ -1,0 +1,105 @@
+"""What can be a cascade, and the stages that a user names. Importing this does not load Paddle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compression_core.cascade.options import CascadeOptions
+from compression_core.data.labels import are_placeholders, label_key, shown
+from compression_core.errors import InputError
+from compression_core.job import Job
+from compression_core.models.source import Source, open_source
+from compression_core.task import Task
+
+CASCADE_FOLDER = "cascade"
+_PROBES = ["Plain words, CAPITALS, àccents, 中文 and 3.14!", ("One of a pair.", "The other one?")]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A named stage, before its weights are read."""
+
+    source: Source
+    layers: int
+    trains: bool
+
+
+def stage_folder(index: int) -> str:
+    return f"stage_{index}"
+
+
+def can_cascade(task: Task) -> bool:
+    return [output.kind for output in task.outputs] == ["class"] and task.head.reads == "first"
+
+
+def open_lineup(job: Job, last: Source) -> tuple[Member, ...]:
+    """Return the named stages, if the task suits a cascade and they suit each other. `last` is already open."""
+    options, head = job.options, job.task.head
+    if not isinstance(options, CascadeOptions):
+        return ()
+    if not can_cascade(job.task):
+        raise InputError(
+            f"a cascade routes by the probability of one label, and this is {head.problem_type or 'another task'}; "
+            "compress the model with --strategy auto instead"
+        )
+    members = []
+    for name, layers in zip(options.stage_names, options.stage_layers, strict=True):
+        source = last if name == last.name else open_source(name, lower_case=options.do_lower_case)
+        source = replace(source, head_kind=None) if head.fresh else source
+        source.check_length(options.max_seq_length)
+        _check_tokenizer(source, last)
+        if trained := source.head_kind == head.kind:
+            _check_head(source, head.labels)
+        depth = len(source.shape.heads)
+        if layers not in (None, depth):
+            _check_cut(source, layers)
+        members.append(Member(source, layers or depth, options.do_train or not trained or layers not in (None, depth)))
+    return tuple(members)
+
+
+def with_all_inputs(job: Job, members: Sequence[Member]) -> Job:
+    """Return the job with every input that some stage takes."""
+    names = (*job.signature.inputs, *(name for member in members for name in member.source.input_names))
+    return replace(job, signature=replace(job.signature, inputs=tuple(dict.fromkeys(names))))
+
+
+def describe_lineup(members: Sequence[Member]) -> list[dict[str, Any]]:
+    return [{"name": member.source.name, "layers": member.layers, "trains": member.trains} for member in members]
+
+
+def _check_tokenizer(source: Source, last: Source) -> None:
+    def behaviour(of: Source) -> tuple[Any, ...]:
+        typed = "token_type_ids" in source.input_names
+        encodings = [(e.ids, e.type_ids if typed else None) for e in of.tokenizer.encode_batch(_PROBES)]
+        return of.tokenizer.get_vocab(), encodings, of.pad_token_id
+
+    if behaviour(source) != behaviour(last):
+        raise InputError(
+            f"{source.name} and {last.name} have different tokenizers, but all the stages of a cascade read the "
+            "same token ids; use models that share one, or make the stages from one model with --model_name_or_path"
+        )
+
+
+def _check_head(source: Source, labels: Sequence[str]) -> None:
+    if source.problem_type not in (None, "single_label_classification"):
+        raise InputError(f"{source.name} is for {source.problem_type}, and a cascade gives one label; use another")
+    unnamed = are_placeholders(source.labels) or are_placeholders(labels)
+    alike = unnamed or [*map(label_key, source.labels)] == [*map(label_key, labels)]
+    if len(source.labels) != len(labels) or not alike:
+        raise InputError(
+            f"{source.name} has the labels {shown(source.labels)}, but the cascade has {shown(labels)}; "
+            "every stage needs the same labels in the same order, so name a model with those or with no head yet"
+        )
+
+
+def _check_cut(source: Source, layers: int | None) -> None:
+    shape = source.shape
+    if layers and layers > len(shape.heads):
+        raise InputError(f"{source.name} has {len(shape.heads)} layers, not {layers}; lower --cascade_model_layers")
+    if shape.gates or shape.first_layers:
+        raise InputError(
+            f"{source.name} drops tokens, so its layers cannot be cut; "
+            f"give it all {len(shape.heads)} in --cascade_model_layers"
+        )

@@ -1,0 +1,145 @@
+"""A whole run on stages that the user names: train those that need it, save each, choose the threshold, hand over."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compression_core.candidates import within
+from compression_core.cascade.assembly import Cascade, Stage
+from compression_core.cascade.difficulty import HARD, derive_difficulty, regularised, with_training_rows
+from compression_core.cascade.lineup import CASCADE_FOLDER, Member, stage_folder
+from compression_core.cascade.measurement import MOST_TOKENS
+from compression_core.cascade.options import CascadeOptions
+from compression_core.cascade.sweep import Point, Sweep
+from compression_core.cautions import warn_of_a_doubtful_baseline
+from compression_core.conclusion import TIMING_TOKENS, Conclusion
+from compression_core.data.store import column_values
+from compression_core.errors import InputError
+from compression_core.export.paddle_graph import predictor_runner
+from compression_core.job import Job
+from compression_core.judging import Judge
+from compression_core.models.framework import copying_kernels
+from compression_core.models.loading import load_model
+from compression_core.models.model import Model
+from compression_core.pruning.surgery import lowest_layers
+from compression_core.quantization.embeddings import integer_tables
+from compression_core.quantization.plan import Plan
+from compression_core.quantization.ptq import quantise
+from compression_core.results import OutputFolder
+from compression_core.roster import Roster, Stopwatch
+from compression_core.stages import Stages
+from compression_core.terminal import say, warn
+from compression_core.training import fine_tune
+
+
+@copying_kernels()
+def run_named_stages(
+    members: Sequence[Member], job: Job, judge: Judge, folder: OutputFolder, stopwatch: Stopwatch, warnings: list[str]
+) -> dict[str, Any]:
+    """Write the cascade and its report, and return that. The original is the last stage, once trained, in float."""
+    options = job.options
+    assert isinstance(options, CascadeOptions)
+    makers = [_Maker(member, options, Stages(job, judge, folder, stopwatch)) for member in members]
+    if any(member.trains for member in members):
+        for maker in makers:
+            maker.try_export()
+    roster, stages = Roster(job, judge, folder, stopwatch), dict[int, Stage]()
+    for index in reversed(range(len(members))):
+        stages[index] = makers[index].make(index, roster)
+    warn_of_a_doubtful_baseline(job, roster.original.score, members[-1].trains)
+    *early, last = ordered = [stages[index] for index in range(len(members))]
+    roster.candidates = [stage.candidate for stage in ordered]
+    sweep = Sweep(judge, roster.original.verdict, [stage.verdict for stage in early], options.seed)
+    point = _choose(sweep, last, roster.original.score, options)
+    cascade = Cascade(roster, ordered, sweep, point, options.infer_mode, options.require_exit_distribution)
+    verdict = cascade.enter(Path(CASCADE_FOLDER, "model"))
+    winner = roster.candidates[-1]
+    section = cascade.measured(cascade.describe(verdict), winner, roster.original, MOST_TOKENS)
+    in_paddle = functools.partial(predictor_runner, input_dtype=options.input_dtype, threads=options.thread_count)
+    sections = {"cascade": section | makers[0].notes}
+    conclusion = Conclusion(roster, members[-1].source.tokenizer, in_paddle, warnings, sections=sections)
+    speeds = conclusion.time(roster.candidates, rounds=3, tokens=3 * TIMING_TOKENS)
+    return conclusion.hand_over(speeds, winner, met=within(conclusion.floor, winner))
+
+
+def _choose(sweep: Sweep, last: Stage, original: float, options: CascadeOptions) -> Point:
+    """Return the user's threshold, or the lowest that is within the floor on dev and should be on new data."""
+    if options.confidence_threshold is not None:
+        return sweep.at(options.confidence_threshold)
+    allowed, lost = options.max_metric_drop + 1e-9, max(original - last.verdict.score, 0)
+    safe = [p for p in sweep.points if max(lost + p.risk, original - sweep.score(p, last.verdict)) <= allowed]
+    return safe[-1] if safe else sweep.points[0]
+
+
+class _Maker:
+    """Makes one stage. Its model is fed only the inputs that it takes."""
+
+    def __init__(self, member: Member, options: CascadeOptions, run: Stages) -> None:
+        signature, judge = replace(run.job.signature, inputs=member.source.input_names), copy.copy(run.judge)
+        self.member, self.options, self.notes, self.shared_judge = member, options, dict[str, Any](), run.judge
+        self.job, judge.signature = replace(run.job, signature=signature), signature
+        self.stages = Stages(self.job, judge, run.folder, run.stopwatch)
+
+    def load(self, seed: int) -> Model:
+        return lowest_layers(load_model(self.member.source, self.job.task.head, seed), self.member.layers)
+
+    def try_export(self) -> None:
+        """An export that fails should fail before any training."""
+        with tempfile.TemporaryDirectory() as trial:
+            self.stages.exporter(self.load(self.options.seed)).save(Path(trial) / "model", Plan())
+
+    def make(self, index: int, roster: Roster) -> Stage:
+        """Return the saved stage. The first to be made also becomes the roster's original."""
+        stages, options, base = self.stages, self.options, Path(stage_folder(index))
+        model = self.load(options.seed)
+        if self.member.trains:
+            say(f"{base}: training {self.member.layers} layers of {self.member.source.name}")
+            with stages.stopwatch("fine_tuning"):
+                model = fine_tune(model, self._training_job(first=index == 0), stages.judge)
+            stages.save_trainable(model, base)
+        exporter = stages.exporter(model)
+        if not hasattr(roster, "original"):
+            stages.save_original(exporter)
+            roster.original, self.shared_judge.references = stages.original, stages.judge.references
+        stages.original, stages.judge.references = roster.original, self.shared_judge.references
+        name, plan, error = "model", Plan(), None
+        if "ptq" in options.stages:
+            with stages.stopwatch("ptq"):
+                rounded = next(quantise(model, self.job, exporter.runner, with_grid=False))
+            name, plan, error = "int8", rounded.plan, rounded.error
+        if "embeddings" in options.stages:
+            name, plan = "quant_emb", replace(plan, tables=integer_tables(model, options.embedding_quantize_type))
+        verdict = stages.add(exporter, base / name, plan, error)
+        return Stage(stages.candidates[-1], verdict, model.shape)
+
+    def _training_job(self, *, first: bool) -> Job:
+        """Less than an epoch is drawn beforehand, so that difficulty is derived only for rows that are trained on."""
+        options, steps = self.options, self.job.training_steps
+        train = self.job.task.splits.train.sample(steps * options.per_device_train_batch_size, options.seed)
+        job = with_training_rows(self.job, train)
+        if len(train) < len(self.job.task.splits.train):
+            job = replace(job, options=replace(options, max_steps=steps))
+        if not (first and options.dar_weight):
+            return job
+        if given := HARD in train.take([0])[0]:
+            hard = np.fromiter(column_values(train.rows, HARD), bool)
+        elif len(train) < options.difficulty_folds:
+            raise InputError(
+                f"{len(train)} training rows make no {options.difficulty_folds} folds; give --dar_weight 0"
+            )
+        else:
+            with self.stages.stopwatch("difficulty"):
+                hard = derive_difficulty(self.load, job, options.difficulty_folds, options.difficulty_runs)
+        self.notes = {"difficulty": {"from": "column" if given else "folds", "hard": float(hard.mean())}}
+        say(f"{hard.sum():,} of the {len(hard):,} training rows are hard, by {'the file' if given else 'folds'}")
+        if hard.all() or not hard.any():
+            warn(f"every training row is {'hard' if hard[0] else 'easy'}, so the regulariser has nothing to compare")
+        return regularised(job, hard, options.dar_weight, options.confidence_margin)

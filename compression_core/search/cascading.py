@@ -1,0 +1,229 @@
+"""The search for a single-label classifier, which ends by putting a very small model before a lightly cut one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compression_core.batches import length
+from compression_core.cascade.assembly import Cascade, Stage
+from compression_core.cascade.lineup import can_cascade
+from compression_core.cascade.measurement import MOST_TOKENS
+from compression_core.cascade.options import CascadeOptions
+from compression_core.cascade.sweep import Point, Sweep
+from compression_core.conclusion import TIMING_TOKENS, Conclusion
+from compression_core.export.exporter import Exporter
+from compression_core.models.model import Model
+from compression_core.options import SEARCH_FOLDER
+from compression_core.pruning.uneven import Pruner
+from compression_core.quantization.plan import Plan
+from compression_core.search.auto import AIM, NO_TIME, Search
+from compression_core.search.divergence import divergence
+from compression_core.search.first_stage import WORK, smallest, teach
+from compression_core.search.trials import Trial
+from compression_core.serving.runtime import OnnxRunner
+from compression_core.stages import Stages, describe_sizes
+from compression_core.terminal import say
+
+WORTHWHILE = 1.04  # the gain in speed for which another last stage is cut
+TARGET_MARGIN = 1.08
+MEASURING = 0.02  # the share of the budget for timing the sweep, and again for timing the winner
+_SWEEP_PASSES = 7  # timing the sweep costs as much as so many passes of the last stage
+
+
+def suits_a_cascade(stages: Stages) -> bool:
+    """A cascade's threshold is chosen from the scores of single rows, which a user's own score does not give."""
+    tallies = stages.original.verdict.tallies
+    return can_cascade(stages.job.task) and tallies is not None and len(tallies) == len(stages.judge.features)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A last stage at a threshold, and what that cascade should give."""
+
+    last: Trial
+    point: Point
+    speedup: float
+    divergence: float  # of the last stage's answers, as a mean over all the rows
+    expected_drop: float
+    score: float
+
+
+class CascadeSearch(Search):
+    """For `auto` a cascade is one more candidate. For the cascade command, which `insists`, it is the result."""
+
+    def __init__(self, stages: Stages, conclusion: Conclusion, model: Model) -> None:
+        super().__init__(stages, conclusion, model)
+        self.insists = self.options if isinstance(self.options, CascadeOptions) else None
+        self.cascades: dict[Trial, tuple[Cascade, dict[str, Any]]] = {}  # each with its part of the report
+        self.obstacle, self.distils = "", True
+        self.lengths = np.array([*map(length, stages.judge.features)])
+
+    def start(self, exporter: Exporter) -> str:
+        self.obstacle = super().start(exporter)
+        if not (self.insists and self.obstacle):
+            return self.obstacle
+        if not any(trial.stage and (trial.error is None or self.trials.meets(trial)) for trial in self.trials.all):
+            self.logit_error, self.root = None, self._enter(exporter, Plan(), None, "float graph")
+        self.clock.set_pace(1 / (self.trials.base.throughput * self.stages.judge.mean_length))
+        return ""
+
+    def go_on(self) -> str:
+        fast_enough = self.options.target_speedup and self.trials.meets(self.root)
+        if fast_enough and not self.insists:
+            return super().go_on()
+        if not (self.obstacle or fast_enough) and self._study(self.root):
+            self._cut_without_distilling()
+        if not (self.insists or self._is_promising()):
+            return super().go_on()
+        first = self._make_first_stage()
+        sweep = Sweep(self.stages.judge, self.stages.original.verdict, [_stage(first).verdict], self.options.seed)
+        while self._cut_a_last_stage(first, sweep):
+            pass
+        self._enter_cascade(first, sweep)
+        if self.obstacle:
+            return self.obstacle
+        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "the first stage had seen all its text"
+
+    def finish(self, reason: str) -> dict[str, Any]:
+        self.survey = None
+        best = self.trials.best()
+        if best in self.cascades:
+            cascade, section = self.cascades[best]
+            last = next(trial for trial in self.trials.all if trial.stage is cascade.stages[-1])
+            pace = last.speedup * self.trials.base.throughput * self.stages.judge.mean_length
+            tokens = int(np.clip(MEASURING * self.clock.budget * pace / _SWEEP_PASSES, TIMING_TOKENS, MOST_TOKENS))
+            original = self.trials.conclusion.original
+            self.cascades[best] = cascade, cascade.measured(section, best.candidate, original, tokens)
+            self.last_checks += self.export_seconds
+        return super().finish(reason)
+
+    def _hand_over(self, best: Trial, reason: str, *, final: bool) -> dict[str, Any]:
+        sections = self.trials.conclusion.sections
+        sections.pop("cascade", None)
+        if best in self.cascades:
+            sections["cascade"] = self.cascades[best][1]
+        return super()._hand_over(best, reason, final=final)
+
+    def _spell(self, trial: Trial) -> bool:
+        return self.distils and super()._spell(trial)
+
+    def _cut_without_distilling(self) -> None:
+        """Search as usual in half the time that is left, but save the training for the first stage."""
+        learning, self.learning, self.distils = self.learning, 0, False
+        self.clock.kept_back = max(self.clock.spare, 0) / 2
+        super().go_on()
+        self.learning, self.distils, self.clock.kept_back = learning, True, 0
+
+    def _training_seconds(self) -> float:
+        """Return the time for the first stage, once the rest has its share: a cut or two, the cascade and the end."""
+        entry, refit = self.clock.rates["entry"], self._refit_seconds(self.survey) if self.survey else 0
+        left = self.clock.spare - refit / 2 - 1.5 * entry - self.export_seconds - 2 * MEASURING * self.clock.budget
+        return left - (2 if left > 20 * (entry + refit) else 1) * (entry + refit)
+
+    def _is_promising(self) -> bool:
+        """Tell whether a first stage can be made in time, and would be far faster than the best model so far."""
+        return self.survey is not None and self._training_seconds() > 0 and self._share(self.trials.best()) > 2 * WORK
+
+    def _make_first_stage(self) -> Trial:
+        with self.stopwatch("prune"):
+            unpruned = self.trials.unpruned
+            pruner = self.survey.study.pruner if self.survey else Pruner(unpruned, self.job, self.text.sample(2000, 16))
+            model = smallest(pruner)
+        seconds = max(self._training_seconds(), 0.02 * self.clock.budget)
+        say(f"cut a first stage to {describe_sizes(model.shape)}, and training it for up to {seconds:.0f} s")
+        with self.stopwatch("distillation"):
+            teacher = OnnxRunner(self.stages.folder.path / self.root.candidate.path, self.options.thread_count)
+            model = teach(model, teacher, self.text, self.job, seconds)
+            del teacher
+        exporter = self.stages.exporter(model)
+        plan, error = self.trials.plan_for(exporter, self.logit_error)
+        return self._enter(exporter, plan, error, "cut and distilled, as a cascade's first stage", aside=True)
+
+    def _offers(self, first: Trial, last: Trial, sweep: Sweep, points: list[Point]) -> list[_Offer]:
+        judge, verdict, offers = self.stages.judge, _stage(last).verdict, []
+        for point in points:
+            rows = np.flatnonzero(point.places)
+            ours, theirs = ([v.logits[row] for row in rows] for v in (verdict, self.stages.original.verdict))
+            features = [judge.features[row] for row in rows]
+            moved = divergence(ours, theirs, features, self.job.task.outputs) if features else 0
+            moved *= len(rows) / len(point.places) if last.divergence else 0
+            speedup = 1 / (1 / first.speedup + self._onward(point) / last.speedup)
+            expected = self.trials.drop_for(moved) + point.risk
+            offers.append(_Offer(last, point, speedup, moved, expected, sweep.score(point, verdict)))
+        return offers
+
+    def _onward(self, point: Point) -> float:
+        """Return the share of the tokens that reach the last stage."""
+        return float(self.lengths[point.places > 0].sum() / self.lengths.sum())
+
+    def _ranked(self, first: Trial, sweep: Sweep, points: list[Point]) -> list[_Offer]:
+        """Return the cascades that should meet the goal, the best first, or else just the one that comes nearest."""
+        lasts = [trial for trial in self.trials.all if trial.stage and not trial.aside]
+        offers = [offer for last in lasts for offer in self._offers(first, last, sweep, points)]
+        if target := self.options.target_speedup:
+            fast = sorted((o for o in offers if o.speedup >= TARGET_MARGIN * target), key=lambda o: o.expected_drop)
+            return fast or [max(offers, key=lambda offer: offer.speedup)]
+        floor, allowed = self.trials.conclusion.floor - 1e-9, self.options.max_metric_drop + 1e-9
+        safe = sorted((o for o in offers if o.expected_drop <= allowed and o.score >= floor), key=lambda o: -o.speedup)
+        return safe or [min(offers, key=lambda offer: offer.expected_drop)]
+
+    def _points(self, sweep: Sweep) -> list[Point]:
+        """Return the thresholds that the options leave open."""
+        if not (self.insists and self.insists.fixed_route):
+            return sweep.points
+        return [
+            sweep.at({"small": 0.0, "big": 1.0}.get(self.insists.infer_mode, self.insists.confidence_threshold or 0))
+        ]
+
+    def _cut_a_last_stage(self, first: Trial, sweep: Sweep) -> bool:
+        """Cut the model that best shares the floor with the early exits, if it should beat those at hand."""
+        survey, trials, closing = self.survey, self.trials, 2 * MEASURING * self.clock.budget + self.export_seconds
+        if survey is None or not survey.tried or self.options.target_speedup:
+            return False
+        if self._refit_seconds(survey) + self.clock.rates["entry"] + closing > self.clock.spare + closing / 2:
+            return False
+        points = self._points(sweep)
+        best, (known, like) = self._ranked(first, sweep, points)[0], survey.tried[-1]
+        speed_per_gain, choices = like.speedup / known.gain, []
+        for offer in self._offers(first, like, sweep, points):
+            if (
+                not offer.divergence
+                or (room := self.options.max_metric_drop - trials.drop_for(0) - offer.point.risk) <= 0
+            ):
+                continue
+            reach = AIM * like.divergence * room / (trials.drop_for(offer.divergence) - trials.drop_for(0))
+            gain = survey.study.reach(reach - self.root.divergence, self.harm_factor)
+            choices.append((1 / (1 / first.speedup + self._onward(offer.point) / (speed_per_gain * gain)), gain))
+        speedup, gain = max(choices, default=(0, 1))
+        repeats = any(1 / WORTHWHILE < gain / tried < WORTHWHILE for tried in (1, *(c.gain for c, _ in survey.tried)))
+        if worthwhile := speedup > WORTHWHILE * best.speedup and not repeats:
+            self._make(survey, survey.study.gentlest(gain, self.harm_factor))
+        return worthwhile
+
+    def _enter_cascade(self, first: Trial, sweep: Sweep) -> None:
+        """Save the best offer. A rounding in the real file may cost it the floor, and the next is then tried."""
+        asked, trials = self.insists, self.trials
+        mode, with_exits = (asked.infer_mode, asked.require_exit_distribution) if asked else ("cascade", True)
+        offers = self._ranked(first, sweep, self._points(sweep))
+        for offer in offers if asked else offers[:2]:
+            if not asked and not self.options.target_speedup and offer.speedup < trials.best().speedup:
+                return
+            cascade = Cascade(self.stages, (_stage(first), _stage(offer.last)), sweep, offer.point, mode, with_exits)
+            verdict = cascade.enter(Path(SEARCH_FOLDER, str(len(trials.all) + 1), "cascade"))
+            sighting = replace(offer.last.sighting, divergence=offer.divergence)
+            made_by = f"{first.candidate.name}, then {offer.last.candidate.name}"
+            trial = trials.admit(Trial(self.stages.candidates[-1], sighting, made_by, aside=True), offer.last)
+            trial.exit_risk, trial.parts = offer.point.risk, (first, offer.last)
+            self.cascades[trial], trials.required = (cascade, cascade.describe(verdict)), trial if asked else None
+            self._take_stock(trial)
+            if trials.meets(trial) or self.options.target_speedup:
+                return
+
+
+def _stage(trial: Trial) -> Stage:
+    assert trial.stage is not None
+    return trial.stage

@@ -1,0 +1,67 @@
+"""A cascade's first stage: a sliver of every layer, refitted, and then trained by the clock.
+
+For its time, a model that is thin throughout keeps more of what the original knows than its lowest layers do.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from compression_core.batches import Batch, Runner, length
+from compression_core.job import Job
+from compression_core.losses import distillation_loss, task_loss
+from compression_core.models.model import Model
+from compression_core.pruning.budget import allot
+from compression_core.pruning.curvature import TEMPERATURE
+from compression_core.pruning.text import Text, by_length
+from compression_core.pruning.uneven import Pruner
+from compression_core.search.distillation import STEP_TOKENS, train_by_the_clock
+
+OPERATIONS = 0.08  # its share of the original's
+WORK = 0.15  # and about its share of the time, since the norms and sums stay
+RATE_SHARE = 2.0
+LABELLED_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 2, 10, 200
+TAUGHT_EVERY = 4  # steps, while there are labels to learn from
+_POOL_ROWS = 1500
+
+
+def smallest(pruner: Pruner) -> Model:
+    """Units that see only the first token are nearly free in a batch, but not at batch 1 or in training."""
+    shape, traffic = pruner.model.shape, replace(pruner.traffic, mean_length=min(pruner.traffic.mean_length, 4))
+    costs = {place: traffic.unit_cost(place, shape) for place in pruner.ladders}
+    least = 3 * max(costs.values())  # without a head or two, nothing reaches the first token
+    return pruner.prune(allot(pruner.ladders, costs, max(OPERATIONS * traffic.operations(shape), least)))
+
+
+def teach(model: Model, teacher: Runner, text: Text, job: Job, seconds: float) -> Model:
+    """Return a copy trained for at most `seconds`, on the teacher's answers to changed text and on the labels.
+
+    The teacher costs as much as the student does, and on unchanged training rows it would only repeat their labels.
+    """
+    task, sample = job.task, job.training_sample("lengths", tokens=0, least=200)
+    labelled = task.splits.dev.labelled and task.outputs[0].name in sample[0].targets
+    epoch_steps = len(task.splits.train) * np.mean([*map(length, sample)]) / STEP_TOKENS
+
+    def losses(student: Model) -> Iterator[Tensor]:
+        known = _labelled_batches(job, LABELLED_EPOCHS * len(task.splits.train) * labelled)
+        for batch in text.batches(STEP_TOKENS):
+            softened = [paddle.to_tensor(teacher(batch.inputs)[0] / TEMPERATURE)]
+            (logits,) = student.forward(batch.inputs)
+            yield TEMPERATURE * distillation_loss(task.outputs, [logits / TEMPERATURE], softened, batch)
+            for rows in itertools.islice(known, TAUGHT_EVERY - 1):
+                yield task_loss(task, student.forward(rows.inputs), rows)
+
+    return train_by_the_clock(model, losses, job, seconds, RATE_SHARE, max(MOST_EPOCHS * epoch_steps, LEAST_STEPS))
+
+
+def _labelled_batches(job: Job, rows: int) -> Iterator[Batch]:
+    features, random = itertools.islice(job.endless_features(), rows), np.random.default_rng(job.options.seed)
+    while pool := list(itertools.islice(features, _POOL_ROWS)):
+        groups = by_length(pool, STEP_TOKENS)
+        yield from (job.signature.collate(groups[index]) for index in random.permutation(len(groups)))

@@ -1,0 +1,108 @@
+"""The exit rule, the costs, calibration, the sweep's estimate and the regulariser, against known answers."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+
+from compression_core import Feature, Output
+from compression_core.cascade.assembly import stage_costs
+from compression_core.cascade.difficulty import regulariser
+from compression_core.cascade.routing import confidence, exits, expected_acceleration
+from compression_core.cascade.sweep import Sweep, fit_temperature
+from compression_core.judging import Verdict
+from compression_core.models.shape import StackShape
+
+
+@pytest.mark.parametrize(
+    ("counts", "acceleration", "saving"),
+    [((377, 31), 4.1212, 0.75735), ((284, 124), 2.125, 0.52941), ((9, 0), 6, 0.83333), ((0, 9), 0.85714, -0.16667)],
+)
+def test_a_late_exit_has_paid_for_every_stage(counts, acceleration, saving):
+    found = expected_acceleration([2, 14], counts, 12)
+    assert (found, 1 - 1 / found) == pytest.approx((acceleration, saving), abs=1e-4)
+
+
+def test_costs_are_layers_until_the_widths_differ():
+    def stage(layers, hidden=64, **details):
+        shape = StackShape(hidden, 16, (hidden // 16,) * layers, (4 * hidden,) * layers)
+        return SimpleNamespace(shape=shape, candidate=SimpleNamespace(details=details))
+
+    lengths = np.array([10, 10])
+    assert stage_costs([stage(2), stage(12)], lengths) == ([2, 12], "layers")
+    (narrow, wide), unit = stage_costs([stage(2, hidden=32), stage(2)], lengths)
+    assert "multiplications" in unit
+    assert narrow == round(1.1 * (12 * 32**2 + 2 * 10 * 32))  # one whole layer, and one at a tenth of the positions
+    assert 3.5 < wide / narrow < 4
+
+
+def test_a_row_leaves_only_strictly_above_the_threshold():
+    first, second = np.float32([0.9, 0.75, 0.5, 1.0]), np.float32([0.5, 0.8, 0.75, 1.0])
+    assert exits([first, second], 0.75).tolist() == [0, 1, 2, 0]
+    assert exits([first, second], 1).tolist() == [2] * 4
+    assert exits([first, second], 0).tolist() == [0] * 4
+
+
+@given(st.integers(0, 999), st.floats(0, 1), st.floats(0, 1))
+def test_a_higher_threshold_lets_no_row_leave_sooner(seed, one, other):
+    stages = [confidence(part, 1.3) for part in np.random.default_rng(seed).normal(0, 3, (2, 40, 3))]
+    assert (exits(stages, max(one, other)) >= exits(stages, min(one, other))).all()
+
+
+def test_the_regulariser_pushes_easy_and_hard_rows_apart():
+    random, sure = np.random.default_rng(0), paddle.to_tensor([0.9, 0.6, 0.7], stop_gradient=False)
+    loss = regulariser(sure, np.array([False, False, True]), 0.3, random)
+    loss.backward()
+    assert float(loss) == pytest.approx(0.25)
+    assert sure.grad.tolist() == [-0.5, -0.5, 1]
+    assert regulariser(sure, np.zeros(3, bool), 0.3, random) == regulariser(sure, np.ones(3, bool), 0.3, random) == 0
+
+
+def test_calibration_undoes_a_known_boldness():
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 2, (5000, 3))
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+    temperature = fit_temperature(3 * logits, labels)
+    assert temperature == pytest.approx(3, rel=0.07)
+    assert confidence(3 * logits, temperature) == pytest.approx(softmax(logits, 1).max(axis=1), abs=0.03)
+
+
+def world(rows, seed):
+    """A judge, a model that sees all the evidence there is, and a bold one that sees part of it."""
+    random = np.random.default_rng(seed)
+    labels = random.integers(2, size=rows)
+    seen, more = (gap * (np.eye(2)[labels] * gap + random.normal(size=(rows, 2))) for gap in (1.3, 1.4))
+    evaluator = SimpleNamespace(
+        decode=lambda _, __, logits: [part.argmax() for (part,) in logits],
+        tally=lambda answers, truth: np.equal(answers, truth),
+        scores=lambda tallies: {"accuracy": 100 * tallies.mean()},
+    )
+    features, signature = [Feature(0, {}, {"y": y}) for y in labels], SimpleNamespace(outputs=[Output("y", "class")])
+    judge = SimpleNamespace(evaluator=evaluator, metric="accuracy", rows=None, features=features, signature=signature)
+
+    judge.references = labels.tolist()
+
+    def verdict(logits):
+        right = logits.argmax(axis=1) == labels
+        return Verdict(100 * right.mean(), {}, [(row,) for row in logits], logits.argmax(axis=1), right)
+
+    return judge, verdict(seen + more), verdict(2 * seen)
+
+
+def test_a_threshold_chosen_by_its_risk_holds_on_new_rows_better_than_one_chosen_by_its_score():
+    _, big, small = world(100_000, 99)
+    logits, lost = np.stack([row for (row,) in small.logits]), {"risk": [], "score": []}
+    for seed in range(12):
+        judge, original, early = world(600, seed)
+        sweep = Sweep(judge, original, [early], 0)
+        assert (sweep.points[0].places.min(), sweep.points[0].risk, sweep.points[-1].places.max()) == (1, 0, 0)
+        by_score = [point for point in sweep.points if sweep.score(point, original) >= original.score - 1]
+        for rule, points in (("risk", [point for point in by_score if point.risk <= 1]), ("score", by_score)):
+            leaves = confidence(logits, sweep.temperatures[0]) > points[-1].threshold
+            lost[rule].append(big.score - 100 * np.where(leaves, small.tallies, big.tallies).mean())
+    assert 0.5 < np.mean(lost["risk"]) < 1 < np.mean(lost["score"])
+    assert max(lost["risk"]) < min(1.5, max(lost["score"]))
