@@ -22,9 +22,17 @@ from compression_core.pruning.budget import Traffic
 from compression_core.pruning.sublayers import sublayers
 from compression_core.roster import Roster
 from compression_core.serving.runtime import OnnxRunner
+from compression_core.serving.timing import Speed
 from compression_core.terminal import warn
 
 TIMED_POINTS = 5
+TIMED_TOKENS = 4000, 24_000  # the least and the most
+PASSES = {True: 400, False: 200}
+"""For each value of a token's state, a sublayer's norms, sums and scales take as long as so many multiplications.
+
+The key says whether those are in INT8. They were timed on AVX2.
+"""
+
 _FLOAT_NOISE = 1e-4
 
 
@@ -46,9 +54,11 @@ def stage_costs(stages: Sequence[Stage], lengths: np.ndarray) -> tuple[list[floa
     def operations(stage: Stage) -> float:
         shape, alive = stage.shape, stage.candidate.details.get("tokens")
         kept = [alive[n] if alive and n < shape.first_only_from(True) else 1 for n in range(len(shape.heads))]
-        return sum(p.count(shape) * traffic.unit_cost(p, shape) * kept[p.layer] for p in sublayers(shape))
+        products = sum(p.count(shape) * traffic.unit_cost(p, shape) * kept[p.layer] for p in sublayers(shape))
+        passes = 1 + 2 * sum(kept[: shape.first_only_from(True)])  # the embeddings make one
+        return products + passes * shape.hidden_size * PASSES[stage.candidate.rounding_noise is not None]
 
-    return [max(round(operations(stage)), 1) for stage in stages], "multiplications a token"
+    return [round(operations(stage)) for stage in stages], "operations"
 
 
 @dataclass(frozen=True)
@@ -118,8 +128,12 @@ class Cascade:
             ],
         }
 
-    def measured(self, section: dict[str, Any], candidate: Candidate, original: Candidate, tokens: int) -> dict:
-        """Return `section` with the speeds on a clock, from about so many tokens of dev."""
+    def measured(
+        self, section: dict[str, Any], candidate: Candidate, original: Candidate, last: Speed, seconds: float
+    ) -> dict[str, Any]:
+        """Return `section` with the speeds on a clock, in about `seconds`, given the speed of the `last` stage."""
+        pace = last.throughput * self.roster.judge.mean_length
+        tokens = int(np.clip(seconds * pace / (TIMED_POINTS + 2), *TIMED_TOKENS))
         rows = section["sweep"]
         timed = {rows[index]["threshold"] for index in np.linspace(0, len(rows) - 1, TIMED_POINTS).astype(int)}
         with self.roster.stopwatch("timing"):
@@ -129,7 +143,7 @@ class Cascade:
         if self.mode == "cascade":
             gains[self.point.threshold] = gain
             if gain < 1:
-                last = self.stages[-1].candidate
-                warn(f"so few rows leave early that the cascade is slower than its last stage, {last.path}, alone")
+                path = self.stages[-1].candidate.path
+                warn(f"so few rows leave early that the cascade is slower than its last stage, {path}, alone")
         sweep = [row | {"measured_acceleration": gains.get(row["threshold"])} for row in rows]
         return section | {"measured_acceleration": gain, "batch_1_ms": singles, "sweep": sweep}

@@ -15,7 +15,6 @@ from compression_core.roster import Roster
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import row_times, sample_workload, time_models
 
-MOST_TOKENS = 24_000
 LEAST_ROWS = 20
 
 

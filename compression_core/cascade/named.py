@@ -16,7 +16,6 @@ from compression_core.candidates import within
 from compression_core.cascade.assembly import Cascade, Stage
 from compression_core.cascade.difficulty import HARD, derive_difficulty, regularised, with_training_rows
 from compression_core.cascade.lineup import CASCADE_FOLDER, Member, stage_folder
-from compression_core.cascade.measurement import MOST_TOKENS
 from compression_core.cascade.options import CascadeOptions
 from compression_core.cascade.sweep import Point, Sweep
 from compression_core.cautions import warn_of_a_doubtful_baseline
@@ -39,6 +38,8 @@ from compression_core.stages import Stages
 from compression_core.terminal import say, warn
 from compression_core.training import fine_tune
 
+SWEEP_SECONDS = 40
+
 
 @copying_kernels()
 def run_named_stages(
@@ -47,7 +48,7 @@ def run_named_stages(
     """Write the cascade and its report, and return that. The original is the last stage, once trained, in float."""
     options = job.options
     assert isinstance(options, CascadeOptions)
-    makers = [_Maker(member, options, Stages(job, judge, folder, stopwatch)) for member in members]
+    makers = [StageMaker(member, options, Stages(job, judge, folder, stopwatch)) for member in members]
     if any(member.trains for member in members):
         for maker in makers:
             maker.try_export()
@@ -62,11 +63,13 @@ def run_named_stages(
     cascade = Cascade(roster, ordered, sweep, point, options.infer_mode, options.require_exit_distribution)
     verdict = cascade.enter(Path(CASCADE_FOLDER, "model"))
     winner = roster.candidates[-1]
-    section = cascade.measured(cascade.describe(verdict), winner, roster.original, MOST_TOKENS)
     in_paddle = functools.partial(predictor_runner, input_dtype=options.input_dtype, threads=options.thread_count)
-    sections = {"cascade": section | makers[0].notes}
-    conclusion = Conclusion(roster, members[-1].source.tokenizer, in_paddle, warnings, sections=sections)
-    speeds = conclusion.time(roster.candidates, rounds=3, tokens=3 * TIMING_TOKENS)
+    conclusion = Conclusion(roster, members[-1].source.tokenizer, in_paddle, warnings)
+    speeds = conclusion.time(roster.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
+    section = cascade.describe(verdict) | makers[0].notes
+    conclusion.sections["cascade"] = cascade.measured(
+        section, winner, roster.original, speeds[last.candidate.name], SWEEP_SECONDS
+    )
     return conclusion.hand_over(speeds, winner, met=within(conclusion.floor, winner))
 
 
@@ -79,7 +82,7 @@ def _choose(sweep: Sweep, last: Stage, original: float, options: CascadeOptions)
     return safe[-1] if safe else sweep.points[0]
 
 
-class _Maker:
+class StageMaker:
     """Makes one stage. Its model is fed only the inputs that it takes."""
 
     def __init__(self, member: Member, options: CascadeOptions, run: Stages) -> None:
@@ -103,7 +106,7 @@ class _Maker:
         if self.member.trains:
             say(f"{base}: training {self.member.layers} layers of {self.member.source.name}")
             with stages.stopwatch("fine_tuning"):
-                model = fine_tune(model, self._training_job(first=index == 0), stages.judge)
+                model = fine_tune(model, self.training_job(first=index == 0), stages.judge)
             stages.save_trainable(model, base)
         exporter = stages.exporter(model)
         if not hasattr(roster, "original"):
@@ -120,7 +123,7 @@ class _Maker:
         verdict = stages.add(exporter, base / name, plan, error)
         return Stage(stages.candidates[-1], verdict, model.shape)
 
-    def _training_job(self, *, first: bool) -> Job:
+    def training_job(self, *, first: bool) -> Job:
         """Less than an epoch is drawn beforehand, so that difficulty is derived only for rows that are trained on."""
         options, steps = self.options, self.job.training_steps
         train = self.job.task.splits.train.sample(steps * options.per_device_train_batch_size, options.seed)

@@ -17,9 +17,9 @@ from scipy.special import log_softmax
 
 from compression_core.cascade.routing import by_exit, confidence, exits
 from compression_core.judging import Judge, Verdict
-from compression_core.search.evidence import CAUTION
 
 STEPS = 50
+DOUBTS = 1.28  # the standard errors that are added to a risk: a one-sided 90% bound
 _TEMPERATURES = 0.25, 20.0  # on a dev set that a stage gets all right, the best would be 0
 _DRAWN_ROWS = 60_000
 
@@ -72,7 +72,8 @@ class Sweep:
         smooth = max(sum(drawn) / len(drawn), 0)
         drop, changed = max(smooth, (smooth + measured) / 2), by_exit(self._choices, places) != self._choices[-1]
         rows_in_doubt = max(math.sqrt(changed.sum()) / 2, (places < self.last_place).mean())
-        risk = drop + CAUTION * math.hypot(drop / math.sqrt(max(changed.sum(), 1)), 100 * rows_in_doubt / len(places))
+        doubt = math.hypot(drop / math.sqrt(max(changed.sum(), 1)), 100 * rows_in_doubt / len(places))
+        risk = drop + DOUBTS * doubt
         return Point(threshold, places, max([risk, *(p.risk for p in self.points if p.threshold > threshold)]))
 
     def score(self, point: Point, last: Verdict) -> float:

@@ -93,8 +93,10 @@ def _show_winner(report: dict[str, Any], folder: Path) -> None:
         say(f"NOT MET: no candidate is {target_of(report):g}x as fast, so best/ is the fastest.")
         say("Try a longer --time_budget, or a lower --target_speedup.")
     elif not best["met"] and "cascade" in report:
-        say(f"NOT MET: as it was asked for, the cascade loses more than {allowed:g}.")
-        say("Leave out --confidence_threshold and --infer_mode, or allow more with --max_metric_drop.")
+        fixed = report["options"]["confidence_threshold"] is not None or report["options"]["infer_mode"] != "cascade"
+        say(f"NOT MET: the cascade loses more than {allowed:g}, or may on new data.")
+        idea = "Leave out --confidence_threshold and --infer_mode" if fixed else "Try a lower --max_logit_error"
+        say(f"{idea}, or allow more with --max_metric_drop.")
     elif not best["met"]:
         strategy = report["options"]["strategy"]
         ideas = ["a wider --width_mult_list or more --max_steps"] if "dynabert" in strategy else []

@@ -11,10 +11,9 @@ import numpy as np
 from compression_core.batches import length
 from compression_core.cascade.assembly import Cascade, Stage
 from compression_core.cascade.lineup import can_cascade
-from compression_core.cascade.measurement import MOST_TOKENS
 from compression_core.cascade.options import CascadeOptions
 from compression_core.cascade.sweep import Point, Sweep
-from compression_core.conclusion import TIMING_TOKENS, Conclusion
+from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.models.model import Model
 from compression_core.options import SEARCH_FOLDER
@@ -31,7 +30,6 @@ from compression_core.terminal import say
 WORTHWHILE = 1.04  # the gain in speed for which another last stage is cut
 TARGET_MARGIN = 1.08
 MEASURING = 0.02  # the share of the budget for timing the sweep, and again for timing the winner
-_SWEEP_PASSES = 7  # timing the sweep costs as much as so many passes of the last stage
 
 
 def suits_a_cascade(stages: Stages) -> bool:
@@ -93,11 +91,9 @@ class CascadeSearch(Search):
         best = self.trials.best()
         if best in self.cascades:
             cascade, section = self.cascades[best]
-            last = next(trial for trial in self.trials.all if trial.stage is cascade.stages[-1])
-            pace = last.speedup * self.trials.base.throughput * self.stages.judge.mean_length
-            tokens = int(np.clip(MEASURING * self.clock.budget * pace / _SWEEP_PASSES, TIMING_TOKENS, MOST_TOKENS))
-            original = self.trials.conclusion.original
-            self.cascades[best] = cascade, cascade.measured(section, best.candidate, original, tokens)
+            last, original = best.parts[-1].ratio * self.trials.base, self.trials.conclusion.original
+            section = cascade.measured(section, best.candidate, original, last, MEASURING * self.clock.budget)
+            self.cascades[best] = cascade, section
             self.last_checks += self.export_seconds
         return super().finish(reason)
 
@@ -121,12 +117,13 @@ class CascadeSearch(Search):
     def _training_seconds(self) -> float:
         """Return the time for the first stage, once the rest has its share: a cut or two, the cascade and the end."""
         entry, refit = self.clock.rates["entry"], self._refit_seconds(self.survey) if self.survey else 0
-        left = self.clock.spare - refit / 2 - 1.5 * entry - self.export_seconds - 2 * MEASURING * self.clock.budget
+        left = self.clock.spare - refit / 2 - entry / 2 - self.export_seconds - 2 * MEASURING * self.clock.budget
         return left - (2 if left > 20 * (entry + refit) else 1) * (entry + refit)
 
     def _is_promising(self) -> bool:
         """Tell whether a first stage can be made in time, and would be far faster than the best model so far."""
-        return self.survey is not None and self._training_seconds() > 0 and self._share(self.trials.best()) > 2 * WORK
+        room = self._share(self.trials.best()) / WORK
+        return bool(self.survey) and self._training_seconds() > 0 and room > (1 if self.options.target_speedup else 2)
 
     def _make_first_stage(self) -> Trial:
         with self.stopwatch("prune"):
@@ -175,9 +172,8 @@ class CascadeSearch(Search):
         """Return the thresholds that the options leave open."""
         if not (self.insists and self.insists.fixed_route):
             return sweep.points
-        return [
-            sweep.at({"small": 0.0, "big": 1.0}.get(self.insists.infer_mode, self.insists.confidence_threshold or 0))
-        ]
+        given = self.insists.confidence_threshold
+        return [sweep.at(float(self.insists.infer_mode == "big") if given is None else given)]
 
     def _cut_a_last_stage(self, first: Trial, sweep: Sweep) -> bool:
         """Cut the model that best shares the floor with the early exits, if it should beat those at hand."""
@@ -190,10 +186,8 @@ class CascadeSearch(Search):
         best, (known, like) = self._ranked(first, sweep, points)[0], survey.tried[-1]
         speed_per_gain, choices = like.speedup / known.gain, []
         for offer in self._offers(first, like, sweep, points):
-            if (
-                not offer.divergence
-                or (room := self.options.max_metric_drop - trials.drop_for(0) - offer.point.risk) <= 0
-            ):
+            room = self.options.max_metric_drop - trials.drop_for(0) - offer.point.risk
+            if room <= 0 or not offer.divergence:
                 continue
             reach = AIM * like.divergence * room / (trials.drop_for(offer.divergence) - trials.drop_for(0))
             gain = survey.study.reach(reach - self.root.divergence, self.harm_factor)
@@ -205,12 +199,13 @@ class CascadeSearch(Search):
         return worthwhile
 
     def _enter_cascade(self, first: Trial, sweep: Sweep) -> None:
-        """Save the best offer. A rounding in the real file may cost it the floor, and the next is then tried."""
-        asked, trials = self.insists, self.trials
+        """Save the best offer. If the real file misses the goal, by a rounding or on the clock, try a safer one."""
+        asked, trials, target = self.insists, self.trials, self.options.target_speedup
         mode, with_exits = (asked.infer_mode, asked.require_exit_distribution) if asked else ("cascade", True)
         offers = self._ranked(first, sweep, self._points(sweep))
-        for offer in offers if asked else offers[:2]:
-            if not asked and not self.options.target_speedup and offer.speedup < trials.best().speedup:
+        while offers:
+            offer = offers[0]
+            if not (asked or target) and offer.speedup < trials.best().speedup:
                 return
             cascade = Cascade(self.stages, (_stage(first), _stage(offer.last)), sweep, offer.point, mode, with_exits)
             verdict = cascade.enter(Path(SEARCH_FOLDER, str(len(trials.all) + 1), "cascade"))
@@ -220,8 +215,10 @@ class CascadeSearch(Search):
             trial.exit_risk, trial.parts = offer.point.risk, (first, offer.last)
             self.cascades[trial], trials.required = (cascade, cascade.describe(verdict)), trial if asked else None
             self._take_stock(trial)
-            if trials.meets(trial) or self.options.target_speedup:
+            if trials.meets(trial) or (not asked and self.clock.spare < 0):
                 return
+            needed = WORTHWHILE * offer.speedup * (target or 0) / trial.speedup
+            offers = [other for other in offers if (other.speedup > needed if target else other.score > offer.score)]
 
 
 def _stage(trial: Trial) -> Stage:

@@ -46,7 +46,7 @@ def teach(model: Model, teacher: Runner, text: Text, job: Job, seconds: float) -
     """
     task, sample = job.task, job.training_sample("lengths", tokens=0, least=200)
     labelled = task.splits.dev.labelled and task.outputs[0].name in sample[0].targets
-    epoch_steps = len(task.splits.train) * np.mean([*map(length, sample)]) / STEP_TOKENS
+    epoch_steps = len(task.splits.train) * sum(map(length, sample)) / len(sample) / STEP_TOKENS
 
     def losses(student: Model) -> Iterator[Tensor]:
         known = _labelled_batches(job, LABELLED_EPOCHS * len(task.splits.train) * labelled)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from compression_core import Feature, Output
-from compression_core.cascade.assembly import stage_costs
+from compression_core.cascade.assembly import PASSES, stage_costs
 from compression_core.cascade.difficulty import regulariser
 from compression_core.cascade.routing import confidence, exits, expected_acceleration
 from compression_core.cascade.sweep import Sweep, fit_temperature
@@ -28,16 +28,16 @@ def test_a_late_exit_has_paid_for_every_stage(counts, acceleration, saving):
 
 
 def test_costs_are_layers_until_the_widths_differ():
-    def stage(layers, hidden=64, **details):
+    def stage(layers, hidden=64):
         shape = StackShape(hidden, 16, (hidden // 16,) * layers, (4 * hidden,) * layers)
-        return SimpleNamespace(shape=shape, candidate=SimpleNamespace(details=details))
+        return SimpleNamespace(shape=shape, candidate=SimpleNamespace(details={}, rounding_noise=None))
 
     lengths = np.array([10, 10])
     assert stage_costs([stage(2), stage(12)], lengths) == ([2, 12], "layers")
     (narrow, wide), unit = stage_costs([stage(2, hidden=32), stage(2)], lengths)
-    assert "multiplications" in unit
-    assert narrow == round(1.1 * (12 * 32**2 + 2 * 10 * 32))  # one whole layer, and one at a tenth of the positions
-    assert 3.5 < wide / narrow < 4
+    products = 1.1 * (12 * 32**2 + 2 * 10 * 32)  # one whole layer, and one at a tenth of the positions
+    assert (narrow, unit) == (round(products + 3 * 32 * PASSES[False]), "operations")
+    assert 2 < wide / narrow < 4
 
 
 def test_a_row_leaves_only_strictly_above_the_threshold():

@@ -90,6 +90,7 @@ def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, ma
     ("options", "early"),
     [
         ({"time_budget": "250s"}, range(200, 401)),
+        ({"time_budget": "100s", "target_speedup": 2}, range(401)),
         ({"time_budget": "0.5s"}, range(401)),
         ({"time_budget": "100s", "max_metric_drop": 0}, [0]),
         ({"time_budget": "100s", "confidence_threshold": 0}, [400]),

@@ -1,0 +1,51 @@
+"""Measure what the difficulty-aware regulariser does, for the table in docs/results.md.
+
+Give it the options of `slimline cascade`, with two named stages. In place of the run, it makes the last stage and
+derives difficulty once, then trains the first stage from each of a few seeds, with the regulariser and without.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from compression_core import run
+from tasks.sequence_classification import compress_cascade
+
+SEEDS, EXITS = 2, (0.3, 0.5, 0.7)
+
+
+def compare(job, members, warnings, trains):
+    from compression_core.cascade.named import StageMaker
+    from compression_core.cascade.sweep import Sweep
+    from compression_core.models.framework import copying_kernels
+    from compression_core.roster import Stopwatch
+    from compression_core.stages import Stages
+    from compression_core.terminal import say
+    from compression_core.training import fit
+
+    def trained(maker, training, seed):
+        model = maker.load(seed)
+        if maker.member.trains:
+            fit(model, replace(training, options=replace(training.options, seed=seed)), "training")
+        return maker.stages.judge(model, 32)
+
+    options, judge = job.options, run._judge(job)
+    small, big = (StageMaker(member, options, Stages(job, judge, None, Stopwatch())) for member in members)
+    with copying_kernels():
+        last = trained(big, big.training_job(first=False), options.seed)
+        say(f"the last stage scores {last.score:.2f}; then the first alone, and the cascade at early exits of {EXITS}")
+        jobs = {"off": small.training_job(first=False), "on": small.training_job(first=True)}
+        for seed in range(options.seed, options.seed + SEEDS):
+            for name, training in jobs.items():
+                first = trained(small, training, seed)
+                sweep = Sweep(judge, last, [first], seed)
+                points = [min(sweep.points, key=lambda p, at=at: abs((p.places == 0).mean() - at)) for at in EXITS]
+                scores = [first.score, *(sweep.score(point, last) for point in points)]
+                say(f"seed {seed}, {name:3}: {'  '.join(f'{score:.2f}' for score in scores)}")
+
+
+if __name__ == "__main__":
+    run._run_named_stages = compare
+    sys.exit(compress_cascade.main())
