@@ -11,11 +11,10 @@ from itertools import islice
 from pathlib import Path
 
 from compression_core.data.headers import COMMON_NAMES, MAX_TITLE_ROWS, column_key, is_numeric, named_header, stands_out
-from compression_core.data.text import read_lines
+from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines
 from compression_core.errors import InputError
 from compression_core.terminal import warn
 
-MAX_ROW_CHARACTERS = 10_000_000
 MAX_COLUMNS = 5000
 
 Lines = Iterable[tuple[int, str]]
@@ -123,7 +122,7 @@ def _first_row(records: Sequence[Record]) -> int:
 def _lines(path: Path, start: int) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines from `start`, less a Markdown code fence around the whole file."""
     fenced = False
-    for number, line in enumerate(read_lines(path, MAX_ROW_CHARACTERS), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if (fenced or number == 1) and _FENCE.fullmatch(line):
             fenced = True
         elif number >= start:

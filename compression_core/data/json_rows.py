@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.delimited import MAX_ROW_CHARACTERS
-from compression_core.data.text import read_lines, read_start, read_text
+from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines, read_start, read_text
 from compression_core.errors import InputError
+
+MAX_NESTING = 100
 
 Records = Iterator[tuple[int, dict[str, Any]]]
 
@@ -27,16 +28,27 @@ def is_json(path: Path) -> bool:
 def parse_json(text: str, path: Path, row: int = 1) -> Any:
     """Return the value of `text`, which starts on line `row` of `path`."""
     try:
-        return json.loads(text, strict=False)
+        value = json.loads(text, strict=False)
+        if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
+            raise RecursionError
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, row {row + error.lineno - 1}: not valid JSON ({error.msg}, at column {error.colno}, "
             f"near {text[max(0, error.pos - 20) : error.pos + 20]!r}); fix it there"
         ) from None
     except RecursionError:
-        raise InputError(f"{path}, row {row}: JSON nested hundreds of levels deep; flatten it") from None
+        raise InputError(f"{path}, row {row}: JSON nested over {MAX_NESTING} levels deep; flatten it") from None
     except ValueError as error:  # a number with thousands of digits
         raise InputError(f"{path}, row {row}: unreadable JSON ({error})") from None
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        inside = (entry for part in level for entry in (part.values() if type(part) is dict else part))
+        level = [entry for entry in inside if type(entry) in (dict, list)]
+    return bool(level)
 
 
 def json_rows(path: Path) -> Callable[[], Records]:
@@ -44,7 +56,7 @@ def json_rows(path: Path) -> Callable[[], Records]:
     if _has_a_value_a_line(path):
         return lambda: (
             (number, _record(parse_json(line, path, number), path, number))
-            for number, line in enumerate(read_lines(path, MAX_ROW_CHARACTERS), 1)
+            for number, line in enumerate(read_lines(path), 1)
             if line.strip()
         )
     document = parse_json(read_text(path), path)

@@ -41,7 +41,9 @@ def store_rows(rows: Iterable[dict[str, Any]]) -> Rows:
         return []
     import datasets  # last, because it takes a second that a bad row should not wait for
 
-    return datasets.Dataset.from_file(str(parts[0] if len(parts) == 1 else _join(parts, schema, folder)))
+    mapped = datasets.Dataset.from_file(str(parts[0] if len(parts) == 1 else _join(parts, schema, folder)))
+    shutil.rmtree(folder)  # the mapping outlives its file, so a run that is killed leaves nothing behind
+    return mapped
 
 
 def column_values(rows: Rows, name: str) -> Iterator[Any]:
@@ -51,6 +53,15 @@ def column_values(rows: Rows, name: str) -> Iterator[Any]:
             yield from batch[name]
     else:
         yield from (row[name] for row in rows)
+
+
+def each_row(rows: Rows) -> Iterator[dict[str, Any]]:
+    """Yield every row, likewise."""
+    if hasattr(rows, "select_columns"):
+        for batch in rows.with_format("arrow").iter(_BATCH):
+            yield from batch.to_pylist()
+    else:
+        yield from rows
 
 
 def _write_parts(rows: Iterator[dict[str, Any]], folder: Path) -> tuple[list[Path], Any]:

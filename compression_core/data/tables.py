@@ -13,7 +13,7 @@ from compression_core.data.dataset_path import card_class_names
 from compression_core.data.delimited import MAX_COLUMNS, find_layout
 from compression_core.data.headers import column_key
 from compression_core.data.json_rows import is_json, json_rows
-from compression_core.data.text import check_file
+from compression_core.data.text import MAX_ROW_CHARACTERS, check_file, too_long
 from compression_core.errors import InputError
 from compression_core.options import suggestion
 
@@ -89,10 +89,16 @@ def _json_table(path: Path) -> Table:
 
     def rows() -> NumberedRows:
         for number, record in records():
-            yield number, {column: record.get(column) for column in columns}
+            yield not_too_long(path, number, {column: record.get(column) for column in columns})
 
     has_header = not all(column.isdecimal() for column in columns)
     return Table(path, columns, rows, has_header, card_class_names(path))
+
+
+def not_too_long(path: Path, number: int, row: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    if sum(len(cell) for cell in row.values() if isinstance(cell, str | list)) > MAX_ROW_CHARACTERS:
+        raise too_long(f"{path}, row {number}", MAX_ROW_CHARACTERS)
+    return number, row
 
 
 def _parquet_table(path: Path) -> Table:
@@ -108,8 +114,14 @@ def _parquet_table(path: Path) -> Table:
     def rows() -> NumberedRows:
         try:
             with parquet.ParquetFile(path) as file:
-                batches = file.iter_batches(batch_size=1000)
-                yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+                first = 1
+                for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                    # A small file can unpack to any size. UTF-8 takes up to four bytes a character.
+                    if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):
+                        raise too_long(f"{path}, from row {first}", MAX_ROW_CHARACTERS)
+                    first += group.num_rows
+                records = (row for batch in file.iter_batches(batch_size=1000) for row in batch.to_pylist())
+                yield from (not_too_long(path, *numbered) for numbered in enumerate(records, 1))
         except (pyarrow.ArrowException, OSError) as error:
             raise damaged(error) from None
 

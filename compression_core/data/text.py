@@ -13,8 +13,8 @@ from typing import TextIO
 from compression_core.errors import InputError
 from compression_core.terminal import warn
 
-MAX_CHARACTERS = 256_000_000
-"""The most text that is held at once: one line, or a file that has to be read whole."""
+MAX_ROW_CHARACTERS = 10_000_000
+MAX_CHARACTERS = 256_000_000  # of a file that has to be read whole
 
 _CHUNK = 1 << 20
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
@@ -50,14 +50,18 @@ def check_file(path: Path) -> None:
         raise InputError(f"{path}: cannot read it ({error.strerror}); check the path and its rights") from None
 
 
-def read_lines(path: str | Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
+def read_lines(path: str | Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
     """Yield the lines without their ends. Only LF, CRLF and CR end a line."""
     with _opened(Path(path)) as stream:
         for number, line in enumerate(iter(partial(stream.readline, limit + 1), ""), 1):
             line = line.removesuffix("\n")
             if len(line) > limit:
-                raise InputError(f"{path}, row {number}: longer than {limit:,} characters; split it up")
+                raise too_long(f"{path}, row {number}", limit)
             yield line.lstrip("\ufeff")  # files that were joined end to end have a mark each
+
+
+def too_long(where: str, limit: int) -> InputError:
+    return InputError(f"{where}: longer than {limit:,} characters; split it up")
 
 
 def read_text(path: str | Path) -> str:

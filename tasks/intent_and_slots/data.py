@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -38,23 +38,22 @@ class Reader:
         if not labels or not (path.with_name(SLOTS).exists() or path.with_name(INTENTS).exists()):
             texts = (text_row(line, "space") for line in read_lines(path) if line.strip())
             return Split(str(path), store_rows(texts), labelled=False)
-        rows = _parallel_rows(path)
         places: dict[str, str] = {}
-        for number, row in rows.items():
+        for number, row in _parallel_rows(path):
             for tag in row["tags"]:
                 places.setdefault(tag, f"{path.with_name(SLOTS)}, row {number}")
-        standard, matcher = (
-            translate_tags(places, self.slots, self.tags),
-            LabelMatcher(self.intents, remedy=self.remedy),
-        )
-        for number, row in rows.items():
+        standard = translate_tags(places, self.slots, self.tags)
+        matcher = LabelMatcher(self.intents, remedy=self.remedy)
+
+        def matched(number: int, row: dict[str, Any]) -> dict[str, Any]:
             row["tags"] = [standard[tag] for tag in row["tags"]]
             if self.intents:
-                place = f"{path.with_name(INTENTS)}, row {number}"
-                row["intent"] = self.intents[matcher.id_of(row["intent"], place)]
+                row["intent"] = self.intents[matcher.id_of(row["intent"], f"{path.with_name(INTENTS)}, row {number}")]
             self.intent_counts[row["intent"]] += 1
+            return row
+
         self.tags.update(standard.values())
-        return Split(str(path), store_rows(rows.values()))
+        return Split(str(path), store_rows(starmap(matched, _parallel_rows(path))))
 
 
 def words_file(name: str | Path) -> Path:
@@ -95,10 +94,9 @@ def label_counts(split: Split) -> dict[str, int]:
     return dict(sorted(Counter(column_values(split.rows, "intent")).items())) if split.labelled else {}
 
 
-def _parallel_rows(path: Path) -> dict[int, dict[str, Any]]:
-    """Return the labelled rows by their line numbers."""
+def _parallel_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the labelled rows with their line numbers."""
     files = [path.with_name(name) for name in (WORDS, SLOTS, INTENTS)]
-    rows = {}
     for number, lines in enumerate(zip_longest(*map(read_lines, files), fillvalue=""), 1):
         blank = [file for file, line in zip(files, lines, strict=True) if not line.strip()]
         if len(blank) == len(files):
@@ -113,8 +111,7 @@ def _parallel_rows(path: Path) -> dict[int, dict[str, Any]]:
                 f"{files[1]}, row {number}: {len(row['tags'])} tags for the {len(row['starts'])} words in "
                 f"{WORDS}; give each word one tag"
             )
-        rows[number] = row
-    return rows
+        yield number, row
 
 
 def _plain_text(path: Path) -> Split:

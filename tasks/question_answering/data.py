@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from compression_core.data.headers import column_key
 from compression_core.data.labels import label_text
 from compression_core.data.store import column_values, store_rows
-from compression_core.data.tables import Table, read_table
+from compression_core.data.tables import Table, not_too_long, read_table
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
 from compression_core.terminal import say, warn
@@ -48,33 +48,35 @@ class Reader:
         """Return one row for each question of a file."""
         table, noun = _flat_table(read_table(path, self._names()))
         question, context = self._text_columns(table)
-        rows: dict[str, dict[str, Any]] = {}
-        for number, record in table:
-            place = f"{noun} {number}"
-            if not label_text(record[context]):
-                raise InputError(f"{path}, {place}: {context!r} has no text; fill it in, or remove the question")
-            rows[place] = {
-                "question": _text(record, question, f"{path}, {place}"),
-                "context": _text(record, context, f"{path}, {place}"),
-            }
-        if blank := [place for place, row in rows.items() if not row["question"].strip()]:
-            warn(f"{path}: {len(blank):,} questions are empty, the first in {blank[0]}; they are kept")
-        questions = " ".join(row["question"] for row in rows.values())
-        self.chinese_letters += len(re.findall("[\u4e00-\u9fa5]", questions))
-        self.latin_words += len(re.findall("[A-Za-z]+", questions))
-
         column = self._answer_column(table, (question, context)) if self.labels else None
-        golds = _gold_answers(table, column, list(rows)) if column else None
-        if golds is not None:
-            locator = Locator()
-            for (place, row), own in zip(rows.items(), golds, strict=True):
-                row["answers"] = [gold.text for gold in own]
-                row["start"], row["end"] = locator.span(row["context"], own, place)
-            locator.report(path)
-            self.labelled += len(golds)
-            self.unanswerable += golds.count([])
-            self.unlocated += locator.lost_questions
-        return Split(str(path), store_rows(rows.values()), labelled=golds is not None)
+        golds = _gold_answers(table, column, noun) if column else None
+        locator, blank = Locator(), Counter[str]()
+
+        def rows() -> Iterator[dict[str, Any]]:
+            for number, record in table:
+                place = f"{noun} {number}"
+                if not label_text(record[context]):
+                    raise InputError(f"{path}, {place}: {context!r} has no text; fill it in, or remove the question")
+                asked, passage = (_text(record, name, f"{path}, {place}") for name in (question, context))
+                if not asked.strip():
+                    blank[next(iter(blank), place)] += 1
+                self.chinese_letters += len(re.findall("[\u4e00-\u9fa5]", asked))
+                self.latin_words += len(re.findall("[A-Za-z]+", asked))
+                row: dict[str, Any] = {"question": asked, "context": passage}
+                if golds is not None:
+                    own = golds(record, place)
+                    row["answers"] = [gold.text for gold in own]
+                    row["start"], row["end"] = locator.span(passage, own, place)
+                    self.labelled += 1
+                    self.unanswerable += not own
+                yield row
+
+        split = Split(str(path), store_rows(rows()), labelled=golds is not None)
+        for first, count in blank.items():
+            warn(f"{path}: {count:,} questions are empty, the first in {first}; they are kept")
+        locator.report(path)
+        self.unlocated += locator.lost_questions
+        return split
 
     def detect_no_answer(self) -> bool:
         """Tell whether the files that were read call for "no answer", and say so if they do."""
@@ -185,11 +187,17 @@ def _flat_table(table: Table) -> tuple[Table, str]:
     """Return a table with a row for each question, and what its row numbers count."""
     if not any(map(table.find, _LEVELS)) or _named(table, QUESTIONS):
         return table, "row"
-    questions = [question for _, record in table for question in _questions(record, {}, table.path)]
-    if not questions:
+
+    def questions() -> Iterator[dict[str, Any]]:
+        return (question for _, record in table for question in _questions(record, {}, table.path))
+
+    if not (blank := {column: None for question in questions() for column in question}):
         raise InputError(f'{table.path} has no questions; each paragraph lists its own under "qas"')
-    blank = {column: None for question in questions for column in question}
-    return Table(table.path, tuple(blank), lambda: enumerate((blank | one for one in questions), 1)), "question"
+
+    def rows() -> Iterator[tuple[int, dict[str, Any]]]:
+        return (not_too_long(table.path, number, blank | one) for number, one in enumerate(questions(), 1))
+
+    return Table(table.path, tuple(blank), rows), "question"
 
 
 def _questions(node: Any, outer: Mapping[str, Any], path: Path) -> Iterator[dict[str, Any]]:
@@ -215,25 +223,27 @@ def _text(record: Mapping[str, Any], column: str, place: str) -> str:
     return str(record[column])
 
 
-def _gold_answers(table: Table, column: str, places: Sequence[str]) -> list[list[Gold]] | None:
-    """Return each question's answers, or None if the column only holds a place for them."""
+def _gold_answers(table: Table, column: str, noun: str) -> Callable[[Row, str], list[Gold]] | None:
+    """Return what gives the answers of a record at a place, or None if the column only holds a place for them."""
     start, impossible = _named(table, STARTS) or "", table.find("is_impossible") or ""
-    golds: list[list[Gold]] = []
-    declared, omitted = False, []
-    for place, (_, record) in zip(places, table, strict=True):
-        if label_text(record.get(impossible)).lower() in ("true", "1", "yes"):
-            golds.append([])
-            declared = True
-            continue
+
+    def is_impossible(record: Row) -> bool:
+        return label_text(record.get(impossible)).lower() in ("true", "1", "yes")
+
+    def parsed(record: Row, place: str) -> list[Gold]:
         try:
-            golds.append(parse_answers(record[column], record.get(start)))
+            return parse_answers(record[column], record.get(start))
         except ValueError as error:
             raise InputError(f'{table.path}, {place}: {error}; give its "text" and "answer_start"') from None
-        if record[column] is None and column_key(column) == "answers":
-            omitted.append(place)  # a list of answers says "none" by being empty, not by being absent
-    if not (declared or any(golds)):
-        say(f"{table.path}: no question has an answer, so it is read as unlabelled")
-        return None
-    if omitted:
-        raise InputError(f"{table.path}, {omitted[0]}: {column!r} is missing; give [] where there is no answer")
-    return golds
+
+    def golds(record: Row, place: str) -> list[Gold]:
+        if is_impossible(record):
+            return []
+        if record[column] is None and column_key(column) == "answers":  # such a list says "none" by being empty
+            raise InputError(f"{table.path}, {place}: {column!r} is missing; give [] where there is no answer")
+        return parsed(record, place)
+
+    if any(is_impossible(record) or parsed(record, f"{noun} {number}") for number, record in table):
+        return golds
+    say(f"{table.path}: no question has an answer, so it is read as unlabelled")
+    return None

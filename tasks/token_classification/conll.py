@@ -9,13 +9,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from compression_core.data.chunks import looks_like_tag
+from compression_core.data.text import read_lines
 from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
 from compression_core.terminal import say, warn
 
 from .sentence import TAG_COLUMNS, WORD_COLUMNS, Request, Sentence
+
+MAX_WORDS = 500_000
 
 _SAMPLE = 2000  # lines that decide the layout
 # Between tabs a quote is text, except as a spreadsheet writes it: around a quote, a comma or the last field.
@@ -33,18 +37,18 @@ class _Layout:
     skip: int = 0  # lines up to and including the header
 
 
-def read_conll(request: Request, lines: Sequence[str]) -> Iterator[Sentence] | None:
+def read_conll(request: Request) -> Iterator[Sentence] | None:
     """Return the file's sentences, or None if it does not have one word a line."""
-    sample = lines[:_SAMPLE]
+    sample = list(islice(read_lines(request.path), _SAMPLE))
     for separator in ",;\t" if request.path.suffix.lower() == ".csv" else " ,;":
         if layout := _columns(request, sample, separator):
-            return _sentences(request, lines, layout)
+            return _sentences(request, layout)
     filled = [line for line in sample if line.strip()]
     if request.tag_column or not _has_breaks(sample) or any(len(line.split()) > 1 for line in filled):
         return None
     # Words without tags, unless these are Chinese sentences, which have no spaces either.
     are_words = statistics.median(len(text_row(line)["starts"]) for line in filled) <= 2
-    return _sentences(request, lines, _Layout(" ", width=1)) if are_words else None
+    return _sentences(request, _Layout(" ", width=1)) if are_words else None
 
 
 def _fields(line: str, separator: str) -> list[str]:
@@ -141,8 +145,8 @@ def _tag_column(request: Request, header: list[str], columns: Sequence[Sequence[
     return tag
 
 
-def _sentences(request: Request, lines: Sequence[str], layout: _Layout) -> Iterator[Sentence]:
-    for block in _blocks(request, lines, layout):
+def _sentences(request: Request, layout: _Layout) -> Iterator[Sentence]:
+    for block in _blocks(request, layout):
         row = words_row([fields[layout.word] for fields in block.values()])
         if layout.tag is None or not request.labels:
             yield Sentence(row)
@@ -150,11 +154,11 @@ def _sentences(request: Request, lines: Sequence[str], layout: _Layout) -> Itera
             yield Sentence(row, [fields[layout.tag] for fields in block.values()], list(block))
 
 
-def _blocks(request: Request, lines: Sequence[str], layout: _Layout) -> Iterator[dict[int, list[str]]]:
+def _blocks(request: Request, layout: _Layout) -> Iterator[dict[int, list[str]]]:
     """Yield the fields of each sentence's lines, by row number."""
     block: dict[int, list[str]] = {}
     current = None
-    for number, line in enumerate(lines[layout.skip :], layout.skip + 1):
+    for number, line in enumerate(islice(read_lines(request.path), layout.skip, None), layout.skip + 1):
         fields = _fields(line, layout.separator)
         if line.startswith(" ") and len(fields) == layout.width - 1 > 0:
             fields.insert(0, " ")  # the word is itself a space
@@ -173,6 +177,11 @@ def _blocks(request: Request, lines: Sequence[str], layout: _Layout) -> Iterator
                     yield block
                 block, current = {}, fields[layout.sentence]
             block[number] = fields
+            if len(block) > MAX_WORDS:
+                raise InputError(
+                    f"{request.path}, row {min(block)}: a sentence of over {MAX_WORDS:,} words; "
+                    "put a blank line between sentences"
+                )
     if block:
         yield block
 

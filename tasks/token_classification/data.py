@@ -12,8 +12,8 @@ from compression_core.data.chunks import TagSet, UnknownTagError, looks_like_tag
 from compression_core.data.dataset_path import card_class_names
 from compression_core.data.json_rows import is_json
 from compression_core.data.label_lists import LabelList, lists_beside
-from compression_core.data.labels import NEW_HEAD_REMEDY, are_placeholders, label_key, shown
-from compression_core.data.store import column_values, store_rows
+from compression_core.data.labels import MAX_LABELS, NEW_HEAD_REMEDY, are_placeholders, label_key, shown
+from compression_core.data.store import column_values, each_row, store_rows
 from compression_core.data.text import check_file, read_lines
 from compression_core.data.words import text_row
 from compression_core.errors import InputError
@@ -44,23 +44,19 @@ class Reader:
 
     def read(self, path: Path) -> Split:
         """Return one row for each sentence of a file."""
-        sentences = list(self._sentences(self._request(path)))
-        places: dict[str, str] = {}
-        for sentence in sentences:
-            for tag, number in zip(sentence.tags or (), sentence.numbers, strict=True):
-                if tag not in places:
-                    places[tag] = f"{path}, row {number}"
-        if places.keys() <= {"", "-1"}:  # benchmarks hide their test labels so
-            return Split(str(path), store_rows(sentence.row for sentence in sentences), labelled=False)
-        _check_lengths(path, sentences)
-        names = self._names(path, places)
-        standard = translate_tags({names[tag]: place for tag, place in places.items()}, self.model, self.tags)
+        seen = _Seen(path)
+        rows = store_rows(map(seen.note, self._sentences(self._request(path))))
+        if seen.places.keys() <= {"", "-1"}:  # benchmarks hide their test labels so
+            bare = ({name: value for name, value in row.items() if name != "tags"} for row in each_row(rows))
+            return Split(str(path), store_rows(bare) if seen.places else rows, labelled=False)
+        seen.check_lengths(len(rows))
+        names = self._names(path, seen.places)
+        standard = translate_tags({names[tag]: place for tag, place in seen.places.items()}, self.model, self.tags)
         self.tags.update(standard.values())
-        self.by_character.add(all(map(_is_by_character, sentences)))
-        rows = (
-            sentence.row | {"tags": [standard[names[tag]] for tag in sentence.tags or ()]} for sentence in sentences
-        )
-        return Split(str(path), store_rows(rows))
+        self.by_character.add(seen.by_character)
+        if any(standard[names[tag]] != tag for tag in names):
+            rows = store_rows(row | {"tags": [standard[names[tag]] for tag in row["tags"]]} for row in each_row(rows))
+        return Split(str(path), rows)
 
     def named_labels(self, labels: Sequence[str], paths: Sequence[Path]) -> Sequence[str]:
         """Return a model's labels or, where those are only `LABEL_0` and so on, a list of as many names."""
@@ -90,16 +86,15 @@ class Reader:
         path = request.path
         if _is_parquet(path) or is_json(path):
             return read_records(request, open_table(request))
-        lines = list(read_lines(path))
-        if any(PADDLE_SEPARATOR in line for line in lines):
-            return read_records(request, paddle_table(request, lines))
-        if (sentences := read_conll(request, lines)) is not None:
+        if any(PADDLE_SEPARATOR in line for line in read_lines(path)):
+            return read_records(request, paddle_table(request))
+        if (sentences := read_conll(request)) is not None:
             return sentences
         table = open_table(request)
         is_plain = not table.has_header and len(table.columns) == 1
         if is_plain and self.labels:
-            ends = [line.split()[-1] for line in lines if line.strip()]
-            if sum(map(looks_like_tag, ends)) > len(ends) / 2:
+            ends = Counter(looks_like_tag(line.split()[-1]) for line in read_lines(path) if line.strip())
+            if ends[True] > ends[False]:
                 raise InputError(
                     f"{path}: its lines end in tags, but do not form columns; write a word and its tag on "
                     "each line, or a sentence, a tab and its tags"
@@ -165,14 +160,33 @@ def label_counts(split: Split, tags: TagSet) -> dict[str, int]:
     return {tags.labels[index]: counts[index] for index in sorted(counts)}
 
 
-def _check_lengths(path: Path, sentences: Sequence[Sentence]) -> None:
-    """Warn of the two signs that a file's sentence breaks were lost."""
-    longest = max(len(sentence.row["starts"]) for sentence in sentences)
-    remedy = "put a blank line between sentences, or give each row a sentence's list of words"
-    if longest == 1 and len(sentences) > 5:
-        warn(f"{path}: every sentence is a single word; {remedy}")
-    elif longest > 500 and len(sentences) == 1:
-        warn(f"{path} is a single sentence of {longest:,} words; {remedy}")
+@dataclass
+class _Seen:
+    """What a file's sentences show as they stream past."""
+
+    path: Path
+    places: dict[str, str] = field(default_factory=dict)  # where each tag first occurs
+    longest: int = 0
+    by_character: bool = True
+
+    def note(self, sentence: Sentence) -> dict[str, Any]:
+        """Return the sentence's row, with its tags as the file has them."""
+        for tag, number in zip(sentence.tags or (), sentence.numbers, strict=True):
+            if tag not in self.places:
+                self.places[tag] = f"{self.path}, row {number}"
+                if len(self.places) > MAX_LABELS:
+                    raise InputError(f"{self.places[tag]}: over {MAX_LABELS:,} different tags; check --label_column")
+        self.longest = max(self.longest, len(sentence.row["starts"]))
+        self.by_character = self.by_character and _is_by_character(sentence)
+        return sentence.row if sentence.tags is None else sentence.row | {"tags": sentence.tags}
+
+    def check_lengths(self, count: int) -> None:
+        """Warn of the two signs that the breaks between a file's `count` sentences were lost."""
+        remedy = "put a blank line between sentences, or give each row a sentence's list of words"
+        if self.longest == 1 and count > 5:
+            warn(f"{self.path}: every sentence is a single word; {remedy}")
+        elif self.longest > 500 and count == 1:
+            warn(f"{self.path} is a single sentence of {self.longest:,} words; {remedy}")
 
 
 def _is_parquet(path: Path) -> bool:

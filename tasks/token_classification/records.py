@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.labels import label_text
 from compression_core.data.tables import Table, read_table
+from compression_core.data.text import read_lines
 from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
 from compression_core.terminal import warn
@@ -27,18 +29,22 @@ def open_table(request: Request) -> Table:
     return read_table(request.path, (*WORD_COLUMNS, *TAG_COLUMNS, *asked))
 
 
-def paddle_table(request: Request, lines: Sequence[str]) -> Table:
+def paddle_table(request: Request) -> Table:
     """Return lines of `\\002`-separated words, a tab and their tags. Quotes in them are only ever text."""
-    numbered = [(number, line.rstrip("\t").split("\t")) for number, line in enumerate(lines, 1) if line.strip()]
-    width = max(len(cells) for _, cells in numbered)
-    has_header = any(cell.strip().lower() in WORD_COLUMNS for cell in numbered[0][1]) and not any(
-        PADDLE_SEPARATOR in cell or looks_like_tag(cell) for cell in numbered[0][1]
+
+    def numbered() -> Iterator[tuple[int, list[str]]]:
+        lines = enumerate(read_lines(request.path), 1)
+        return ((number, line.rstrip("\t").split("\t")) for number, line in lines if line.strip())
+
+    width, (_, first) = max(len(cells) for _, cells in numbered()), next(numbered())
+    has_header = any(cell.strip().lower() in WORD_COLUMNS for cell in first) and not any(
+        PADDLE_SEPARATOR in cell or looks_like_tag(cell) for cell in first
     )
-    names = [cell.strip() for cell in numbered.pop(0)[1]] if has_header else []
+    names = [cell.strip() for cell in first] if has_header else []
     columns = (*names, *map(str, range(len(names) + 1, width + 1)))
 
     def rows() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, cells in numbered:
+        for number, cells in islice(numbered(), has_header, None):
             lists = (cell.split(PADDLE_SEPARATOR) for cell in cells)
             yield number, dict.fromkeys(columns) | dict(zip(columns, lists, strict=False))
 

@@ -13,7 +13,7 @@ def test_types_may_first_show_after_many_rows():
     rows += [{"tags": ["a"], "spans": [[1, 2], []], "answers": [{"text": "b"}], "value": 0.5}, *rows[:2000]]
     stored = store_rows(iter(rows))
     assert stored.to_list() == rows
-    assert Path(stored.cache_files[0]["filename"]).is_file()
+    assert stored.cache_files[0]["filename"] in Path("/proc/self/maps").read_text()
 
 
 def test_column_values_follow_a_selection():

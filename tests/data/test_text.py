@@ -52,7 +52,7 @@ def test_the_encoding_is_judged_on_the_whole_file(tmp_path):
         (b"", "is empty"),
         (b"\xef\xbb\xbf \n\n", "is empty"),
         (bytes(range(256)) * 4, "binary"),
-        (gzip.compress(b"text"), "gzip"),
+        (gzip.compress(b"text", mtime=0), "gzip"),
         (b"PK\x03\x04 a workbook", "save the sheet as CSV"),
         ("first\nОчень хороший фильм\n".encode("cp1251"), "row 2: not valid UTF-8"),
         ("これはとてもいい映画です\n".encode("shift_jis"), "row 1: not valid UTF-8"),
