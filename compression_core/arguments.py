@@ -29,11 +29,9 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "preprocessing_num_workers": ((1,), "rows are tokenised as they are drawn, in this process"),
     "dataloader_num_workers": ((0,), "rows are tokenised as they are drawn, in this process"),
     "remove_unused_columns": ((True,), "the model is fed only the inputs that it takes"),
-    "gradient_accumulation_steps": ((1,), "a step is one batch, which --per_device_train_batch_size sets"),
-    "fp16": ((False,), "training runs in float32"),
     "label_names": ((), "--label_column names the labels in a file"),
     "eval_steps": ((), "dev is scored every --save_steps steps"),
-    "resume_from_checkpoint": ((), "a run starts from --model_name_or_path, which may be a checkpoint"),
+    "resume_from_checkpoint": ((), "the same command resumes an unfinished run by itself"),
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -156,7 +154,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         values = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: cannot read the options file ({error.strerror}); check the path") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error}); fix it or give the options as flags") from None
     if not isinstance(values, dict):
         raise InputError(f'{path}: an options file holds one JSON object, as in {{"strategy": "ptq"}}')

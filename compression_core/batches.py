@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,12 @@ class Batch:
     inputs: dict[str, np.ndarray]
     targets: dict[str, np.ndarray]
     unread: np.ndarray | None = None  # [batch, length]: the positions whose outputs no answer depends on
+    # In a step of several batches, each counts by its rows. These factors make a mean over its tokens, or over a token
+    # output's targets, count by those instead.
+    densities: Mapping[str, float] = field(default_factory=dict)
+
+    def density(self, output: str = "attention_mask") -> float:
+        return self.densities.get(output, 1.0)
 
     @property
     def real(self) -> np.ndarray:
@@ -87,6 +93,16 @@ class Signature:
                     for output, array in zip(self.outputs, arrays, strict=True)
                 )
         return logits
+
+
+def as_one_step(batches: Sequence[Batch], outputs: Sequence[Output]) -> list[Batch]:
+    """Return the batches with the densities at which their losses add up to that of one batch of them all."""
+    counts = {"attention_mask": [batch.real.sum() for batch in batches]}
+    for name in (output.name for output in outputs if output.kind == "token" and output.name in batches[0].targets):
+        counts[name] = [(batch.targets[name] != IGNORED).sum() for batch in batches]
+    rows = np.array([len(batch.lengths) for batch in batches])
+    factors = {name: np.array(found) / max(sum(found), 1) * rows.sum() / rows for name, found in counts.items()}
+    return [replace(batch, densities={n: float(f[at]) for n, f in factors.items()}) for at, batch in enumerate(batches)]
 
 
 def length(feature: Feature) -> int:

@@ -25,7 +25,7 @@ _READ_BY = {
 }
 
 
-def warn_of_idle_options(options: Options) -> None:
+def warn_of_idle_options(options: Options, train_first: bool = False) -> None:
     """Warn of each option that was changed, but that nothing in this run reads."""
     changed = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
     stages = options.stages if options.compresses else ()
@@ -34,6 +34,9 @@ def warn_of_idle_options(options: Options) -> None:
             warn(f"--{name} has no effect without {' or '.join(readers)} in --strategy")
     if "auto" in stages and not options.do_train and changed & {"max_steps", "num_train_epochs"}:
         warn("auto trains by --time_budget: --max_steps and --num_train_epochs reach only fine-tuning")
+    if not (train_first or options.trains or "auto" in stages):
+        for name in sorted(changed & {"fp16", "bf16", "gradient_accumulation_steps"}):
+            warn(f"--{name} has no effect, since this run trains nothing")
     if "max_vocab_size" in changed and not options.prune_embeddings:
         warn("--max_vocab_size has no effect without --prune_embeddings")
     if "qat" in stages and "ptq" not in stages and changed & {"round_type", "bias_correction"}:
@@ -67,7 +70,7 @@ def warn_of_a_doubtful_baseline(job: Job, score: float, just_trained: bool) -> N
         cause = (
             "train for longer, or at another --learning_rate"
             if just_trained
-            else f"the labels in {dev.source} are probably mismatched with the model's"
+            else f"the labels in {dev.source} are probably mismatched with the model's, or else its tokenizer is"
         )
         warn(f"the original's {job.metric} is {score:.2f}, and chance gives {chance:.2f}; {cause}")
     if not options.compresses:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from compression_core.batches import Runner
 from compression_core.candidates import ROUNDS, SPEED_TIE, Candidate, choose, time_candidates, within
+from compression_core.export.onnx_files import copy_graph
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.report.changes import describe_changes
@@ -100,10 +101,11 @@ class Conclusion:
         if winner is not None:
             if final and report["best"]["speedup"] < 1 - SPEED_TIE:
                 warn("the winner is slower than the original on this machine, so it gains only in size")
-            with folder.writing("best", as_a_whole=True) as staged:
-                write_served(staged, folder.path / winner.path, job, self.tokenizer, winner.route)
+            with folder.writing("best", as_a_whole=True, durably=True) as staged:
+                copy_graph(folder.path / winner.path, staged / "model.onnx")
+                write_served(staged, job, self.tokenizer, winner.route)
         report = describe_run(job, roster.stopwatch.seconds, self.warnings) | report
-        with folder.writing() as staged:
+        with folder.writing(durably=True) as staged:
             write_json(staged / "report.json", report)
             (staged / "report.html").write_text(render_page(report), "utf-8", errors="replace")
         return report

@@ -1,8 +1,12 @@
-"""The two errors that end a run with a message in place of a traceback."""
+"""The errors that end a run with a message in place of a traceback."""
 
 
 class InputError(ValueError):
     """The user's options, data or model are wrong. The message names the cause and the remedy."""
+
+
+class WriteError(OSError):
+    """A result could not be written. What was written before it is whole."""
 
 
 class CheckError(RuntimeError):

@@ -16,7 +16,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     """Return one of our JSON files, refusing one that a later release wrote."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: cannot be read ({error}); restore it, or run the compression again") from None
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):

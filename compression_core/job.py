@@ -6,12 +6,14 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from compression_core.batches import Batch, Signature, length
+from compression_core.batches import Batch, Signature, as_one_step, length
 from compression_core.errors import InputError
+from compression_core.journal import Journal
+from compression_core.machine import process_count
 from compression_core.options import Options, suggestion
 from compression_core.task import Feature, Task
 
@@ -23,6 +25,7 @@ class Job:
     task: Task
     options: Options
     signature: Signature
+    journal: Journal = field(default_factory=Journal)
 
     def __post_init__(self) -> None:
         if self.metric not in self.task.metrics:
@@ -69,8 +72,13 @@ class Job:
             yield self.signature.collate(group)
 
     @property
+    def step_rows(self) -> int:
+        """The global batch."""
+        return self.options.per_device_train_batch_size * self.options.gradient_accumulation_steps * process_count()
+
+    @property
     def steps_per_epoch(self) -> int:
-        rows, size = len(self.task.splits.train), self.options.per_device_train_batch_size
+        rows, size = len(self.task.splits.train), self.step_rows
         return rows // size if self.options.dataloader_drop_last else math.ceil(rows / size)
 
     @property
@@ -79,11 +87,15 @@ class Job:
             return self.options.max_steps
         return math.ceil(round(self.steps_per_epoch * self.options.num_train_epochs, 6))
 
-    def training_batches(self) -> Iterator[list[Batch]]:
-        """Yield each step's examples without end, in several batches where long ones gave several features."""
-        size = self.options.per_device_train_batch_size
-        for epoch in itertools.count():
+    def training_batches(self, done: int = 0) -> Iterator[list[Batch]]:
+        """Yield the batches of each step after the first `done`, without end. A long example gives several features."""
+        size, (first_epoch, first_step) = self.step_rows, divmod(done, self.steps_per_epoch)
+        for epoch in itertools.count(first_epoch):
             order = self._order(f"epoch {epoch}")
-            for step in range(self.steps_per_epoch):
-                features = self._encode(order[step * size : (step + 1) * size])
-                yield [batch for _, batch in self.signature.sorted_batches(features, size)]
+            for step in range(first_step if epoch == first_epoch else 0, self.steps_per_epoch):
+                features = sorted(self._encode(order[step * size : (step + 1) * size]), key=length)
+                count = math.ceil(len(features) / self.options.per_device_train_batch_size)
+                # They are dealt like cards, so that the processes get equal work.
+                yield as_one_step(
+                    [self.signature.collate(features[at::count]) for at in range(count)], self.task.outputs
+                )

@@ -26,6 +26,8 @@ class Verdict:
 class Judge:
     """Scores against the labels or, without any, against the first model that it is shown."""
 
+    references: list[Answer] | None = None
+
     def __init__(self, evaluator: Evaluator, signature: Signature, split: Split, metric: str) -> None:
         self.evaluator, self.signature, self.metric = evaluator, signature, metric
         self.rows = split.take()

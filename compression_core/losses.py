@@ -59,7 +59,7 @@ def _hard(output: Output, logits: Tensor, target: np.ndarray, batch: Batch) -> T
     rows = _over_real_positions(output, logits, batch).reshape([-1, logits.shape[-1]])
     labels = target.astype(np.int64).reshape(-1)
     total = functional.cross_entropy(rows, paddle.to_tensor(labels), ignore_index=IGNORED, reduction="sum")
-    return total / max(1, int((labels != IGNORED).sum()))
+    return total / (max(1, int((labels != IGNORED).sum())) / (batch.density(output.name) or 1))
 
 
 def _soft(output: Output, student: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
@@ -71,7 +71,7 @@ def _soft(output: Output, student: Tensor, teacher: Tensor, batch: Batch) -> Ten
     losses = -(functional.softmax(teacher) * functional.log_softmax(student)).sum(axis=-1)
     if output.kind == "token":
         real = _real(batch)
-        return (losses * real).sum() / real.sum()
+        return (losses * real).sum() / real.sum() * batch.density()
     return losses.mean()
 
 

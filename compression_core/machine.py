@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 from contextlib import suppress
@@ -19,17 +20,38 @@ def _processor() -> dict[str, str]:
     return {}
 
 
+def process_count() -> int:
+    """Return how many processes Paddle's launcher has started for this run, on all machines."""
+    return int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+
+
+def process_rank() -> int:
+    return int(os.environ.get("PADDLE_TRAINER_ID", "0")) if process_count() > 1 else 0
+
+
+def fair_threads(threads: int) -> int:
+    """Return how many of `threads` this process may use while the others on its machine are busy too."""
+    neighbours = int(os.environ.get("PADDLE_LOCAL_SIZE", "1"))
+    return min(threads, max(usable_cores() // neighbours, 1)) if neighbours > 1 else threads
+
+
 def prepare_for_paddle(threads: int) -> None:
     """Set the variables that Paddle reads when it is imported, unless the user has set them.
 
     Without them it uses one thread, and its MKL takes a path on AMD that is about half as fast.
     """
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    os.environ.setdefault("OMP_NUM_THREADS", str(fair_threads(threads)))
     # Paddle's idle threads would otherwise spin for 200 ms on the cores that ONNX Runtime is about to use.
     os.environ.setdefault("KMP_BLOCKTIME", "1")
     processor = _processor()
     if processor.get("vendor_id") == "AuthenticAMD" and "avx2" in processor.get("flags", "").split():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+
+
+def release_memory() -> None:
+    """Give freed memory back to the system. The C library would keep it, in pieces that larger arrays cannot use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def saturates() -> bool:
@@ -44,6 +66,7 @@ def describe_hardware() -> dict[str, Any]:
         "cores": usable_cores(),
         "vnni": bool({"avx512_vnni", "avx_vnni"} & set(processor.get("flags", "").split())),
         "system": platform.system(),
+        "processes": process_count(),
     }
 
 

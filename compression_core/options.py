@@ -110,9 +110,12 @@ class Options:
         "per_row", "a step for each row of a table, or a logarithmic codebook", choices=("per_row", "log")
     )
 
-    device: str = option("cpu", "where training runs", choices=("cpu",))
+    device: str | None = option(None, "where training runs; unset, a GPU if there is one", choices=("cpu", "gpu"))
+    fp16: bool = option(False, "on a GPU, train in mixed precision with float16")
+    bf16: bool = option(False, "on a GPU, train in mixed precision with bfloat16")
     seed: int = option(42, "seeds samples, data order and dropout", least=0, below=2**32)
-    per_device_train_batch_size: int = option(8, "examples in a training step", least=1)
+    per_device_train_batch_size: int = option(8, "examples in a training batch", least=1)
+    gradient_accumulation_steps: int = option(1, "batches in a training step, for each process", least=1)
     per_device_eval_batch_size: int = option(8, "batch size of the dev evaluations during training", least=1)
     dataloader_drop_last: bool = option(False, "leave out the short last batch of each epoch")
     num_train_epochs: float = option(1.0, "passes over the training data; may be fractional", above=0)
@@ -148,6 +151,10 @@ class Options:
             raise InputError("--output_dir is required: name a folder for the results")
         if self.lr_scheduler_type == "polynomial" and self.lr_end >= self.learning_rate:
             raise InputError(f"--lr_end is {self.lr_end}; it must be below --learning_rate")
+        if self.fp16 and self.bf16:
+            raise InputError("--fp16 and --bf16 are two kinds of mixed precision; give one of them")
+        if self.half_precision and self.device == "cpu":
+            raise InputError(f"--{self.half_precision} needs a GPU; leave it out, or give --device gpu")
         if self.input_infer_model_path:
             self._check_exported_model()
 
@@ -165,6 +172,10 @@ class Options:
     def trains(self) -> bool:
         """Whether a stage of the strategy trains for a number of steps."""
         return self.compresses and bool({"dynabert", "qat"} & {*self.stages})
+
+    @property
+    def half_precision(self) -> str | None:
+        return "fp16" if self.fp16 else "bf16" if self.bf16 else None
 
     @property
     def reads_training_text(self) -> bool:

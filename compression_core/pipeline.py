@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from compression_core import team
 from compression_core.cautions import warn_of_a_doubtful_baseline
 from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
@@ -19,15 +20,15 @@ from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder, export_folder
-from compression_core.roster import Stopwatch
 from compression_core.search.auto import Search
 from compression_core.search.cascading import CascadeSearch, suits_a_cascade
 from compression_core.serving.folder import write_served
 from compression_core.stages import Stages
+from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say
 from compression_core.training import fine_tune
 from compression_core.vocabulary.cut import Cut
-from compression_core.vocabulary.stage import apply_cut
+from compression_core.vocabulary.stage import apply_cut, open_cut
 from compression_core.vocabulary.uncut import Uncut, save_uncut
 
 
@@ -69,12 +70,10 @@ def run_pipeline(
     """
     options = job.options
     stages = Stages(job, judge, folder, stopwatch)
+    team.enlist(job)
     if train_first:
-        with tempfile.TemporaryDirectory() as trial:  # an export that fails should fail before the training
-            stages.exporter(model).save(Path(trial) / "model", Plan())
-        with stopwatch("fine_tuning"):
-            model = fine_tune(model, job, judge)
-        stages.save_trainable(model, Path())
+        stages.try_export(model)
+        (model,) = stages.made("fine_tuning", model, [Path()], lambda: [fine_tune(model, job, judge)])
     exporter = stages.exporter(model)
     stages.save_original(exporter, "cut" if uncut else "original")
     if uncut and vocabulary:
@@ -94,14 +93,24 @@ def run_pipeline(
         search = (CascadeSearch if suits_a_cascade(stages) else Search)(stages, conclusion, model)
         try:
             obstacle = search.start(exporter)
-            del exporter  # it holds two more copies of the weights
             return search.finish(obstacle or search.go_on())
         except KeyboardInterrupt:
             return search.stop()
     if options.compresses:
         stages.run(exporter)
-    del exporter
     return conclusion.by_the_floor()
+
+
+@copying_kernels()
+def assist(job: Job, model: Model | None, cut: Cut | None) -> dict[str, Any]:
+    """Help the first process with its run, and return its report."""
+    if cut is None:
+        return team.assist(model, job)
+    with tempfile.TemporaryDirectory() as own:
+        cut.save(Path(own))
+        source, job = open_cut(Path(own), job)
+        model = load_model(source, job.task.head, job.options.seed)
+    return team.assist(model, job)
 
 
 def _export_float(job: Job, exporter: Exporter) -> None:
@@ -110,5 +119,5 @@ def _export_float(job: Job, exporter: Exporter) -> None:
     replacing = bool(folder.files)
     with folder.claimed(), folder.writing() as staged:
         exporter.save(staged / "model", Plan())
-        write_served(staged, None, job, exporter.model.source.tokenizer)
+        write_served(staged, job, exporter.model.source.tokenizer)
     say(f"exported the float model to {folder.path}{', in place of an earlier export' if replacing else ''}")

@@ -13,19 +13,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from compression_core.errors import InputError
+from compression_core.errors import InputError, WriteError
 from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.options import Options
 
 MANIFEST = "manifest.json"
 _STAGING = ".writing-"
+_WEIGHTS = (".pdiparams", ".pdparams", ".data")
+_FULL = 1 << 20  # bytes; with fewer free, the disk is to blame for whatever a library raises
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Any, *, durably: bool = False) -> None:
     """Replace `path` in one step."""
     staged = path.with_name(f"{_STAGING}{path.name}")
-    staged.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
-    staged.replace(path)
+    try:
+        staged.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+        if durably:
+            _flush(staged)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def make_folder(path: Path, option: str = "--output_dir") -> None:
@@ -45,11 +52,17 @@ class OutputFolder:
     ) -> None:
         """Check, without changing anything, that a run that writes the top-level `names` may use `path`."""
         self.path, self.fingerprint, self.option = path, fingerprint, option
+        self._names, self._overwrite = list(names), overwrite
+        self.written: list[Path] = []  # by the latest `writing`
+        self._look()
+
+    def _look(self) -> None:
+        path, option, overwrite = self.path, self.option, self._overwrite
         stored = read_versioned(path / MANIFEST) if (path / MANIFEST).is_file() else {}
         self.files: set[str] = set(stored.get("files", ()))
-        self._another_run = bool(self.files) and stored.get("fingerprint") != fingerprint
+        self._another_run = bool(self.files) and stored.get("fingerprint") != self.fingerprint
         ours = {Path(name).parts[0] for name in self.files}
-        foreign = [name for name in names if name not in ours and os.path.lexists(path / name)]
+        foreign = [name for name in self._names if name not in ours and os.path.lexists(path / name)]
         remedy = f"choose another {option}, or pass --overwrite_output_dir to replace"
         if self._another_run and not overwrite:
             raise InputError(f"{path} holds a run with other options, model or data; {remedy} it")
@@ -67,60 +80,98 @@ class OutputFolder:
                     fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise InputError(f"{self.path} is in use by another run; choose another {self.option}") from None
+            self._look()  # another run may have come and gone
             for leftover in self.path.glob(f"{_STAGING}*/"):
                 shutil.rmtree(leftover)
             if self._another_run:
-                self._remove_listed()
+                self.remove("")
             yield
         finally:
             os.close(handle)
 
     @contextmanager
-    def writing(self, folder: str | Path = "", *, as_a_whole: bool = False) -> Iterator[Path]:
+    def writing(self, folder: str | Path = "", *, as_a_whole: bool = False, durably: bool = False) -> Iterator[Path]:
         """Yield an empty folder to write in. If the block succeeds, its files move into `folder`.
 
         With `as_a_whole`, they all appear in one step, so that a reader never mixes old and new.
+        `durably` waits for them to reach the disk, as files must that replace the only copy of something.
         """
-        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=self.path))
+        staging, target = None, self.path / folder
         try:
-            staged, target = staging / "files", self.path / folder
+            staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=self.path))
+            staged = staging / "files"
             staged.mkdir()
             yield staged
-            names = sorted(file.name for file in staged.iterdir())
-            self.files |= {str(Path(folder) / name) for name in names}
+            names = sorted((file.name for file in staged.iterdir()), key=_opening_order)
+            for name in names if durably else ():
+                _flush(staged / name)
+            self.written = [Path(folder, name) for name in names]
+            self.files |= {*map(str, self.written)}
             self._save_manifest()  # first, so that no file of ours is ever unlisted
-            if not as_a_whole:
-                target.mkdir(parents=True, exist_ok=True)
-                for name in names:
-                    (staged / name).replace(target / name)
-            elif not target.exists():
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(target)
-            else:
+            elif as_a_whole:
+                for entry in (entry for entry in target.iterdir() if str(Path(folder, entry.name)) not in self.files):
+                    _carry_over(entry, staged / entry.name)  # the user's own
                 _exchange(staged, target)
-                for kept in (file for file in staged.iterdir() if file.name not in names):
-                    kept.rename(target / kept.name)  # the user's own
+            else:
+                _move_in(staged, names, target)
+        except Exception as error:
+            full = shutil.disk_usage(self.path).free < _FULL
+            if not (full or (isinstance(error, OSError) and error.errno)):
+                raise
+            cause = "the disk is full" if full else getattr(error, "strerror", "")
+            raise WriteError(
+                f"{target}: cannot write there ({cause}). Earlier results are kept; "
+                "free some space or mend the folder, and run the same command again"
+            ) from error
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            if staging:
+                shutil.rmtree(staging, ignore_errors=True)
 
-    def _save_manifest(self) -> None:
-        content = {
-            "format_version": FORMAT_VERSION,
-            "fingerprint": self.fingerprint,
-            "files": sorted(self.files),
-        }
-        write_json(self.path / MANIFEST, content)
-
-    def _remove_listed(self) -> None:
-        root = self.path.resolve()
-        for name in sorted(self.files, key=lambda name: name != "report.json"):
+    def remove(self, part: str | Path) -> None:
+        """Remove a file that the manifest lists, or all those under a folder, with the folders that this empties."""
+        root, names = self.path.resolve(), {name for name in self.files if Path(name).is_relative_to(part) or not part}
+        for name in sorted(names, key=lambda name: (name == "report.json", _opening_order(name)), reverse=True):
             file = self.path / name
             if file.parent.resolve().is_relative_to(root):
                 file.unlink(missing_ok=True)
                 for parent in Path(name).parents[:-1]:
                     with suppress(OSError):
                         (self.path / parent).rmdir()
-        self.files, self._another_run = set(), False
-        self._save_manifest()
+        if names:
+            self.files -= names
+            self._save_manifest()
+
+    def _save_manifest(self) -> None:
+        content = {"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, "files": sorted(self.files)}
+        write_json(self.path / MANIFEST, content, durably=True)
+
+
+def _opening_order(name: str) -> tuple[int, str]:
+    """A model is opened by its graph or its config, so those come after what they refer to, and go before it."""
+    return 3 if name.endswith("config.json") else {".json": 2, ".onnx": 1}.get(Path(name).suffix, 0), name
+
+
+def _move_in(staged: Path, names: list[str], target: Path) -> None:
+    if any(name.endswith(_WEIGHTS) for name in names):  # an old graph must never meet new weights
+        for name in reversed([name for name in names if _opening_order(name)[0]]):
+            (target / name).unlink(missing_ok=True)
+    for name in names:
+        (staged / name).replace(target / name)
+
+
+def _carry_over(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def export_folder(options: Options) -> OutputFolder:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,24 +15,9 @@ from compression_core.job import Job
 from compression_core.judging import Judge, Verdict
 from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder
+from compression_core.serving.runtime import graph_size
+from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say
-
-
-class Stopwatch:
-    """Seconds by stage. Time in a stage within another counts for the inner one alone."""
-
-    def __init__(self, started: float | None = None) -> None:
-        self.started = started or time.monotonic()
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start, counted = time.perf_counter(), sum(self.seconds.values())
-        try:
-            yield
-        finally:
-            inner = sum(self.seconds.values()) - counted
-            self.seconds[stage] += time.perf_counter() - start - inner
 
 
 class Roster:
@@ -54,22 +36,47 @@ class Roster:
         work: Hashable,
         *,
         baseline: str = "",
+        once: bool = True,
     ) -> Verdict:
-        """Save a model by `write`, and score it. With `baseline`, it is the original, and that is its name."""
-        with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
-            saved = write(staged / prefix.name)
-        with self.stopwatch("scoring"):
-            verdict = self.judge(saved.runner, self.job.options.serve_batch_size)
-        name, path = baseline or str(prefix), prefix.with_suffix(".onnx")
-        size, details = (self.folder.path / path).stat().st_size, {**details, "parity": saved.differences}
-        say(f"{name}: {self.job.metric} {verdict.score:.2f}, {size / 1e6:.1f} MB")
-        if baseline:
-            self.original = Candidate(name, path, size, verdict, 0.0, details, work)
-            return verdict
-        drift = relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
-        light = replace(verdict, logits=[])
-        self.candidates.append(Candidate(name, path, size, light, drift, details, work, saved.rounding_noise))
+        """Save a model by `write`, and score it. With `baseline`, it is the original, and that is its name.
+
+        With `once`, the prefix stands for the same model in every try at the run, so an earlier try's will do.
+        """
+        if once and (noted := self.job.journal.recall(str(prefix))):
+            candidate, verdict = noted
+        else:
+            with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
+                saved = write(staged / prefix.name)
+            with self.stopwatch("scoring"):
+                verdict = self.judge(saved.runner, self.job.options.serve_batch_size)
+            path, details = prefix.with_suffix(".onnx"), {**details, "parity": saved.differences}
+            size = graph_size(self.folder.path / path)
+            candidate = Candidate(
+                baseline or str(prefix), path, size, verdict, 0.0, details, work, saved.rounding_noise
+            )
+            if not baseline:
+                drift = relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
+                candidate = replace(candidate, verdict=replace(verdict, logits=[]), logit_error=drift)
+            if once and not (baseline and verdict.tallies is None):  # the user's own score takes its scale from this
+                self.job.journal.keep(str(prefix), [candidate, verdict], self.folder.written)
+        self._admit(candidate, baseline=bool(baseline))
         return verdict
+
+    def recall(self, prefixes: Iterable[Path]) -> bool:
+        """Enter these candidates as an earlier try left them, if it finished them all."""
+        notes = [self.job.journal.recall(str(prefix)) for prefix in prefixes]
+        for noted in filter(None, notes if all(notes) else ()):
+            self._admit(next(noted))
+        return all(notes)
+
+    def _admit(self, candidate: Candidate, *, baseline: bool = False) -> None:
+        say(f"{candidate.name}: {self.job.metric} {candidate.score:.2f}, {candidate.size_bytes / 1e6:.1f} MB")
+        if not baseline:
+            self.candidates.append(candidate)
+            return
+        self.original = candidate
+        if self.judge.references is None:
+            self.judge.references = candidate.verdict.answers
 
 
 def describe_products(names: list[str], plan: Plan) -> dict[str, list[str]]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import inspect
-import json
 import shlex
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +22,13 @@ from compression_core.errors import InputError
 from compression_core.exported.files import graph_files
 from compression_core.job import Job
 from compression_core.judging import Judge
-from compression_core.machine import prepare_for_paddle
+from compression_core.machine import prepare_for_paddle, process_rank
 from compression_core.models.source import Source, open_source
 from compression_core.options import Options
 from compression_core.report.plan import describe_plan, show_plan, written_names
-from compression_core.report.table import show_report
-from compression_core.results import MANIFEST, OutputFolder, export_folder, make_folder, write_json
+from compression_core.results import MANIFEST, OutputFolder, make_folder, write_json
+from compression_core.sitting import Sitting, data_paths
+from compression_core.stopwatch import Stopwatch
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
 from compression_core.vocabulary.stage import plan_run_cut
@@ -55,11 +55,12 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
         task = build_task(options, source)
         task = replace(task, program=task.program or f"python {shlex.quote(inspect.getfile(build_task))}")
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
+        code = [Path(inspect.getfile(build_task)).parent]
         if task.head.fresh:
             source = replace(source, head_kind=None)
         if members := open_lineup(job, source):
             trains = any(member.trains for member in members)
-            return _run_named_stages(with_all_inputs(job, members), members, warnings, trains)
+            return _run_named_stages(with_all_inputs(job, members), members, warnings, trains, code)
         untrained = source.head_kind != task.head.kind and not options.input_infer_model_path
         if untrained and not task.head.fresh:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
@@ -69,7 +70,8 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
 
             return load_model(source, task.head, options.seed)
 
-        return carry_out(job, source, load, warnings, train_first=untrained or options.do_train, started=started)
+        train_first = untrained or options.do_train
+        return carry_out(job, source, load, warnings, train_first=train_first, started=started, code=code)
 
 
 def carry_out(
@@ -82,11 +84,13 @@ def carry_out(
     judge: Judge | None = None,
     data_digest: str = "",
     started: float | None = None,
+    code: Sequence[Path] = (),
+    resumes: bool = True,
 ) -> dict[str, Any]:
     """Check the job, show its plan and run it.
 
     `judge` replaces the task's own score, and `data_digest` stands for data that is not in a file.
-    `started` is when the run began, if that was earlier.
+    `started` is when the run began, if that was earlier. `code` has the folder of the task's source.
     """
     started = started or time.monotonic()
     graph_prefix = _exported_prefix(job.options)
@@ -96,66 +100,61 @@ def carry_out(
             f"{source.name} drops tokens, so it cannot be the teacher in auto or dynabert; "
             "start from the model that it was made from, or use prune, ptq or qat"
         )
-    warn_of_idle_options(job.options)
+    warn_of_idle_options(job.options, train_first)
     warn_of_an_idle_regulariser(job.options, False)
     cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
     plan = describe_plan(job, source, train_first, cut)
     if _announce(plan, job.options):
         return plan
     if graph_prefix:
-        _check_libraries()
+        _check_framework(job.options)
         from compression_core.exported.graph import load_graph
         from compression_core.exported.run import run_exported
 
         graph = load_graph(graph_prefix)
-        folder = output_folder(job, graph.fingerprint() + source.name + data_digest, train_first)
-        report = run_exported(graph, source, job, judge or _judge(job), folder, warnings)
-    else:
-        folder = output_folder(job, source.fingerprint() + data_digest, train_first)
-        _check_libraries()
-        if source.location:  # a download that fails leaves an earlier run's files alone, and a slow one its budget
-            fetching = time.monotonic()
-            source.weight_files()
-            started += time.monotonic() - fetching
-        from compression_core.pipeline import run_cut_pipeline, run_pipeline
-        from compression_core.roster import Stopwatch
+        sitting = Sitting(job, graph.fingerprint() + source.name + data_digest, warnings, started, code, resumes)
+        return sitting.hold(functools.partial(run_exported, graph, source, judge or _judge(job), warnings))
+    sitting = Sitting(job, source.fingerprint() + data_digest, warnings, started, code, resumes, train_first)
+    _check_framework(job.options)
+    sitting.fetch(source)
+    from compression_core.models.framework import on_device
+    from compression_core.pipeline import assist, run_cut_pipeline, run_pipeline
 
-        stopwatch = Stopwatch(started)
-        if cut is None:
-            model, judge = load(), judge or _judge(job)
-            with folder.claimed():
-                report = run_pipeline(model, job, judge, folder, stopwatch, train_first=train_first, warnings=warnings)
-        else:
-            with folder.claimed():
-                report = run_cut_pipeline(cut, job, folder, stopwatch, train_first=train_first, warnings=warnings)
-    show_report(report, folder.path)
-    return report
+    def work(job: Job, folder: OutputFolder, stopwatch: Stopwatch) -> dict[str, Any]:
+        settings: dict[str, Any] = {"train_first": train_first, "warnings": warnings}
+        if cut is not None:
+            return run_cut_pipeline(cut, job, folder, stopwatch, **settings)
+        assert model is not None
+        return run_pipeline(model, job, judge or _judge(job), folder, stopwatch, **settings)
+
+    with on_device("cpu"):
+        model = None if cut else load()  # weights that fail to load leave an earlier run's files alone
+    return sitting.hold(work, lambda: assist(job, model, cut))
 
 
-def _run_named_stages(job: Job, members: Sequence[Member], warnings: list[str], trains: bool) -> dict[str, Any]:
+def _run_named_stages(
+    job: Job, members: Sequence[Member], warnings: list[str], trains: bool, code: Sequence[Path]
+) -> dict[str, Any]:
     check_data(job, trains)
-    warn_of_idle_options(job.options)
+    warn_of_idle_options(job.options, trains)
     warn_of_an_idle_regulariser(job.options, members[0].trains)
     plan = describe_plan(job, members[-1].source, trains) | {"cascade": describe_lineup(members)}
     if _announce(plan, job.options):
         return plan
-    folder = output_folder(job, "".join(member.source.fingerprint() for member in members), trains)
-    _check_libraries()
-    for member in members:
-        member.source.weight_files()
+    _check_framework(job.options)
     from compression_core.cascade.named import run_named_stages
-    from compression_core.roster import Stopwatch
 
-    with folder.claimed():
-        report = run_named_stages(members, job, _judge(job), folder, Stopwatch(), warnings)
-    show_report(report, folder.path)
-    return report
+    models = "".join(member.source.fingerprint() for member in members)
+    sitting = Sitting(job, models, warnings, time.monotonic(), code, train_first=trains)
+    for member in members:
+        sitting.fetch(member.source)
+    return sitting.hold(functools.partial(run_named_stages, members, _judge(job), warnings))
 
 
 def _announce(plan: dict[str, Any], options: Options) -> bool:
     """Show the plan. If that is all that the run is for, save it too, and return True."""
     show_plan(plan, in_full=options.dry_run)
-    if options.dry_run:
+    if options.dry_run and not process_rank():
         make_folder(Path(options.output_dir))
         write_json(Path(options.output_dir) / "plan.json", plan)
     return options.dry_run
@@ -173,8 +172,9 @@ def quietly(output_dir: Path) -> Iterator[None]:
             log.unlink(missing_ok=True)  # a refused run leaves the folder as it was
             raise
         finally:
-            if log.exists() and log.stat().st_size and output_dir.is_dir():
-                shutil.copyfile(log, output_dir / LOG)
+            if log.exists() and log.stat().st_size and output_dir.is_dir() and not process_rank():
+                with suppress(OSError):  # a full disk has its own message
+                    shutil.copyfile(log, output_dir / LOG)
 
 
 def check_data(job: Job, train_first: bool) -> None:
@@ -198,27 +198,6 @@ def check_data(job: Job, train_first: bool) -> None:
             )
 
 
-def output_folder(job: Job, model_fingerprint: str, train_first: bool) -> OutputFolder:
-    """Return the run's folder, if it is free or holds an earlier try at the very same run."""
-    options = job.options
-    settings = {name: value for name, value in asdict(options).items() if "output_dir" not in name}
-    digest = hashlib.sha256(json.dumps([settings, job.task.settings, model_fingerprint], sort_keys=True).encode())
-    for path in _data_paths(options).values():
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            if file.is_file():
-                with file.open("rb") as content:
-                    digest.update(hashlib.file_digest(content, "sha256").digest())
-    if options.dataset:
-        splits = job.task.splits
-        digest.update(repr([len(splits.train), splits.train.sample(1000, 0).take(), splits.dev.take()]).encode())
-    if options.do_export:
-        make_folder(export_folder(options).path, "--export_model_dir")
-    names = written_names(options, train_first)
-    folder = OutputFolder(Path(options.output_dir), digest.hexdigest(), names, options.overwrite_output_dir)
-    make_folder(folder.path)
-    return folder
-
-
 def _judge(job: Job) -> Judge:
     return Judge(job.task.evaluator, job.signature, job.task.splits.dev, job.metric)
 
@@ -234,15 +213,10 @@ def _exported_prefix(options: Options) -> Path | None:
     return prefix
 
 
-def _data_paths(options: Options) -> dict[str, Path]:
-    names = ("train_file", "dev_file", "test_file")
-    return {name: Path(getattr(options, name)).expanduser() for name in names if getattr(options, name)}
-
-
 def _check_paths(options: Options) -> None:
     if not options.model_name_or_path:
         raise InputError("--model_name_or_path is required: name a model or a checkpoint folder")
-    for name, path in _data_paths(options).items():
+    for name, path in data_paths(options).items():
         if not path.exists():
             raise InputError(f"{path}: no such file; check --{name}")
     stages = options.stage_names if isinstance(options, CascadeOptions) else ()
@@ -263,7 +237,7 @@ def _check_source_is_safe(source: Path, options: Options) -> None:
         raise InputError("--export_model_dir must be a folder of its own, not --output_dir or its best/")
 
 
-def _check_libraries() -> None:
+def _check_framework(options: Options) -> None:
     try:
         import paddle  # noqa: F401
     except ImportError as error:
@@ -271,3 +245,6 @@ def _check_libraries() -> None:
             "install libgomp (libgomp1 on Debian and Ubuntu)" if "gomp" in str(error) else "install requirements.txt"
         )
         raise InputError(f"Paddle cannot be imported ({error}); {remedy}") from None
+    from compression_core.models.framework import training_device
+
+    training_device(options)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import sys
+import tempfile
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -38,7 +40,9 @@ def exit_status(job: Callable[[], object]) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has what it wants
         return 0
     except (InputError, CheckError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = f"; free some space in {tempfile.gettempdir()} and for the outputs, or set TMPDIR" if full else ""
+        print(f"error: {error}{remedy}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

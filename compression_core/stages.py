@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.models.shape import StackShape
 from compression_core.models.source import open_source
-from compression_core.options import width_folder
+from compression_core.options import RUN_TIME, width_folder
 from compression_core.pruning.dynabert import dynabert
 from compression_core.pruning.tokens import token_shares
 from compression_core.pruning.uneven import prune
@@ -34,6 +36,11 @@ class Stages(Roster):
         with self.stopwatch("export"):
             return Exporter(model, self.job, self.parity)
 
+    def try_export(self, model: Model) -> None:
+        """An export that fails should fail before any training."""
+        with tempfile.TemporaryDirectory() as trial:
+            self.exporter(model).save(Path(trial) / "model", Plan())
+
     def save_original(self, exporter: Exporter, name: str = "original", base: Path = Path()) -> None:
         """Save and score the baseline. It comes before any stage, so a model that cannot export fails early."""
         self.add(exporter, base / "model", Plan(), baseline=name)
@@ -46,6 +53,21 @@ class Stages(Roster):
             reloaded = restore_checkpoint(model, staged) if live else load_model(open_source(str(staged)), model.head)
             self.parity.check(f"the checkpoint in {self.folder.path / base}", reloaded, self.parity.run(model))
 
+    def made(self, stage: str, like: Model, bases: Sequence[Path], make: Callable[[], list[Model]]) -> Iterator[Model]:
+        """Yield the model for each of `bases`. Unless an earlier try did, `make` them first, and save them there."""
+        journal, name, models = self.job.journal, f"{stage} in {bases[0]}", list[Model]()
+        if journal.recall(name):
+            say(f"{stage.replace('_', '-')} was finished before")
+        else:
+            with self.stopwatch(stage), journal.stage(name):
+                models, files = make(), []
+                for place, base in enumerate(bases):
+                    self.save_trainable(models[place], base)
+                    files += self.folder.written
+                journal.keep(name, (), files)
+        for base in bases:
+            yield models.pop(0) if models else restore_checkpoint(like, self.folder.path / base)
+
     def run(self, exporter: Exporter) -> None:
         """Run the strategy on the exporter's model."""
         options, base = self.job.options, Path()
@@ -57,18 +79,17 @@ class Stages(Roster):
             return
         self._fall_back_on(exporter, base)
         if "prune" in stages:
-            with self.stopwatch("prune"):
-                pruned, base = prune(exporter.model, self.job), Path(options.prune_folder)
+            model, base = exporter.model, Path(options.prune_folder)
+            (pruned,) = self.made("prune", model, [base], lambda: [prune(model, self.job)])
             exporter = self._add_smaller(pruned, base)
             if "dynabert" not in stages:
                 self._quantise(exporter, base)
                 return
             self._fall_back_on(exporter, base)
-        with self.stopwatch("dynabert"):
-            narrow = dynabert(exporter.model, self.job, self.judge)
-        for width in list(narrow):
-            folder = base / width_folder(width)
-            self._quantise(self._add_smaller(narrow.pop(width), folder), folder)
+        teacher, folders = exporter.model, [base / width_folder(width) for width in options.widths]
+        narrow = self.made("dynabert", teacher, folders, lambda: [*dynabert(teacher, self.job, self.judge).values()])
+        for folder in folders:
+            self._quantise(self._add_smaller(next(narrow), folder), folder)
 
     def _fall_back_on(self, exporter: Exporter, base: Path) -> None:
         """Quantise a model that is about to be cut, in case every cut loses too much. It needs no grid."""
@@ -79,7 +100,6 @@ class Stages(Roster):
 
     def _add_smaller(self, model: Model, base: Path) -> Exporter:
         say(f"{base}: keeps {describe_sizes(model.shape)}")
-        self.save_trainable(model, base)
         exporter = self.exporter(model)
         self.add(exporter, base / "model", Plan())
         return exporter
@@ -95,20 +115,30 @@ class Stages(Roster):
             self.add(exporter, base / "quant_emb", self._tables(exporter.model))
 
     def _ptq(self, exporter: Exporter, base: Path, *, with_grid: bool) -> None:
-        tables, total = self._tables(exporter.model), 1 + (len(self.job.options.grid) if with_grid else 0)
+        names = [RUN_TIME, *(self.job.options.grid if with_grid else ())]
+        if self._recall_integers(base / name for name in names):
+            return
         with self.stopwatch("ptq"):
+            tables = self._tables(exporter.model)
             results = quantise(exporter.model, self.job, exporter.runner, with_grid=with_grid)
-            for result in progress(results, "ptq", total):
+            for result in progress(results, "ptq", len(names)):
                 self._add_integers(exporter, base / result.name, result.plan, tables, result.error)
 
     def _qat(self, model: Model, base: Path) -> None:
-        with self.stopwatch("qat"):
+        if self._recall_integers([base]):
+            return
+        with self.stopwatch("qat"), self.job.journal.stage(f"qat in {base}"):
             trained = qat(model, self.job, self.judge)
             with self.folder.writing(base) as staged:
                 save_state(trained, staged)
+            self.job.journal.keep(f"qat in {base}", (), self.folder.written)
             exporter = self.exporter(trained.model)
             error = error_meter(self.job, exporter.runner)(trained.plan)
             self._add_integers(exporter, base, trained.plan, self._tables(trained.model), error)
+
+    def _recall_integers(self, folders: Iterable[Path]) -> bool:
+        kinds = ["int8", *["quant_emb"] * ("embeddings" in self.job.options.stages)]
+        return self.recall(folder / kind for folder in folders for kind in kinds)
 
     def _tables(self, model: Model) -> Plan:
         """Return a plan with the tables that the strategy stores as bytes, if any."""
@@ -131,9 +161,9 @@ class Stages(Roster):
         error: float | None = None,
         baseline: str = "",
         *,
-        paddle: bool = True,
+        trial: bool = False,
     ) -> Verdict:
-        """Save the exporter's model under `plan`, check it and score it."""
+        """Save the exporter's model under `plan`, check it and score it. A search's `trial` gets no Paddle graph."""
         shape = exporter.model.shape
         details: dict[str, Any] = {"heads": list(shape.heads), "neurons": list(shape.neurons)}
         if shape.first_layers:
@@ -142,9 +172,9 @@ class Stages(Roster):
             details["tokens"] = token_shares(exporter.model, self.job.signature, self.judge.features)
         if error is not None:
             details |= describe_products(list(products(shape)), plan)
-        write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline), paddle=paddle)
+        write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline), paddle=not trial)
         work = shape, kernels(plan), tuple(details.get("tokens", ()))
-        return self.enter(prefix, write, details, work, baseline=baseline)
+        return self.enter(prefix, write, details, work, baseline=baseline, once=not trial)
 
 
 def describe_sizes(shape: StackShape) -> str:

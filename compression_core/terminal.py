@@ -44,6 +44,11 @@ def warn(text: str) -> None:
         print(f"warning: {text}", file=stream, flush=True)
 
 
+def complain(text: str) -> None:
+    """Show an error to the user."""
+    print(f"error: {text}", file=_terminal.err or sys.stderr, flush=True)
+
+
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """Yield a list that receives every warning shown inside the block."""

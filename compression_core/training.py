@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from compression_core import team
 from compression_core.batches import Batch
-from compression_core.errors import CheckError
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.losses import task_loss
-from compression_core.models.framework import seeded
+from compression_core.models.framework import on_device, seeded, training_device
 from compression_core.models.model import Model, load_weights, set_training, weights_of
+from compression_core.optimiser import Optimiser
 from compression_core.schedule import learning_rate
 from compression_core.terminal import progress, say, warn
 
 Kept = TypeVar("Kept")
+Losses = Callable[[Batch], Iterable[Tensor]]
 
 
 class BestSoFar(Generic[Kept]):
@@ -30,58 +33,78 @@ class BestSoFar(Generic[Kept]):
     kept: Kept
 
     def __init__(self) -> None:
-        self.score = -math.inf
+        self.score, self.step = -math.inf, 0
 
-    def offer(self, score: float, snapshot: Callable[[], Kept]) -> None:
+    def offer(self, step: int, score: float, snapshot: Callable[[], Kept]) -> None:
         if score >= self.score or not hasattr(self, "kept"):
-            self.score, self.kept = max(self.score, score), snapshot()
+            self.score, self.step, self.kept = max(self.score, score), step, snapshot()
 
 
 def train(
     network: nn.Layer,
     job: Job,
     title: str,
-    losses: Callable[[Batch], Iterable[Tensor]],
+    losses: Losses,
     evaluate: Callable[[int], None],
+    memory: Sequence[object] = (),
+    *,
+    after_step: Callable[[], None] = lambda: None,
+    beside: Sequence[nn.Layer] = (),
 ) -> None:
     """Train the network's unfrozen weights in place. The gradients of all of a step's `losses` add up.
 
-    `evaluate` gets the step's number every `save_steps` steps, and after the last one.
+    `evaluate` gets the step's number every `save_steps` steps, and after the last one. A checkpoint follows, which has
+    the attributes of the objects in `memory` too. `beside` are the other networks that the losses run.
     """
     options, steps = job.options, job.training_steps
-    optimiser = optimiser_for(network, job)
-    since, total, counted = time.perf_counter(), 0.0, 0
-    with seeded(options.seed), progress(range(1, steps + 1), title) as bar:
-        for step, batches in zip(bar, job.training_batches(), strict=False):
-            optimiser.set_lr(learning_rate(options, step - 1, steps))
-            rows = [len(batch.inputs["input_ids"]) for batch in batches]
-            for batch, count in zip(batches, rows, strict=True):
-                for loss in losses(batch):
-                    share = loss * (count / sum(rows))
-                    share.backward()
-                    total += float(share)
-            take_step(optimiser, total, title, step)
-            counted += 1
-            if step % options.logging_steps == 0:
-                epoch, batch_number = divmod(step - 1, job.steps_per_epoch)
-                say(
-                    f"{title}: step {step}/{steps}, epoch {epoch + 1}, batch {batch_number + 1}, "
-                    f"learning rate {optimiser.get_lr():.2e}, loss {total / counted:.4f}, "
-                    f"{counted / (time.perf_counter() - since):.2f} steps/s"
-                )
-                since, total, counted = time.perf_counter(), 0.0, 0
-            if step % options.save_steps == 0 or step == steps:
-                evaluate(step)
+    with on_device(training_device(options), network, *beside), seeded(options.seed):
+        optimiser = Optimiser(network, options, title)
+        done = _resume(optimiser, job, memory)
+        since, seen = time.perf_counter(), []
+        with progress(range(done + 1, steps + 1), title) as bar:
+            for step, batches in zip(bar, job.training_batches(done), strict=False):
+                _learn(optimiser, losses, batches, (options.seed, step))
+                rate = learning_rate(options, step - 1, steps)
+                seen.append(optimiser.step(rate, step))
+                after_step()
+                if step % options.logging_steps == 0:
+                    epoch, batch_number = divmod(step - 1, job.steps_per_epoch)
+                    say(
+                        f"{title}: step {step}/{steps}, epoch {epoch + 1}, batch {batch_number + 1}, "
+                        f"learning rate {rate:.2e}, loss {np.mean(seen):.4f}, "
+                        f"{len(seen) / (time.perf_counter() - since):.2f} steps/s"
+                    )
+                    since, seen = time.perf_counter(), []
+                if team.leads() and (step % options.save_steps == 0 or step == steps):
+                    evaluate(step)
+                    state = itertools.chain([step, [*map(vars, memory)]], optimiser.state(moments=step < steps))
+                    job.journal.keep(job.journal.checkpoint, state)
+    team.dismiss()
 
 
-def take_step(optimiser: paddle.optimizer.Optimizer, loss: float, title: str, step: int) -> None:
-    """Apply and clear the gradients, unless the loss shows that they would ruin the weights."""
-    if not math.isfinite(loss):
-        raise CheckError(f"{title}: the loss is {loss} at step {step}; try a lower --learning_rate")
-    optimiser.step()
-    optimiser.clear_grad(set_to_zero=False)
+def _learn(optimiser: Optimiser, losses: Losses, batches: Sequence[Batch], seed: tuple[int, int]) -> None:
+    """Each batch seeds its own dropout, which is then the same in any process, and in a run that was resumed."""
+    rows = sum(len(batch.lengths) for batch in batches)
+    for place, batch in team.my_share(enumerate(batches)):
+        paddle.seed(int(np.random.SeedSequence([*seed, place]).generate_state(1)[0]) or 1)
+        for loss in optimiser.in_precision(losses, batch):
+            optimiser.learn(loss, len(batch.lengths) / rows)
 
 
+def _resume(optimiser: Optimiser, job: Job, memory: Sequence[object]) -> int:
+    """Put every process where the checkpoint is, or else where the first process is. Return the steps that are done."""
+    if not (noted := team.told([*(job.journal.recall(job.journal.checkpoint) or ())])):
+        team.copy_from_the_first(optimiser.parameters)
+        return 0
+    done, attributes, *state = noted
+    for holder, values in zip(memory, attributes, strict=True):
+        vars(holder).update(values)
+    optimiser.restore(state)
+    say(f"{optimiser.title}: resuming after step {done} of {job.training_steps}")
+    return int(done)
+
+
+@team.shared
 def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
     """Return a copy trained on the labels, with the weights that scored best on dev."""
     student = model.copy()
@@ -90,21 +113,26 @@ def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
     def evaluate(step: int) -> None:
         score = judge(student, job.options.per_device_eval_batch_size).score
         say(f"fine-tuning: step {step}, dev {job.metric} {score:.2f}")
-        best.offer(score, lambda: weights_of(student.network))
+        best.offer(step, score, lambda: weights_of(student.network))
 
-    if trained := model.source.head_kind == model.head.kind:
-        evaluate(0)  # so that more training cannot lower the baseline unnoticed
-        start = best.kept
-    else:
+    if model.source.head_kind != model.head.kind:
         _start_at_base_rates(student, job)
-    fit(student, job, "fine-tuning", evaluate)
-    if trained and best.kept is start:
+    elif team.leads():
+        evaluate(0)  # so that more training cannot lower the baseline unnoticed
+    fit(student, job, "fine-tuning", evaluate, [best])
+    if not best.step:
         warn("fine-tuning lowered the dev score, so the model keeps its own weights; try a lower --learning_rate")
     load_weights(student.network, best.kept)
     return student
 
 
-def fit(model: Model, job: Job, title: str, evaluate: Callable[[int], None] = lambda step: None) -> None:
+def fit(
+    model: Model,
+    job: Job,
+    title: str,
+    evaluate: Callable[[int], None] = lambda step: None,
+    memory: Sequence[object] = (),
+) -> None:
     """Train the model on the labels, in place."""
 
     def losses(batch: Batch) -> list[Tensor]:
@@ -112,7 +140,7 @@ def fit(model: Model, job: Job, title: str, evaluate: Callable[[int], None] = la
 
     set_training(model.network, True)
     model.encoder.first_only = model.head.reads == "first"
-    train(model.network, job, title, losses, evaluate)
+    train(model.network, job, title, losses, evaluate, memory)
     model.encoder.first_only = False
     set_training(model.network, False)
 
@@ -130,19 +158,3 @@ def _start_at_base_rates(model: Model, job: Job) -> None:
         linears = [layer for layer in model.network.sublayers() if isinstance(layer, nn.Linear)]
         if fitting := [layer for layer in linears if layer.bias is not None and layer.bias.shape == [len(rates)]]:
             fitting[-1].bias.set_value(np.log(rates / (1 - rates)).astype(np.float32))
-
-
-def optimiser_for(network: nn.Layer, job: Job) -> paddle.optimizer.Optimizer:
-    options = job.options
-    parameters = [parameter for parameter in network.parameters() if not parameter.stop_gradient]
-    matrices = {parameter.name for parameter in parameters if parameter.ndim > 1}  # not biases or norms
-    return paddle.optimizer.AdamW(
-        learning_rate=options.learning_rate,
-        beta1=options.adam_beta1,
-        beta2=options.adam_beta2,
-        epsilon=options.adam_epsilon,
-        parameters=parameters,
-        weight_decay=float(options.weight_decay),
-        apply_decay_param_fun=matrices.__contains__,
-        grad_clip=nn.ClipGradByGlobalNorm(options.max_grad_norm) if options.max_grad_norm else None,
-    )

@@ -15,7 +15,8 @@ from compression_core.errors import InputError
 from compression_core.exported.graph import load_graph
 from compression_core.job import Job
 from compression_core.judging import Judge
-from compression_core.models.framework import copying_kernels, seeded
+from compression_core.machine import process_count
+from compression_core.models.framework import copying_kernels, on_device, seeded
 from compression_core.options import Options, suggestion
 from compression_core.run import carry_out, check_data, quietly
 from compression_core.terminal import collected_warnings, warn
@@ -53,7 +54,11 @@ class Trainer(trainer.Trainer):
             with _isolated(options, Path(options.output_dir)):
                 live, job = self._job(options)
                 judge, data = self._required(self._judge(live, job)), data_digest(job)
-                return carry_out(job, live.model.source, lambda: live.model, warnings, judge=judge, data_digest=data)
+                # A live data set or function may have changed in ways that no digest shows, so the user must vouch.
+                resumes, source = bool(self.args.resume_from_checkpoint), live.model.source
+                return carry_out(
+                    job, source, lambda: live.model, warnings, judge=judge, data_digest=data, resumes=resumes
+                )
 
     def quant(self, model_dir: str | os.PathLike[str], strategy: str) -> list[str]:
         """Run one stage, and return the folders that were written to.
@@ -69,6 +74,8 @@ class Trainer(trainer.Trainer):
         options, given = self._options(strategy=strategy), Path(model_dir)
         if options.dry_run:
             raise InputError("--dry_run is for compress(); leave it out for quant()")
+        if process_count() > 1:
+            raise InputError("quant() runs in one process; start it without the launcher, or call compress()")
         place = given.parent if strategy == "embeddings" else given
         prefix = given if strategy == "embeddings" else Path(options.input_infer_model_path or given / "model")
         with _isolated(options, place), copying_kernels():
@@ -134,7 +141,7 @@ def _isolated(options: Options, folder: Path) -> Iterator[None]:
     tracer = paddle.base.framework._dygraph_tracer()
     was_training = tracer._train_mode  # any layer's `eval` switches this for the whole process
     try:
-        with quietly(folder), seeded(options.seed):
+        with quietly(folder), on_device("cpu"), seeded(options.seed):
             yield
     finally:
         tracer._train_mode = was_training

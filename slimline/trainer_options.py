@@ -13,15 +13,12 @@ from compression_core.terminal import warn
 from slimline.arguments import SCRIPT_OPTIONS
 
 _FOR_THE_CALLER = {"do_train", "do_eval", "do_export", "do_compress", "prune_embeddings"}
-_NOT_IN_OUR_TRAINING = {"gradient_accumulation_steps": 1, "fp16": False, "bf16": False}
 
 
 def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
     """Return the options of class `kind` that `args` holds, and leave `args` as it is."""
     if not hasattr(args, "strategy"):
         raise InputError(f"the trainer's args are {type(args).__name__}; give it slimline.CompressionArguments")
-    if args.world_size > 1:
-        raise InputError(f"compression runs in one process, not {args.world_size}; start it without the launcher")
     names = {declared.name for declared in fields(kind)} - SCRIPT_OPTIONS - _FOR_THE_CALLER
     values = {name: getattr(args, name, None) for name in names}
     values = {name: value.value if isinstance(value, Enum) else value for name, value in values.items()}
@@ -38,14 +35,6 @@ def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
 
 
 def _check_training(args: Any) -> None:
-    for name, plain in _NOT_IN_OUR_TRAINING.items():
-        if (value := getattr(args, name)) != plain:
-            raise InputError(
-                f"--{name} is {value}, which the training in compress() does not support; leave it out, "
-                f"or set trainer.args.{name} = {plain} after train()"
-            )
     # PaddleNLP fills in eval_steps from logging_steps, so that value says nothing of what the user wants.
     if args.eval_steps not in (None, 0, args.save_steps, args.logging_steps):
         warn(f"--eval_steps is for train(); compression evaluates every --save_steps ({args.save_steps}) steps")
-    if args.resume_from_checkpoint:
-        warn("--resume_from_checkpoint is for train(); compression starts from the trainer's model as it is")

@@ -16,12 +16,12 @@ from tasks.sequence_classification import compress_cascade
 SEEDS, EXITS = 2, (0.3, 0.5, 0.7)
 
 
-def compare(job, members, warnings, trains):
+def compare(job, members, warnings, trains, code):
     from compression_core.cascade.named import StageMaker
     from compression_core.cascade.sweep import Sweep
     from compression_core.models.framework import copying_kernels
-    from compression_core.roster import Stopwatch
     from compression_core.stages import Stages
+    from compression_core.stopwatch import Stopwatch
     from compression_core.terminal import say
     from compression_core.training import fit
 

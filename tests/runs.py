@@ -6,9 +6,11 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 from jobs import ROOT
 
 from compression_core import folder_package
+from compression_core.serving.runtime import OnnxRunner
 
 SCRIPTS = {
     "seq-cls": ROOT / "tasks/sequence_classification/compress_seq_cls.py",
@@ -48,3 +50,16 @@ def predict(capsys, folder, *words):
     capsys.readouterr()
     assert tool("predict", folder, *words) == 0
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def assert_same_models(report, expected, folder, expected_folder, tolerance=0.0):
+    """Assert that two runs have the same candidates, whose files give the same logits."""
+    ours, theirs = ([found["original"], *found["candidates"]] for found in (report, expected))
+    assert [model["path"] for model in ours] == [model["path"] for model in theirs]
+    assert tolerance or [model["scores"] for model in ours] == [model["scores"] for model in theirs]
+    ids = np.random.default_rng(0).integers(5, 18, (16, 9))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    for model in ours:
+        found, wanted = (OnnxRunner(place / model["path"], 1)(inputs)[0] for place in (folder, expected_folder))
+        rounded = tolerance and "float_products" in model  # the least change can move a value by a whole step
+        assert np.abs(found - wanted).mean() <= (0.05 * wanted.std() if rounded else tolerance), model["name"]

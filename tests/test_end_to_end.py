@@ -161,7 +161,8 @@ def test_openvino_joins_the_benchmark_as_a_peer(run, given, tmp_path):
 
 
 def test_a_missed_floor_is_said_last(given, tmp_path, capsys):
-    report = compress("seq-cls", tmp_path, **given, strategy="dynabert", width_mult_list="0.01", max_steps=1)
+    ruinous = {"width_mult_list": "0.01", "max_steps": 1, "warmup_ratio": 0, "learning_rate": 10}
+    report = compress("seq-cls", tmp_path, **given, strategy="dynabert", **ruinous)
     assert report["best"]["drop"] > 1
     assert not report["best"]["met"]
     assert "NOT MET" in capsys.readouterr().out.splitlines()[-2]

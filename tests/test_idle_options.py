@@ -35,7 +35,9 @@ def test_paddlenlps_defaults_may_be_spelt_out():
     assert parsed(line) == parsed("")
 
 
-@pytest.mark.parametrize("line", ["--fp16", "--dataloader_num_workers 4", "--eval_steps 10", "--label_names y"])
+@pytest.mark.parametrize(
+    "line", ["--resume_from_checkpoint a", "--dataloader_num_workers 4", "--eval_steps 10", "--label_names y"]
+)
 def test_what_cannot_be_honoured_is_refused_with_the_reason(line):
     with pytest.raises(InputError, match=f"{line.split()[0]} .* cannot be honoured: .+; leave it out"):
         parsed(line)

@@ -1,13 +1,13 @@
 import json
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, asdict, fields
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compression_core import InputError, Options
-from compression_core.arguments import parse_options
+from compression_core.arguments import make_options, parse_options
 from compression_core.options import parse_widths, width_folder
 from compression_core.schedule import learning_rate
 
@@ -35,7 +35,8 @@ def test_spaces_and_plus_signs_in_any_order_give_one_plan():
         (["--batch_size_list", "4", "0"], "at least 1"),
         (["--dry_run", "perhaps"], "true or false"),
         (["--max_step", "3"], "did you mean --max_steps"),
-        (["--fp16"], "--fp16 True cannot be honoured"),
+        (["--fp16", "--device", "cpu"], "--fp16 needs a GPU"),
+        (["--fp16", "--bf16"], "give one of them"),
     ],
 )
 def test_bad_options_are_named(words, cause):
@@ -70,6 +71,30 @@ def test_any_text_is_a_width_in_range_or_is_refused(text):
 def test_booleans(word, value):
     assert parse("--dry_run", word).dry_run is value
     assert parse("--dry_run").dry_run is True
+
+
+@settings(max_examples=300)
+@given(
+    st.dictionaries(
+        st.sampled_from([f"--{declared.name}" for declared in fields(Options)]),
+        st.lists(
+            st.sampled_from(
+                ["0", "1", "-1", "2", "0.5", "3/4", "1e999", "nan", "true", "None", "ptq", "auto", "mse", "5m"]
+            )
+            | st.text("a1-=/ ")
+        ),
+        max_size=3,
+    )
+)
+def test_any_command_line_gives_usable_options_or_a_message_that_names_one(given):
+    try:
+        options = parse_options(Options, ["--output_dir=o", *(w for name in given for w in (name, *given[name]))])
+    except InputError as error:
+        assert "--" in str(error)
+        return
+    assert options.stages
+    assert min(options.budget_seconds, options.thread_count, *options.widths) > 0
+    assert make_options(Options, json.loads(json.dumps(asdict(options), allow_nan=False))).stages == options.stages
 
 
 def test_the_command_line_overrides_a_json_file(tmp_path):

@@ -114,8 +114,8 @@ def test_print_config_resolves_defaults_and_changes_nothing(capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--input_infer_model_path a/b", "--moving_rate 1", "--algo_list median", "--gradient_accumulation_steps 2",
-        "--fp16", "--width_mult_list abs(1)",
+        "--input_infer_model_path a/b", "--moving_rate 1", "--algo_list median", "--gradient_accumulation_steps 0",
+        "--fp16 --device cpu", "--width_mult_list abs(1)",
     ],
 )  # fmt: skip
 def test_what_would_be_ignored_parses_and_is_then_refused(flags, tmp_path):

@@ -1,9 +1,13 @@
 import json
+import resource
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from compression_core import InputError
+from compression_core.errors import WriteError
 from compression_core.results import OutputFolder
 
 
@@ -26,6 +30,42 @@ def test_a_failed_write_leaves_the_earlier_result_whole(tmp_path):
         assert (tmp_path / "best" / "a").read_text() == "old"
         raise OSError("full")
     assert files(tmp_path) == {"best/a": "old", "best/b": "old"}
+
+
+def test_a_full_disk_is_named_and_keeps_the_earlier_result(tmp_path):
+    write(tmp_path, "run", "old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 24, limits[1]))
+        with pytest.raises(WriteError, match=r"best: cannot write there \(File too large\).*same command"):
+            write(tmp_path, "run", "x" * (1 << 25))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files(tmp_path) == {"best/a": "old", "best/b": "old"}
+
+
+def test_what_a_library_raises_on_a_full_disk_is_put_down_to_that(tmp_path, monkeypatch):
+    folder = OutputFolder(tmp_path, "run", [], False)
+    with pytest.raises(RuntimeError), folder.writing():
+        raise RuntimeError
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4096))
+    with pytest.raises(WriteError, match="the disk is full"), folder.writing():
+        raise RuntimeError
+
+
+def test_at_no_moment_is_a_graph_beside_other_weights_or_none(tmp_path, monkeypatch):
+    folder, move, seen = OutputFolder(tmp_path, "run", [], False), Path.replace, set()
+
+    def watched(source, target):
+        move(source, target)
+        seen.add(tuple(f.read_text() if f.exists() else None for f in (tmp_path / "m.json", tmp_path / "m.pdiparams")))
+
+    monkeypatch.setattr(Path, "replace", watched)
+    for version in "12":
+        with folder.writing() as staged:
+            (staged / "m.json").write_text(version)
+            (staged / "m.pdiparams").write_text(version)
+    assert {pair for pair in seen if pair[0]} == {("1", "1"), ("2", "2")}
 
 
 def test_the_same_run_replaces_its_folder_and_keeps_the_users_files(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from jobs import make_job
 from tiny import tiny_model
 
-from compression_core.errors import CheckError
+from compression_core.errors import CheckError, InputError
 from compression_core.models.model import weights_of
 from compression_core.training import fine_tune, train
 
@@ -41,6 +41,24 @@ def test_epochs_may_be_fractional_and_may_drop_the_short_batch(model):
     assert run(model, num_train_epochs=1.5, dataloader_drop_last=True)[1] == [8, 8, 8]
 
 
+def test_accumulated_batches_make_one_step(model):
+    assert run(model, gradient_accumulation_steps=2, per_device_train_batch_size=6)[1:] == ([6, 6, 4, 4], [2])
+
+
+@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="this Paddle may have a GPU")
+@pytest.mark.parametrize("options", [{"device": "gpu"}, {"fp16": True}, {"bf16": True}])
+def test_without_a_gpu_the_message_says_what_to_install(model, options):
+    with pytest.raises(InputError, match=f"--{next(iter(options))}.* needs a GPU.*paddlepaddle-gpu"):
+        run(model, **options)
+
+
+@pytest.mark.skipif(not paddle.is_compiled_with_cuda(), reason="needs paddlepaddle-gpu and a GPU")
+@pytest.mark.parametrize("options", [{}, {"fp16": True}, {"bf16": True}])
+def test_training_on_a_gpu_follows_that_on_the_cpu(model, options):
+    moved = [run(model, learning_rate=0.1, **given)[0].weight.item() for given in ({"device": "cpu"}, options)]
+    assert moved[0] == pytest.approx(moved[1], abs=0.01)
+
+
 def test_biases_do_not_decay(model):
     options = {"max_steps": 1, "warmup_ratio": 0, "learning_rate": 0.1, "weight_decay": 0.5}
     layer = run(model, lambda layer: 0 * (layer.weight.sum() + layer.bias.sum()), **options)[0]
@@ -55,7 +73,7 @@ def test_gradients_are_clipped_unless_that_is_off(model):
 
 
 def test_a_loss_that_is_not_a_number_stops_the_run(model):
-    with pytest.raises(CheckError, match=r"step 1.*learning_rate"):
+    with pytest.raises(CheckError, match=r"NaN at step 1.*learning_rate"):
         run(model, lambda layer: layer.weight.sum() * float("nan"), max_steps=2)
 
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from compression_core.batches import Batch, Runner
-from compression_core.serving.runtime import open_graph
+from compression_core.serving.runtime import data_file, graph_size, open_graph
 from compression_core.terminal import say
 
 
@@ -21,7 +21,7 @@ class Entrant:
 
 
 def onnx_entrant(name: str, graph: Path, threads: int) -> Entrant:
-    return Entrant(name, open_graph(graph, threads), graph.stat().st_size, graph)
+    return Entrant(name, open_graph(graph, threads), graph_size(graph), graph)
 
 
 def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path) -> list[Entrant]:
@@ -36,6 +36,9 @@ def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads
         say("Paddle or the original's Paddle graph is not here, so that baseline is left out")
     if not (find_spec("onnx") and find_spec("ml_dtypes")):
         say("onnx or ml_dtypes is not installed, so ONNX Runtime's INT8 baselines are left out")
+        return entrants
+    if data_file(run / "model.onnx").exists():
+        say("the original is over 2 GB, so ONNX Runtime's INT8 baselines are left out")
         return entrants
     say("quantising the original with ONNX Runtime's own tools")
     _quantise(run / "model.onnx", input_dtype, calibration, scratch)

@@ -89,7 +89,7 @@ class Cascade:
             return Saved(served, {"onnxruntime": roster.parity.check("the cascade", served, expected, noise)}, noise)
 
         details = {"stages": [stage.candidate.name for stage in self.stages], "confidence_threshold": route.threshold}
-        verdict = roster.enter(prefix, write, details, route)
+        verdict = roster.enter(prefix, write, details, route, once=False)
         roster.candidates[-1] = replace(roster.candidates[-1], route=route)
         return verdict
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,9 +38,10 @@ def regulariser(confidence: Tensor, hard: np.ndarray, margin: float, random: np.
 
 def regularised(job: Job, hard: np.ndarray, weight: float, margin: float) -> Job:
     """Return the job with the regulariser in its loss. `hard` has a flag for each training row."""
-    task, random = job.task, np.random.default_rng(job.options.seed)
+    task = job.task
 
     def loss(logits: Sequence[Tensor], batch: Batch) -> Tensor:
+        random = np.random.default_rng([job.options.seed, batch.inputs["input_ids"].sum()])  # a resumed run's too
         confidence = functional.softmax(logits[0]).max(axis=-1)
         return task_loss(task, logits, batch) + weight * regulariser(confidence, batch.targets[HARD], margin, random)
 
@@ -61,21 +63,26 @@ def derive_difficulty(fresh: Callable[[int], Model], job: Job, folds: int, runs:
 
     `fresh` gives the model to train, for a seed.
     """
-    train, name = job.task.splits.train, job.task.outputs[0].name
-    hard = np.zeros(len(train), bool)
+    hard = np.zeros(len(job.task.splits.train), bool)
     for run in range(runs):
-        fold_of = np.random.default_rng([job.options.seed, run]).permutation(len(train)) % folds
+        fold_of = np.random.default_rng([job.options.seed, run]).permutation(len(hard)) % folds
         for fold in range(folds):
-            seed = (job.options.seed + 1 + run * folds + fold) % 2**32
-            rest = with_training_rows(job, train.subset(np.flatnonzero(fold_of != fold).tolist()))
-            model, options = fresh(seed), replace(job.options, seed=seed, dataloader_drop_last=False)
-            fit(model, replace(rest, options=options), f"difficulty {run * folds + fold + 1}/{runs * folds}")
-            held = np.flatnonzero(fold_of == fold)
-            for rows in np.split(held, range(_SCORED_ROWS, len(held), _SCORED_ROWS)):
-                features = job.task.evaluator.encode(train.take(rows))
-                answers = [logits.argmax() for (logits,) in job.signature.run(model, features, _BATCH_SIZE)]
-                hard[rows] |= np.not_equal(answers, [feature.targets[name] for feature in features])
+            number = run * folds + fold + 1
+            title, seed = f"difficulty {number}/{runs * folds}", (job.options.seed + number) % 2**32
+            hard |= job.journal.once(title, functools.partial(_mistakes, fresh, seed, job, fold_of == fold, title))
     return hard
+
+
+def _mistakes(fresh: Callable[[int], Model], seed: int, job: Job, held: np.ndarray, title: str) -> np.ndarray:
+    """Return which of the rows that are `held` out a model gets wrong, when it is trained on the others."""
+    train, name, wrong = job.task.splits.train, job.task.outputs[0].name, np.zeros_like(held)
+    model, rest = fresh(seed), with_training_rows(job, train.subset(np.flatnonzero(~held).tolist()))
+    fit(model, replace(rest, options=replace(job.options, seed=seed, dataloader_drop_last=False)), title)
+    for rows in np.split(np.flatnonzero(held), range(_SCORED_ROWS, held.sum(), _SCORED_ROWS)):
+        features = job.task.evaluator.encode(train.take(rows))
+        answers = [logits.argmax() for (logits,) in job.signature.run(model, features, _BATCH_SIZE)]
+        wrong[rows] = np.not_equal(answers, [feature.targets[name] for feature in features])
+    return wrong
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,21 @@ import onnx
 from onnx import TensorProto, helper
 
 from compression_core.cascade.routing import Route
+from compression_core.errors import InputError
 from compression_core.export.onnx_builder import Builder
-from compression_core.serving.runtime import EXIT_OUTPUT
+from compression_core.export.onnx_files import MOST_BYTES
+from compression_core.serving.runtime import EXIT_OUTPUT, graph_size
 
 THRESHOLD_INPUT = "threshold"
 
 
 def cascade_graph(route: Route, folder: Path, *, with_exits: bool = True, tunable: bool = False) -> onnx.ModelProto:
     """Return the cascade of the stages under `folder`. A `tunable` one takes its threshold as an input."""
+    if (size := sum(graph_size(folder / path) for path in route.paths)) > MOST_BYTES:
+        raise InputError(
+            f"a cascade is one file of at most 2 GB, but its stages take {size / 1e9:.1f}; "
+            "name smaller ones, or give --strategy ptq+embeddings"
+        )
     models = [onnx.load(folder / path) for path in route.paths]
     inputs = {given.name: given for model in models for given in model.graph.input}
     answer, graph = models[-1].graph.output[0], Builder("cascade")

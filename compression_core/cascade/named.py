@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -33,8 +32,9 @@ from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan
 from compression_core.quantization.ptq import quantise
 from compression_core.results import OutputFolder
-from compression_core.roster import Roster, Stopwatch
+from compression_core.roster import Roster
 from compression_core.stages import Stages
+from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say, warn
 from compression_core.training import fine_tune
 
@@ -43,7 +43,7 @@ SWEEP_SECONDS = 40
 
 @copying_kernels()
 def run_named_stages(
-    members: Sequence[Member], job: Job, judge: Judge, folder: OutputFolder, stopwatch: Stopwatch, warnings: list[str]
+    members: Sequence[Member], judge: Judge, warnings: list[str], job: Job, folder: OutputFolder, stopwatch: Stopwatch
 ) -> dict[str, Any]:
     """Write the cascade and its report, and return that. The original is the last stage, once trained, in float."""
     options = job.options
@@ -51,7 +51,7 @@ def run_named_stages(
     makers = [StageMaker(member, options, Stages(job, judge, folder, stopwatch)) for member in members]
     if any(member.trains for member in members):
         for maker in makers:
-            maker.try_export()
+            maker.stages.try_export(maker.load(options.seed))
     roster, stages = Roster(job, judge, folder, stopwatch), dict[int, Stage]()
     for index in reversed(range(len(members))):
         stages[index] = makers[index].make(index, roster)
@@ -94,20 +94,14 @@ class StageMaker:
     def load(self, seed: int) -> Model:
         return lowest_layers(load_model(self.member.source, self.job.task.head, seed), self.member.layers)
 
-    def try_export(self) -> None:
-        """An export that fails should fail before any training."""
-        with tempfile.TemporaryDirectory() as trial:
-            self.stages.exporter(self.load(self.options.seed)).save(Path(trial) / "model", Plan())
-
     def make(self, index: int, roster: Roster) -> Stage:
         """Return the saved stage. The first to be made also becomes the roster's original."""
         stages, options, base = self.stages, self.options, Path(stage_folder(index))
         model = self.load(options.seed)
         if self.member.trains:
             say(f"{base}: training {self.member.layers} layers of {self.member.source.name}")
-            with stages.stopwatch("fine_tuning"):
-                model = fine_tune(model, self.training_job(first=index == 0), stages.judge)
-            stages.save_trainable(model, base)
+            job = self.training_job(first=index == 0)
+            (model,) = stages.made("fine_tuning", model, [base], lambda: [fine_tune(model, job, stages.judge)])
         exporter = stages.exporter(model)
         if not hasattr(roster, "original"):
             stages.save_original(exporter)
@@ -126,7 +120,7 @@ class StageMaker:
     def training_job(self, *, first: bool) -> Job:
         """Less than an epoch is drawn beforehand, so that difficulty is derived only for rows that are trained on."""
         options, steps = self.options, self.job.training_steps
-        train = self.job.task.splits.train.sample(steps * options.per_device_train_batch_size, options.seed)
+        train = self.job.task.splits.train.sample(steps * self.job.step_rows, options.seed)
         job = with_training_rows(self.job, train)
         if len(train) < len(self.job.task.splits.train):
             job = replace(job, options=replace(options, max_steps=steps))

@@ -31,7 +31,7 @@ class Exporter:
 
     def runner(self, plan: Plan) -> Runner:
         """Return the model under `plan` in ONNX Runtime, without saving it."""
-        return OnnxRunner(self.writer.fast(plan).SerializeToString(), self.job.options.thread_count)
+        return self.writer.fast(plan).runner(self.job.options.thread_count)
 
     def save(self, prefix: Path, plan: Plan, *, error: float = 0.0, plain: bool = False, paddle: bool = True) -> Saved:
         """Write `prefix` with `.onnx`, `.json` and `.pdiparams`, and check every route against the eager model.
@@ -41,7 +41,7 @@ class Exporter:
         """
         options, onnx_file = self.job.options, Path(f"{prefix}.onnx")
         eager = apply_plan(self.model, plan, options.onnx_format)
-        onnx_file.write_bytes((self.writer.plain() if plain else self.writer.fast(plan)).SerializeToString())
+        (self.writer.plain() if plain else self.writer.fast(plan)).save(onnx_file)
         expected = self.parity.run(eager if plan.inputs else eager.at_every_position)
         if plain and eager.head.reads == "first":
             self.parity.check('the model cut to the first position, as reads="first" allows,', eager, expected)

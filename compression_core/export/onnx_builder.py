@@ -12,6 +12,7 @@ from compression_core.quantization.plan import Integers
 
 RUNTIME_DOMAIN = "com.microsoft"
 _RUNTIME_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention"}
+_LARGE = 1024
 
 Operand = str | np.ndarray | np.generic | list[int]
 """The name of a value, or a constant. A list is a constant of int64."""
@@ -20,8 +21,9 @@ Operand = str | np.ndarray | np.generic | list[int]
 class Builder:
     """Collects nodes and constants. Each is named after the current scope, so that profiles read well."""
 
-    def __init__(self, scope: str) -> None:
-        self.scope = scope
+    def __init__(self, scope: str, large: dict[str, np.ndarray] | None = None) -> None:
+        """If it is given, `large` gets the large constants as they are, in place of `constants`."""
+        self.scope, self.large = scope, large
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self._used: Counter[str] = Counter()
@@ -36,8 +38,12 @@ class Builder:
 
     def constant(self, value: np.ndarray | np.generic | list[int]) -> str:
         array = np.asarray(value, dtype=np.int64 if isinstance(value, list) else None)
-        self.constants.append(numpy_helper.from_array(array, self._name("constant")))
-        return self.constants[-1].name
+        name = self._name("constant")
+        if self.large is not None and array.size >= _LARGE:
+            self.large[name] = array
+        else:
+            self.constants.append(numpy_helper.from_array(array, name))
+        return name
 
     def decoded(self, matrix: Integers) -> str:
         """Return a float matrix that is stored as bytes. The runtime decodes it once, on loading."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import onnx
 import paddle2onnx
 from onnx import TensorProto, helper
@@ -22,11 +23,13 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 from compression_core.batches import Signature
 from compression_core.errors import CheckError
 from compression_core.export.onnx_builder import RUNTIME_DOMAIN, Builder
+from compression_core.export.onnx_files import OnnxGraph
 from compression_core.export.onnx_plain import PlainStack
 from compression_core.export.onnx_stack import FastStack, StackWriter
 from compression_core.export.paddle_graph import input_specs, save_traced
 from compression_core.models.encoder import additive_mask, find_encoder, real_positions
-from compression_core.models.model import Model, as_outputs, replace_sublayer, set_training, weights_of
+from compression_core.models.families import WORD_TABLE
+from compression_core.models.model import Model, as_outputs, replace_sublayer, set_training, views_of
 from compression_core.quantization.plan import Codebook, Plan, Table
 
 OPSET = 17
@@ -39,15 +42,15 @@ class OnnxWriter:
     def __init__(self, model: Model, signature: Signature, input_dtype: str = "int64") -> None:
         self.shape, self.first_only = model.shape, model.head.reads == "first"
         self.signature, self.input_dtype = signature, input_dtype
-        self.weights = weights_of(model.encoder)
-        self.shell = _convert_shell(model, signature, input_dtype)
+        self.weights = views_of(model.encoder)
+        network = model.copy(share_weights=True).network
+        self.word_tables = _set_word_tables_aside(network)
+        self.shell = _convert_shell(network, self.shape.hidden_size, signature, input_dtype)
         self.table_names = {
-            name: layer.weight.name
-            for name, layer in model.network.named_sublayers()
-            if isinstance(layer, nn.Embedding)
+            name: layer.weight.name for name, layer in network.named_sublayers() if isinstance(layer, nn.Embedding)
         }
 
-    def fast(self, plan: Plan, *, with_states: bool = False) -> onnx.ModelProto:
+    def fast(self, plan: Plan, *, with_states: bool = False) -> OnnxGraph:
         """Return the graph that we serve. `with_states` adds each layer's output, as rows of real tokens."""
         tables = {self.table_names[name]: table for name, table in plan.tables.items()}
         return self._assemble(
@@ -56,15 +59,16 @@ class OnnxWriter:
             with_states,
         )
 
-    def plain(self) -> onnx.ModelProto:
+    def plain(self) -> OnnxGraph:
         """Return the float graph that an ordinary exporter would write."""
         return self._assemble(lambda graph, real: PlainStack(graph, self.shape, self.weights, real), {})
 
     def _assemble(
         self, stack: Callable[[Builder, str], StackWriter], tables: dict[str, Table], with_states: bool = False
-    ) -> onnx.ModelProto:
+    ) -> OnnxGraph:
         embedded, real, *results = (output.name for output in self.shell.output)
-        graph = Builder("embeddings")
+        large = dict(self.word_tables)
+        graph = Builder("embeddings", large)
         for node in self.shell.node:
             if node.op_type == "Gather" and node.input[0] in tables:
                 rows = _integer_lookup(graph, tables[node.input[0]], node.input[1])
@@ -93,8 +97,9 @@ class OnnxWriter:
             ir_version=8,
             producer_name="slimline",
         )
-        result.graph.initializer.extend(c for c in (*self.shell.initializer, *graph.constants) if c.name in used)
-        return result
+        small = used - large.keys()
+        result.graph.initializer.extend(c for c in (*self.shell.initializer, *graph.constants) if c.name in small)
+        return OnnxGraph(result, {name: array for name, array in large.items() if name in used})
 
 
 def _integer_lookup(graph: Builder, table: Table, ids: str) -> str:
@@ -135,9 +140,20 @@ class _Gap(nn.Layer):
         return self.values[_ENCODED]
 
 
-def _convert_shell(model: Model, signature: Signature, input_dtype: str) -> onnx.GraphProto:
+def _set_word_tables_aside(network: nn.Layer) -> dict[str, np.ndarray]:
+    """Give each word table a small stand-in, since paddle2onnx takes at most 2 GB. Return the tables by its name."""
+    tables = {}
+    for name, layer in network.named_sublayers():
+        if isinstance(layer, nn.Embedding) and f"{name}.weight".endswith(WORD_TABLE):
+            table = views_of(layer)["weight"]
+            layer.weight = layer.create_parameter([2, table.shape[1]], is_bias=True)  # of zeros, so nothing is drawn
+            tables[layer.weight.name] = table
+    return tables
+
+
+def _convert_shell(network: nn.Layer, hidden_size: int, signature: Signature, input_dtype: str) -> onnx.GraphProto:
     """Return the graph from (inputs, the stack's output) to (the stack's input, real positions, logits)."""
-    network, gap = model.copy(share_weights=True).network, _Gap()
+    gap = _Gap()
     replace_sublayer(network, find_encoder(network)[0], gap)
     set_training(network, False)
 
@@ -148,7 +164,7 @@ def _convert_shell(model: Model, signature: Signature, input_dtype: str) -> onnx
 
     specs = [
         *input_specs(signature, input_dtype),
-        InputSpec([None, None, model.shape.hidden_size], name=_ENCODED),
+        InputSpec([None, None, hidden_size], name=_ENCODED),
     ]
     with tempfile.TemporaryDirectory() as folder:
         prefix = Path(folder) / "shell"

@@ -19,21 +19,22 @@ from compression_core.models.framework import copying_kernels
 from compression_core.models.source import Source
 from compression_core.quantization.plan import Plan
 from compression_core.results import OutputFolder
-from compression_core.roster import Roster, Stopwatch, describe_products, kernels
+from compression_core.roster import Roster, describe_products, kernels
+from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import progress, warn
 
 
 @copying_kernels()
 def run_exported(
-    graph: Graph, source: Source, job: Job, judge: Judge, folder: OutputFolder, warnings: list[str]
+    graph: Graph, source: Source, judge: Judge, warnings: list[str], job: Job, folder: OutputFolder, watch: Stopwatch
 ) -> dict[str, Any]:
     """Quantise `graph`, whose tokenizer and labels are those of `source`, and return the report."""
-    options, stopwatch = job.options, Stopwatch()
-    with stopwatch("export"):
+    options = job.options
+    with watch("export"):
         exporter = GraphExporter(graph, job, judge.features)
     exporter.require_float()
     _check_tokenizer(vocabulary_size(graph, exporter.binding), graph, source)
-    roster, stages = Roster(job, judge, folder, stopwatch), options.stages if options.compresses else ()
+    roster, stages = Roster(job, judge, folder, watch), options.stages if options.compresses else ()
     tables = exporter.tables() if "embeddings" in stages else Plan()
 
     def enter(prefix: Path, plan: Plan, error: float | None = None, baseline: str = "") -> None:
@@ -41,18 +42,17 @@ def run_exported(
         write = functools.partial(exporter.save, plan=plan, error=error)
         roster.enter(prefix, write, details, kernels(plan), baseline=baseline)
 
-    with folder.claimed():
-        enter(Path("model"), Plan(), baseline="original")
-        warn_of_a_doubtful_baseline(job, roster.original.score, just_trained=False)
-        if "ptq" in stages:
-            with stopwatch("ptq"):
-                for result in progress(exporter.quantiser().plans(), "ptq", 1 + len(options.grid)):
-                    enter(Path(result.name, "int8"), result.plan, result.error)
-                    if tables.tables:
-                        enter(Path(result.name, "quant_emb"), replace(result.plan, tables=tables.tables), result.error)
-        elif tables.tables:
-            enter(Path("quant_emb"), tables)
-        return Conclusion(roster, source.tokenizer, exporter.predictor, warnings).by_the_floor()
+    enter(Path("model"), Plan(), baseline="original")
+    warn_of_a_doubtful_baseline(job, roster.original.score, just_trained=False)
+    if "ptq" in stages:
+        with watch("ptq"):
+            for result in progress(exporter.quantiser().plans(), "ptq", 1 + len(options.grid)):
+                enter(Path(result.name, "int8"), result.plan, result.error)
+                if tables.tables:
+                    enter(Path(result.name, "quant_emb"), replace(result.plan, tables=tables.tables), result.error)
+    elif tables.tables:
+        enter(Path("quant_emb"), tables)
+    return Conclusion(roster, source.tokenizer, exporter.predictor, warnings).by_the_floor()
 
 
 def _check_tokenizer(rows: float, graph: Graph, source: Source) -> None:

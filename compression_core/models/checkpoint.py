@@ -9,9 +9,8 @@ from pathlib import Path
 
 from compression_core.errors import InputError
 from compression_core.models.config import DEFAULTS, FORMAT_VERSION, SIZES, read_json, stack_shape
-from compression_core.models.encoder import find_encoder
 from compression_core.models.families import WORD_TABLE
-from compression_core.models.model import Model, load_weights, weights_of
+from compression_core.models.model import Model, weights_of
 from compression_core.models.weights import PADDLE_WEIGHTS, read_arrays
 
 
@@ -46,9 +45,5 @@ def restore_checkpoint(like: Model, folder: Path) -> Model:
     config = read_json(folder / "config.json")
     if config.get("format_version") != FORMAT_VERSION or "stack" not in config:
         raise InputError(f"{folder} is not a checkpoint of format_version {FORMAT_VERSION}; pass one that is")
-    weights = read_arrays(folder / PADDLE_WEIGHTS)
-    prefix = find_encoder(like.network)[0] + "."
-    stack = {name.removeprefix(prefix): array for name, array in weights.items() if name.startswith(prefix)}
-    model = like.with_stack(stack_shape(config), stack)
-    load_weights(model.network, weights)
+    model = like.with_weights(stack_shape(config), read_arrays(folder / PADDLE_WEIGHTS))
     return replace(model, source=replace(model.source, shape=model.shape))

@@ -43,7 +43,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Return the JSON object in a model's file."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as JSON ({error}); copy or download it again") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object; copy or download it again")

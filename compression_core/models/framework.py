@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import paddle
+from paddle import nn
+
+from compression_core.errors import InputError
+from compression_core.options import Options
 
 
 @contextmanager
@@ -18,6 +22,38 @@ def seeded(seed: int) -> Iterator[None]:
     finally:
         for device, state in states.items():
             paddle.set_rng_state(state, device)
+
+
+def training_device(options: Options) -> str:
+    """Return where training runs, if it can run there as the options ask."""
+    built = paddle.is_compiled_with_cuda()
+    found = built and paddle.device.cuda.device_count() > 0
+    lack = "Paddle finds none; check the driver and CUDA_VISIBLE_DEVICES" if built else "this Paddle is built for CPUs"
+    lack += "" if built else "; install paddlepaddle-gpu in its place"
+    if options.device == "gpu" and not found:
+        raise InputError(f"--device gpu needs a GPU, but {lack}, or give --device cpu")
+    if options.half_precision and not found:
+        raise InputError(f"--{options.half_precision} needs a GPU, but {lack}, or leave the option out")
+    return options.device or ("gpu" if found else "cpu")
+
+
+@contextmanager
+def on_device(device: str, *networks: nn.Layer) -> Iterator[None]:
+    """Inside the block, new tensors and the weights of `networks` are on the device."""
+    before = paddle.get_device()
+
+    def move(place: str) -> None:
+        paddle.set_device(place)
+        for network in networks:
+            network.to(device=place)
+
+    if moves := not before.startswith(device):
+        move(device)
+    try:
+        yield
+    finally:
+        if moves:
+            move(before)
 
 
 @contextmanager

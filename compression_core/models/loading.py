@@ -137,6 +137,11 @@ def _check(
             raise InputError(f"{file}: {name} has the shape {found}, but the model needs {wanted}; {remedy}")
         if paddle.is_floating_point(state[name]) and weights[name].dtype.char not in "efdH":
             raise InputError(f"{file}: {name} is stored as {weights[name].dtype}; use the unquantised model")
+        if paddle.is_floating_point(state[name]) and not np.isfinite(as_float32(weights[name])).all():
+            raise InputError(
+                f"{file}: {name} holds NaN or infinite values, so the file is corrupt or its training diverged; "
+                "copy it again, or use an earlier checkpoint"
+            )
 
 
 def _listed(names: Collection[str], most: int = 6) -> str:

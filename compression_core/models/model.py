@@ -76,12 +76,16 @@ class Model:
         return replace(self, network=copy.deepcopy(self.network, shared))
 
     def frozen(self) -> Model:
-        """Return a copy to take gradients through, with `backward`, without paying for its matrices' own.
+        """Return a copy to take gradients through, with `backward`, without paying for its matrices.
 
         Paddle's CPU kernel leaves a norm's scale out of the gradient of its input unless the scale's own
         gradient is computed too. So norms stay unfrozen, and `paddle.grad`, which skips them, must not be used.
         """
-        result = self.copy()
+        matrices = {}
+        for parameter in (parameter for parameter in self.network.parameters() if parameter.ndim > 1):
+            matrices[id(parameter)] = twin = type(parameter)(parameter.shape, parameter.dtype)
+            parameter._share_buffer_to(twin)
+        result = replace(self, network=copy.deepcopy(self.network, matrices))
         for parameter in result.network.parameters():
             parameter.stop_gradient = parameter.ndim > 1
             parameter.clear_gradient(set_to_zero=False)
@@ -94,6 +98,13 @@ class Model:
         set_training(stack, self.network.training)
         return replace(self, network=copy.deepcopy(self.network, {id(self.encoder): stack}))
 
+    def with_weights(self, shape: StackShape, weights: Weights) -> Model:
+        """Return a copy with a stack of that shape, and with all the weights of a network that has one."""
+        result = replace(self, network=copy.deepcopy(self.network, {id(self.encoder): Encoder(shape)}))
+        load_weights(result.network, weights)
+        set_training(result.encoder, self.network.training)
+        return result
+
 
 def as_outputs(result: Any) -> tuple[Tensor, ...]:
     """Return what a network returned as a tuple of tensors."""
@@ -105,6 +116,11 @@ def as_outputs(result: Any) -> tuple[Tensor, ...]:
 def weights_of(layer: nn.Layer) -> dict[str, np.ndarray]:
     """Return a copy of the layer's parameters and buffers, by name."""
     return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
+
+
+def views_of(layer: nn.Layer) -> dict[str, np.ndarray]:
+    """Return the same without copying them, to read while the layer stays as it is."""
+    return {name: np.from_dlpack(tensor.detach().cpu()) for name, tensor in layer.state_dict().items()}
 
 
 def load_weights(layer: nn.Layer, weights: Weights) -> None:

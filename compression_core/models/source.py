@@ -25,6 +25,9 @@ from compression_core.models.hub import Location, locate
 from compression_core.models.shape import StackShape
 from compression_core.models.tokenizer import lower_casing, padding_id, read_tokenizer, uses_token_types
 from compression_core.models.weights import read_arrays, weight_files
+from compression_core.terminal import warn
+
+_SPARE_ROWS = 512  # tables are often padded to a round size
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Source:
             )
 
     def fingerprint(self) -> str:
-        """Return a digest that changes with the config, the tokenizer or the weights, and reads few bytes."""
+        """Return a digest that changes with the config, the tokenizer or the weights."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True, default=str).encode())
         if self.tokenizer is not None:
             digest.update(self.tokenizer.to_str().encode())
@@ -72,7 +75,8 @@ class Source:
             digest.update(known.encode())
         else:
             for path in self.weight_files():
-                digest.update(_sample(path))
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
 
@@ -95,6 +99,12 @@ def open_source(
                 raise InputError(f"{path} is missing; copy or download the model again")
             if path.suffix == ".safetensors" and not names_its_class(config):  # only its header is read
                 check_head_is_named(config, family, read_arrays(path), name)
+    tokens, rows = max(tokenizer.get_vocab().values()) + 1, config["vocab_size"]
+    if with_weights and "stack" not in config and rows - tokens > min(_SPARE_ROWS, rows / 4):
+        warn(
+            f"{name}: the tokenizer has {tokens:,} tokens, but the embedding table {rows:,}; "
+            "check that it is the tokenizer that the model was trained with"
+        )
     return describe(name, family, config, tokenizer, pad_token, location)
 
 
@@ -139,14 +149,3 @@ def describe(
         shape=stack_shape(config),
         location=location,
     )
-
-
-def _sample(path: Path) -> bytes:
-    """Return a file's size, time of change and some evenly spread bytes, for tools that reset the time."""
-    status = path.stat()
-    blocks = [f"{path.name} {status.st_size} {status.st_mtime_ns}".encode()]
-    with path.open("rb") as file:
-        for start in range(0, status.st_size, max(4096, status.st_size // 64)):
-            file.seek(start)
-            blocks.append(file.read(4096))
-    return b"".join(blocks)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from compression_core import team
+
 
 class Gram:
     """A running, weighed sum of rows' outer products."""
@@ -17,7 +19,8 @@ class Gram:
         self._upper = blas.ssyrk(1.0, scaled.T, beta=1.0, c=self._upper, overwrite_c=True)
 
     def total(self) -> np.ndarray:
-        return _mirrored(self._upper).astype(np.float64)
+        """Return the sum over every process's rows."""
+        return _mirrored(team.total(self._upper)).astype(np.float64)
 
 
 def with_ones(rows: np.ndarray) -> np.ndarray:

@@ -10,7 +10,9 @@ import paddle
 from paddle import Tensor
 from scipy.special import softmax
 
+from compression_core import team
 from compression_core.batches import Batch
+from compression_core.machine import release_memory
 from compression_core.models.model import Model, evaluation_mode
 from compression_core.models.packing import MASKED
 from compression_core.pruning.algebra import Gram, with_ones
@@ -71,9 +73,10 @@ def measure_curvature(
             place.projection(model.encoder.layers[place.layer]).register_forward_post_hook(
                 functools.partial(note, place)
             )
-    random, pages = np.random.default_rng(0), []
+    pages = []
     with evaluation_mode(model.network):
-        for batch in batches:
+        for number, batch in team.my_share(enumerate(batches)):
+            random = np.random.default_rng(number)
             page, logits, sums = read_page(model, batch)
             for total in sums.values():
                 total.retain_grads()
@@ -85,6 +88,8 @@ def measure_curvature(
                 if place in found:
                     found[place].add(units.pop(place).numpy(), slopes, worth(sizes))
             pages.append(page)
+            del logits, sums  # before the next batch's are made
+            release_memory()
     return found, pages
 
 

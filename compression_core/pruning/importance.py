@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from compression_core import team
 from compression_core.batches import Batch
 from compression_core.models.model import Model
 
@@ -45,9 +46,9 @@ def measure_importance(
             block.linear2.register_forward_pre_hook(lambda _, given, gate=after: given[0] * gate)
     head_mask = [gate_for(heads) if len(heads) else None for heads in result.heads]
     with model.as_served(), model.stack_arguments(head_mask=head_mask):
-        for batch in batches if gates else ():
+        for batch in team.my_share(batches) if gates else ():
             loss(model.forward(batch.inputs), batch).backward()
             for gate, scores in gates:
                 scores += np.abs(gate.grad.numpy())
                 gate.clear_gradient()
-    return result
+    return Importance([*map(team.total, result.heads)], [*map(team.total, result.neurons)])

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from compression_core import team
 from compression_core.models.encoder import Block, Gate
 from compression_core.models.model import Model, evaluation_mode
 from compression_core.models.packing import Packing
@@ -105,7 +106,8 @@ def _set_gate(gate: Gate, flows: Sequence[_Flow], needs: Sequence[np.ndarray], s
 
 def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Sequence[Tensor]) -> None:
     """Add to the projection the change that best explains what the sums miss, by `units` and a constant."""
-    size, projection = units[0].shape[1], place.projection(block)
+    projection = place.projection(block)
+    size = projection.weight.shape[0] if hasattr(projection, "weight") else 0
     moments, cross, count = Gram(size + 1), np.zeros((size + 1, projection.bias.shape[0])), 0
     for start in range(0, len(units), 4):  # a few batches at a time make a quicker product
         some = slice(start, start + 4)
@@ -115,7 +117,7 @@ def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Seque
         moments.add(rows, weights)
         cross += rows.T @ (sums * weights.astype(np.float32)[:, None])
         count += len(rows)
-    gram = moments.total()
+    gram, cross, count = moments.total(), team.total(cross), team.total(np.array([count]))[0]
     before = np.vstack([projection.weight.numpy(), projection.bias.numpy()]) if size else projection.bias.numpy()[None]
     cross -= gram @ before
     if size:

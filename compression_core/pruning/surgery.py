@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from compression_core.models.model import Model, weights_of
+from compression_core.models.model import Model, views_of, weights_of
 from compression_core.models.shape import StackShape
 from compression_core.pruning.importance import Importance
 
@@ -35,7 +35,7 @@ def at_width(shape: StackShape, width: Fraction) -> StackShape:
 
 def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray]) -> Model:
     """Return a copy whose layers have just these heads and neurons, in this order. A list may be empty."""
-    weights = weights_of(model.encoder)
+    weights = views_of(model.encoder)
 
     def select(makers: Sequence[str], reader: str, kept: np.ndarray) -> None:
         """Keep the outputs `kept` of the layers that make a sublayer's units, and those inputs of their reader."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from compression_core import team
 from compression_core.batches import length
 from compression_core.job import Job
 from compression_core.models.model import Model
@@ -34,12 +36,17 @@ class Pruner:
         self.traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), model.head.reads == "first")
         batches = [job.signature.collate(group) for group in by_length(sample, BATCH_TOKENS)]
         curvatures, self.pages = measure_curvature(model, job.task.outputs, progress(batches, "importance"))
-        self.needs = Needs(model, job.task.outputs, self.pages)
+        self.outputs = job.task.outputs
         self.ladders: dict[Sublayer, Ladder] = {}
         for place in progress(list(curvatures), "ranking"):
             found, weight = curvatures.pop(place), place.projection(model.encoder.layers[place.layer]).weight.numpy()
             step = 1 if place.attends else int(np.clip(place.count(shape) // 128 * 8, 4, NEURON_STEP))
-            self.ladders[place] = eliminate(found.covariance, weight, found.slopes, place.unit_size(shape), step)
+            given = found.covariance, weight, found.slopes, place.unit_size(shape), step
+            self.ladders[place] = team.told(eliminate(*given) if team.leads() else None)  # type: ignore[assignment]
+
+    @cached_property
+    def needs(self) -> Needs:
+        return Needs(self.model, self.outputs, self.pages)
 
     def harm(self, sizes: Mapping[Sublayer, int]) -> float:
         """Return the squared change of the logits, weighed by how it bears on the answers, that a cut should make.
@@ -65,6 +72,7 @@ class Pruner:
         return cut if cut.shape == shape else refit(cut, self.model, self.pages)
 
 
+@team.shared
 def prune(model: Model, job: Job) -> Model:
     """Return a refitted copy with at most `keep_flops` of the stack's operations."""
     pruner = Pruner(model, job, Text(job).sample(TOKENS, LEAST_EXAMPLES))

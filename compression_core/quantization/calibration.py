@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 import paddle
 
+from compression_core import team
 from compression_core.batches import Batch
 from compression_core.models.model import Model, evaluation_mode, hooked
 from compression_core.models.packing import Packing
@@ -39,18 +40,26 @@ def calibrate(
     model: Model, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str], factors: Factors = None
 ) -> dict[str, dict[str, Scaling]]:
     """Return each algorithm's scaling of each product, from two passes that all algorithms share."""
-    extremes: dict[str, Extremes] = defaultdict(Extremes)
+    extremes = {name: Extremes() for name in products(model.shape)}
 
     def see_examples(name: str, tokens: np.ndarray, packing: Packing) -> None:
         extremes[name].add(np.split(tokens, np.cumsum(packing.counts_of(tokens))[:-1]))
 
-    observe(model, batches(), see_examples, factors)
-    seen = {name: Histogram(found) for name, found in extremes.items()}
-    observe(model, batches(), lambda name, tokens, _: seen[name].add(tokens), factors)
+    observe(model, team.my_share(batches()), see_examples, factors)
+    seen = {name: Histogram(_of_all_processes(found)) for name, found in extremes.items()}
+    observe(model, team.my_share(batches()), lambda name, tokens, _: seen[name].add(tokens), factors)
+    for histogram in seen.values():
+        histogram.counts, histogram.signs = team.total(histogram.counts), team.total(histogram.signs)
     return {
         algorithm: {name: choose_scaling(algorithm, histogram) for name, histogram in seen.items()}
         for algorithm in algorithms
     }
+
+
+def _of_all_processes(found: Extremes) -> Extremes:
+    below, high = team.largest(np.array([-found.low, found.high])).tolist()
+    summed_maxima, examples = team.total(np.array([found.summed_maxima, found.examples])).tolist()
+    return Extremes(-below, high, summed_maxima, int(examples))
 
 
 def run_time_scalings(model: Model, batches: Iterable[Batch], factors: Factors = None) -> dict[str, Scaling]:

@@ -21,7 +21,13 @@ class MovingAverage:
         self.rate, self.total, self.weight = rate, 0.0, 0.0
 
     def update(self, largest: float) -> None:
+        self._latest = largest, self.total, self.weight
         self.total, self.weight = self.rate * self.total + largest, self.rate * self.weight + 1
+
+    def undo(self) -> float:
+        """Take the latest update back, and return its value."""
+        largest, self.total, self.weight = self._latest
+        return largest
 
     @property
     def threshold(self) -> float:
@@ -36,6 +42,9 @@ class RecentRange:
 
     def update(self, largest: float) -> None:
         self.recent.append(largest)
+
+    def undo(self) -> float:
+        return self.recent.pop()
 
     @property
     def threshold(self) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compression_core import team
 from compression_core.batches import Batch, Runner, relative_error
 from compression_core.job import Job
 from compression_core.models.model import Model
@@ -59,14 +60,7 @@ def rounded_weights(model: Model, job: Job, factors: Mapping[str, np.ndarray] | 
     options, linears = job.options, products(model.shape)
     layers = dict(model.encoder.named_sublayers())
     factors = factors_for(model, job) if factors is None else factors
-    moments: dict[str, Moments] = {}
-    if needs_moments(options):
-        # A cell of the grid has far too few rows for these, so all cells share one larger sample.
-        sample = job.training_sample("rounding", tokens=ROUNDING_TOKENS, least=PROBE_EXAMPLES)
-        with_gram = options.round_type == "adaround"
-        moments = {name: Moments(layers[names[0]].weight.shape[0], with_gram) for name, names in linears.items()}
-        batches = [batch for _, batch in job.signature.sorted_batches(sample, 16)]
-        observe(model, progress(batches, "calibration"), lambda name, tokens, _: moments[name].add(tokens), factors)
+    moments = _moments(model, job, factors) if needs_moments(options) else {}
     weights, biases = {}, {}
     for product in progress(list(linears), "rounding") if moments else linears:
         seen = moments.pop(product, None)
@@ -74,6 +68,19 @@ def rounded_weights(model: Model, job: Job, factors: Mapping[str, np.ndarray] | 
             weight = layers[name].weight.numpy() / (factors[product][:, None] if product in factors else 1)
             weights[name], biases[name] = round_weights(weight, layers[name].bias.numpy(), seen, options)
     return Plan(weights=weights, biases=biases, factors=factors)
+
+
+@team.shared
+def _moments(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, Moments]:
+    """A cell of the grid has far too few rows for these, so all cells share one larger sample."""
+    layers, with_gram = dict(model.encoder.named_sublayers()), job.options.round_type == "adaround"
+    moments = {name: Moments(layers[ns[0]].weight.shape[0], with_gram) for name, ns in products(model.shape).items()}
+    sample = job.training_sample("rounding", tokens=ROUNDING_TOKENS, least=PROBE_EXAMPLES)
+    batches = team.my_share(progress([batch for _, batch in job.signature.sorted_batches(sample, 16)], "calibration"))
+    observe(model, batches, lambda name, tokens, _: moments[name].add(tokens), team.told(factors))
+    for found in moments.values():
+        found.pool()
+    return moments
 
 
 def factors_for(model: Model, job: Job) -> dict[str, np.ndarray]:
@@ -167,7 +174,10 @@ def spared_plans(
         yield Quantised(name, plan_of(inputs), error_of(inputs))
 
 
+@team.shared
 def _calibrated(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, dict[str, Scaling]]:
+    factors = team.told(factors)
+
     @functools.cache
     def scalings(size: int, count: int) -> dict[str, dict[str, Scaling]]:
         return calibrate(model, lambda: job.calibration_batches(size, count), job.options.algo_list, factors)

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from compression_core import team
 from compression_core.batches import Batch
 from compression_core.export.onnx_graph import OnnxWriter
 from compression_core.formats import FORMAT_VERSION
@@ -17,7 +18,7 @@ from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.losses import task_loss
 from compression_core.models.encoder import find_encoder
-from compression_core.models.model import Model, freeze_tables, replace_sublayer, set_training, weights_of
+from compression_core.models.model import Model, Weights, freeze_tables, replace_sublayer, set_training, weights_of
 from compression_core.options import Options
 from compression_core.quantization.calibration import calibrate
 from compression_core.quantization.fake import Bound, MovingAverage, RecentRange, fake_quantise
@@ -25,7 +26,6 @@ from compression_core.quantization.layouts import token_steps
 from compression_core.quantization.plan import Integers, Plan, Scaling, products, to_integers
 from compression_core.quantization.ptq import factors_for, probe_batches
 from compression_core.quantization.rounding import weight_axis
-from compression_core.serving.runtime import OnnxRunner
 from compression_core.terminal import say
 from compression_core.training import BestSoFar, train
 
@@ -78,12 +78,13 @@ class RoundedLinear(nn.Layer):
         self, linear: nn.Linear, rounder: InputRounder, observed: bool, factors: np.ndarray | None, options: Options
     ) -> None:
         super().__init__()
-        self.factors = None if factors is None else paddle.to_tensor(factors)
+        self.register_buffer("factors", None if factors is None else paddle.to_tensor(factors), persistable=False)
         self.linear, self.rounder, self.observed = linear, rounder, observed
         self.limit, self.axis = options.weight_limit, weight_axis(options)
         self.bound = Bound(float(self._smoothed().abs().max())) if options.use_pact else None
 
     def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens.astype("float32")  # mixed precision would round it twice
         tokens, weight = tokens if self.factors is None else tokens * self.factors, self._clipped()
         thresholds = paddle.to_tensor(np.abs(weight.numpy()).max(axis=self.axis, keepdims=True))  # quicker in NumPy
         weight = fake_quantise(weight, thresholds, self.limit)
@@ -105,7 +106,7 @@ class Rounded:
     def __init__(self, model: Model, job: Job) -> None:
         options, self.float = job.options, model.copy()
         self.model = self.float.copy(share_weights=True)
-        self.factors = factors = factors_for(model, job)
+        self.factors = factors = team.told(factors_for(model, job))
         starts = calibrate(model, lambda: probe_batches(job), ["hist"], factors)["hist"] if options.use_pact else {}
         self.rounders: dict[str, InputRounder] = {}
         self.linears: dict[str, RoundedLinear] = {}
@@ -138,28 +139,42 @@ class Rounded:
         return Trained(model, plan, state)
 
 
+@team.shared
 def qat(model: Model, job: Job, judge: Judge) -> Trained:
     """Return the weights and thresholds that scored best on dev, in the runtime that will serve them."""
     options, rounded = job.options, Rounded(model, job)
     student = rounded.model
-    best: BestSoFar[Trained] = BestSoFar()
+    best: BestSoFar[tuple[Weights, Plan, dict[str, np.ndarray]]] = BestSoFar()
+    observers = [rounder.observer for rounder in rounded.rounders.values() if rounder.observer is not None]
+    largest = np.zeros(len(observers))
 
     def losses(batch: Batch) -> list[Tensor]:
         penalty = sum(bound.ratio.square().sum() for bound in rounded.bounds.values())
-        return [task_loss(job.task, student.forward(batch.inputs), batch) + BOUND_PENALTY * penalty]
+        loss = task_loss(job.task, student.forward(batch.inputs), batch) + BOUND_PENALTY * penalty
+        # The observers move once a step, by all its batches, whichever process has them.
+        np.maximum(largest, [observer.undo() for observer in observers], out=largest)
+        return [loss]
+
+    def after_step() -> None:
+        for observer, value in zip(observers, team.largest(largest).tolist(), strict=True):
+            observer.update(value)
+        largest[:] = 0
 
     def evaluate(step: int) -> None:
         trained = rounded.snapshot()
-        graph = OnnxWriter(trained.model, job.signature).fast(trained.plan).SerializeToString()
-        score = judge(OnnxRunner(graph, options.thread_count), options.per_device_eval_batch_size).score
+        runner = OnnxWriter(trained.model, job.signature).fast(trained.plan).runner(options.thread_count)
+        score = judge(runner, options.per_device_eval_batch_size).score
         say(f"qat: step {step}, dev {job.metric} {score:.2f}")
-        best.offer(score, lambda: trained)
+        best.offer(step, score, lambda: (weights_of(trained.model.network), trained.plan, trained.state))
 
     freeze_tables(student, True)
     set_training(student.network, True)
     student.encoder.first_only = model.head.reads == "first"
-    train(student.network, job, "qat", losses, evaluate)
-    return best.kept
+    train(student.network, job, "qat", losses, evaluate, [best, *observers], after_step=after_step)
+    weights, plan, state = best.kept
+    result = model.with_weights(model.shape, weights)
+    set_training(result.network, False)
+    return Trained(result, plan, state)
 
 
 def save_state(trained: Trained, folder: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from compression_core import team
 from compression_core.options import Options
 from compression_core.quantization.adaround import adaround
 from compression_core.quantization.plan import Integers, to_integers
@@ -21,6 +22,12 @@ class Moments:
         self._sum += tokens.sum(axis=0, dtype=np.float64)
         if self._products is not None:
             self._products += tokens.T @ tokens
+
+    def pool(self) -> None:
+        """Take in the rows that the other processes have seen."""
+        self.count, self._sum = int(team.total(np.array([self.count]))[0]), team.total(self._sum)
+        if self._products is not None:
+            self._products = team.total(self._products)
 
     @property
     def mean(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from compression_core.candidates import Candidate
 from compression_core.formats import FORMAT_VERSION
 from compression_core.job import Job
 from compression_core.machine import describe_hardware, describe_versions
+from compression_core.models.framework import training_device
 from compression_core.serving.timing import Speed
 
 
@@ -18,6 +19,7 @@ def describe_run(job: Job, seconds: Mapping[str, float], warnings: list[str]) ->
     splits = job.task.splits
     resolved = {
         "metric": job.metric,
+        "device": training_device(job.options),
         "threads": job.options.thread_count,
         "strategy": "+".join(job.options.stages),
     }
@@ -33,7 +35,7 @@ def describe_run(job: Job, seconds: Mapping[str, float], warnings: list[str]) ->
         "versions": describe_versions(),
         "hardware": describe_hardware(),
         "seconds": {stage: round(spent, 1) for stage, spent in seconds.items()},
-        "warnings": list(warnings),
+        "warnings": list(dict.fromkeys(warnings)),
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from compression_core.conclusion import Conclusion
@@ -16,7 +16,6 @@ from compression_core.search.clock import Clock, fitting_size
 from compression_core.search.cuts import Cut, Study
 from compression_core.search.distillation import STEP_TOKENS, distil
 from compression_core.search.trials import Trial, Trials
-from compression_core.serving.runtime import OnnxRunner
 from compression_core.stages import Stages, describe_sizes
 from compression_core.terminal import say
 
@@ -27,6 +26,7 @@ LEAST_GAIN, MOST_GAIN = 1.05, 1.8  # of one cut over the best so far
 AIM, NEAR = 0.85, 0.5  # shares of the largest divergence that should meet the floor
 FATIGUE = 0.7  # how much a spell of distillation should gain, beside the one before
 NO_TIME = "no time was left for another model"
+_LEARNT = "root", "logit_error", "export_seconds", "last_checks", "cuts_of", "distilled", "harm_factor", "learning"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Survey:
 
     study: Study
     source: Trial
-    tried: list[tuple[Cut, Trial]] = field(default_factory=list)
+    tried: list[tuple[Cut, Trial]]
 
 
 class Search:
@@ -52,6 +52,8 @@ class Search:
         self.last_checks = 2 * seconds["export"] + 1.4 * len(splits.test or ()) / len(splits.dev) * seconds["scoring"]
         self.handed: Trial | None = None
         self.survey: _Survey | None = None
+        self.cuts_of: dict[Trial, list[tuple[Cut, Trial]]] = {}
+        self.distils = True
         self.distilled: dict[Trial, Trial] = {}  # each with the trial that it was distilled from
         # A cut's real divergence over the theory's, which sees only its own sample, and each token's error by itself.
         self.harm_factor = 3.0
@@ -59,6 +61,14 @@ class Search:
 
     def start(self, exporter: Exporter) -> str:
         """Quantise the unpruned model. Return why the search should go no further, if it should not."""
+        if not self._resume() and (obstacle := self._quantise(exporter)):
+            return obstacle
+        if self.trials.limit <= 0 and not self.options.target_speedup:
+            return "the floor left nothing to spare for pruning"
+        self._get_ready(exporter)
+        return ""
+
+    def _quantise(self, exporter: Exporter) -> str:
         if self.clock.left + 0.1 * self.clock.budget < 1.5 * self.clock.rates["entry"]:
             return "scoring the original left no time to compress; give a longer --time_budget"
         while True:
@@ -66,18 +76,35 @@ class Search:
             with self.clock.timing("entry"):
                 self.root = self._enter(exporter, plan, error, "float graph" if error is None else "quantised")
             if self.options.target_speedup or self.trials.meets(self.root):
-                break
+                return ""
             if error is None:
                 return "even the unpruned float model was not within the floor"
             if self.clock.spare < 0:
                 return "INT8 lost too much, and there was no time for another try"
             first_try = self.logit_error == tolerated_error(self.options)
             self.logit_error = error / 3 if first_try and self.trials.limit > self.root.divergence / 9 else None
-        if self.trials.limit <= 0 and not self.options.target_speedup:
-            return "the floor left nothing to spare for pruning"
-        self.teacher_graph = exporter.writer.fast(plan, with_states=True).SerializeToString()
+
+    def _get_ready(self, exporter: Exporter) -> None:
+        self.teacher_graph = exporter.writer.fast(self.root.plan or Plan(), with_states=True)
         self.clock.set_pace(1 / (self.trials.base.throughput * self.stages.judge.mean_length))
-        return ""
+        self._note()
+
+    def _note(self) -> None:
+        """Keep all that the search has learnt. A study is too large, and is made again."""
+        ours, trials = {name: getattr(self, name) for name in _LEARNT}, self.trials
+        self.job.journal.keep("search", [(ours, self.clock.rates, trials.all, trials.base, trials.round_seconds)])
+
+    def _resume(self) -> bool:
+        trials, noted = self.trials, self.job.journal.recall("search")
+        if noted is None:
+            trials.take_over([])
+            return False
+        ours, self.clock.rates, earlier, trials.base, trials.round_seconds = next(noted)
+        vars(self).update(ours)
+        trials.take_over(earlier)
+        say(f"the search goes on from {len(earlier)} model(s)")
+        self._take_stock(trials.best())
+        return True
 
     def go_on(self) -> str:
         """Return why the search ended."""
@@ -90,6 +117,7 @@ class Search:
 
     def stop(self) -> dict[str, Any]:
         say("interrupted; writing the best model so far")
+        self.job.journal.unfinished = True
         return self._hand_over(self.trials.best(), "the search was interrupted", final=False)
 
     def _towards_the_floor(self) -> str:
@@ -155,7 +183,7 @@ class Search:
                 graph, sample = self.stages.folder.path / trial.candidate.path, self.text.sample(tokens, 16)
                 with self.stopwatch("prune"), self.clock.timing("study", fitting_size(tokens, model.shape, share)):
                     study = Study(model, graph, self.job, sample, self.stages.judge, self.trials.limit)
-                self.survey = _Survey(study, trial)
+                self.survey = _Survey(study, trial, self.cuts_of.setdefault(trial, []))
             elif self.survey is not None:
                 return None
         late = 0.05 * self.clock.budget if self.survey and not self.survey.tried else 0
@@ -172,10 +200,11 @@ class Search:
         if cut.harm:
             added = trial.divergence - source.divergence - cut.narrowing
             self.harm_factor = max(added / cut.harm, self.harm_factor / 10)
+        self._note()
 
     def _recovery(self, trial: Trial, delay: float = 0) -> float:
         """Return what distilling a model like `trial` for all the time that is left should divide its divergence by."""
-        if not self.clock.spell(self._share(trial), delay):
+        if not (self.distils and self.clock.spell(self._share(trial), delay)):
             return 1.0
         tokens = self.clock.distilled_tokens(self.clock.spare - delay, self._share(trial))
         return min(1 + self.learning * math.sqrt(tokens / 1e5), 2.5)
@@ -183,19 +212,20 @@ class Search:
     def _spell(self, trial: Trial) -> bool:
         """Distil for a spell, and learn from how it turns out, unless it would be too short, a repeat or of no use."""
         seconds, share = self.clock.spell(self._share(trial)), self._share(trial)
-        if not seconds or trial in self.distilled.values() or (trial in self.distilled and not self.learning):
+        spent = trial in self.distilled.values() or (trial in self.distilled and not self.learning)
+        if spent or not (seconds and self.distils):
             return False
         made = self.distil(trial, seconds)
         self.distilled[made] = trial
         recovered = max(trial.divergence / max(made.divergence, 1e-12) - 1, 0)
         self.learning = FATIGUE * recovered / math.sqrt(self.clock.distilled_tokens(seconds, share) / 1e5)
+        self._note()
         return True
 
     def distil(self, trial: Trial, seconds: float) -> Trial:
         with self.stopwatch("distillation"):
-            teacher = OnnxRunner(self.teacher_graph, self.options.thread_count)
-            model = distil(self.trials.model_of(trial), teacher, self.text.batches(STEP_TOKENS), self.job, seconds)
-            del teacher
+            batches = self.text.batches(STEP_TOKENS)
+            model = distil(self.trials.model_of(trial), self.job, self.teacher_graph, batches, seconds)
         return self.try_model(model, f"{trial.candidate.name}, distilled for {seconds:.0f} s")
 
     def try_model(self, model: Model, how: str) -> Trial:

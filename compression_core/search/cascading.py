@@ -23,7 +23,6 @@ from compression_core.search.auto import AIM, NO_TIME, Search
 from compression_core.search.divergence import divergence
 from compression_core.search.first_stage import WORK, smallest, teach
 from compression_core.search.trials import Trial
-from compression_core.serving.runtime import OnnxRunner
 from compression_core.stages import Stages, describe_sizes
 from compression_core.terminal import say
 
@@ -57,7 +56,7 @@ class CascadeSearch(Search):
         super().__init__(stages, conclusion, model)
         self.insists = self.options if isinstance(self.options, CascadeOptions) else None
         self.cascades: dict[Trial, tuple[Cascade, dict[str, Any]]] = {}  # each with its part of the report
-        self.obstacle, self.distils = "", True
+        self.obstacle = ""
         self.lengths = np.array([*map(length, stages.judge.features)])
 
     def start(self, exporter: Exporter) -> str:
@@ -66,18 +65,20 @@ class CascadeSearch(Search):
             return self.obstacle
         if not any(trial.stage and (trial.error is None or self.trials.meets(trial)) for trial in self.trials.all):
             self.logit_error, self.root = None, self._enter(exporter, Plan(), None, "float graph")
-        self.clock.set_pace(1 / (self.trials.base.throughput * self.stages.judge.mean_length))
+        self._get_ready(exporter)
         return ""
 
     def go_on(self) -> str:
         fast_enough = self.options.target_speedup and self.trials.meets(self.root)
         if fast_enough and not self.insists:
             return super().go_on()
-        if not (self.obstacle or fast_enough) and self._study(self.root):
+        first = next((trial for trial in self.trials.all if trial.aside), None)  # from an earlier try
+        if not (self.obstacle or fast_enough) and self._study(self.root) and not first:
             self._cut_without_distilling()
-        if not (self.insists or self._is_promising()):
+        if not (first or self.insists or self._is_promising()):
             return super().go_on()
-        first = self._make_first_stage()
+        first = first or self._make_first_stage()
+        self._note()
         sweep = Sweep(self.stages.judge, self.stages.original.verdict, [_stage(first).verdict], self.options.seed)
         while self._cut_a_last_stage(first, sweep):
             pass
@@ -104,15 +105,11 @@ class CascadeSearch(Search):
             sections["cascade"] = self.cascades[best][1]
         return super()._hand_over(best, reason, final=final)
 
-    def _spell(self, trial: Trial) -> bool:
-        return self.distils and super()._spell(trial)
-
     def _cut_without_distilling(self) -> None:
         """Search as usual in half the time that is left, but save the training for the first stage."""
-        learning, self.learning, self.distils = self.learning, 0, False
-        self.clock.kept_back = max(self.clock.spare, 0) / 2
+        self.distils, self.clock.kept_back = False, max(self.clock.spare, 0) / 2
         super().go_on()
-        self.learning, self.distils, self.clock.kept_back = learning, True, 0
+        self.distils, self.clock.kept_back = True, 0
 
     def _training_seconds(self) -> float:
         """Return the time for the first stage, once the rest has its share: a cut or two, the cascade and the end."""
@@ -133,9 +130,7 @@ class CascadeSearch(Search):
         seconds = max(self._training_seconds(), 0.02 * self.clock.budget)
         say(f"cut a first stage to {describe_sizes(model.shape)}, and training it for up to {seconds:.0f} s")
         with self.stopwatch("distillation"):
-            teacher = OnnxRunner(self.stages.folder.path / self.root.candidate.path, self.options.thread_count)
-            model = teach(model, teacher, self.text, self.job, seconds)
-            del teacher
+            model = teach(model, self.job, self.teacher_graph, self.text, seconds)
         exporter = self.stages.exporter(model)
         plan, error = self.trials.plan_for(exporter, self.logit_error)
         return self._enter(exporter, plan, error, "cut and distilled, as a cascade's first stage", aside=True)

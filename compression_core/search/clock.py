@@ -35,7 +35,7 @@ class Clock:
         self.kept_back = 0.0  # and for a later part of the search
 
     def set_pace(self, seconds_a_token: float) -> None:
-        self.rates |= {step: pace * seconds_a_token for step, pace in _PACES.items()}
+        self.rates = {step: pace * seconds_a_token for step, pace in _PACES.items()} | self.rates
 
     @contextmanager
     def timing(self, kind: str, size: float = 1.0) -> Iterator[None]:

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import paddle
 from paddle import Tensor
 
+from compression_core import team
 from compression_core.batches import Batch, Runner
+from compression_core.export.onnx_files import OnnxGraph
 from compression_core.job import Job
 from compression_core.losses import distillation_loss, hidden_loss
+from compression_core.machine import fair_threads
+from compression_core.models.framework import on_device, training_device
 from compression_core.models.model import Model, freeze_tables, set_training
 from compression_core.models.packing import Packing
+from compression_core.optimiser import Optimiser
 from compression_core.pruning.curvature import TEMPERATURE
 from compression_core.schedule import learning_rate
 from compression_core.terminal import progress
-from compression_core.training import optimiser_for, take_step
 
 STEP_TOKENS = 1000
 # A refit leaves little to gain, and the logits' gradient is noisy. At the whole learning rate, or with the layers'
@@ -26,37 +33,51 @@ STEP_TOKENS = 1000
 RATE_SHARE, STATES_WEIGHT = 0.4, 18.0
 _TICKS = 1000  # the schedule's steps, of equal time
 
+Lesson = TypeVar("Lesson")
 
-def distil(model: Model, teacher: Runner, batches: Iterator[Batch], job: Job, seconds: float) -> Model:
+
+@team.shared
+def distil(model: Model, job: Job, teacher: OnnxGraph, batches: Iterator[Batch], seconds: float) -> Model:
     """Return a copy trained for `seconds`. The teacher gives its logits, then each layer's output."""
+    losses = functools.partial(_losses, open_teacher(teacher, job), job)
+    return train_by_the_clock(model, job, batches, losses, seconds, RATE_SHARE)
 
-    def losses(student: Model) -> Iterator[Tensor]:
-        return (_loss(student, teacher, batch, job) for batch in batches)
 
-    return train_by_the_clock(model, losses, job, seconds, RATE_SHARE)
+def open_teacher(graph: OnnxGraph, job: Job) -> Runner:
+    return team.told(graph).runner(fair_threads(job.options.thread_count))
 
 
 def train_by_the_clock(
     model: Model,
-    losses_of: Callable[[Model], Iterator[Tensor]],
     job: Job,
+    lessons: Iterator[Lesson],
+    losses: Callable[[Model, Lesson], list[Tensor]],
     seconds: float,
     rate_share: float,
-    most_steps: float = math.inf,
+    most_lessons: float = math.inf,
 ) -> Model:
-    """Return a copy that has taken a step on each of its losses, until the time or the steps are used up."""
+    """Return a copy that has learnt until the time or the lessons are used up. The first process hands them out."""
     student, options = model.copy(), replace(job.options, warmup_steps=0)
     freeze_tables(student, True)
     set_training(student.network, False)
     _take_shortcuts(student, True)
-    optimiser, losses, start, steps = optimiser_for(student.network, job), losses_of(student), time.monotonic(), 0
-    with progress((), "distillation", _TICKS) as bar:
-        while (tick := int(_TICKS * max((time.monotonic() - start) / seconds, steps / most_steps))) < _TICKS:
+    count, start = options.gradient_accumulation_steps * team.size(), time.monotonic()
+
+    def next_step(done: int) -> tuple[int, list[Lesson]]:
+        tick = int(_TICKS * max((time.monotonic() - start) / seconds, done * count / most_lessons))
+        return tick, [*itertools.islice(lessons, count)] if tick < _TICKS else []
+
+    with on_device(training_device(options), student.network), progress((), "distillation", _TICKS) as bar:
+        optimiser = Optimiser(student.network, options, "distillation")
+        for done in itertools.count():
+            tick, drawn = team.told(next_step(done) if team.leads() else (0, []))
+            if not drawn:
+                break
             bar.update(tick - bar.n)
-            optimiser.set_lr(rate_share * learning_rate(options, tick, _TICKS))
-            loss, steps = next(losses), steps + 1
-            loss.backward()
-            take_step(optimiser, float(loss), "distillation", steps)
+            for lesson in team.my_share(drawn):
+                for loss in optimiser.in_precision(losses, student, lesson):
+                    optimiser.learn(loss, 1 / count)
+            optimiser.step(rate_share * learning_rate(options, tick, _TICKS), done + 1)
     freeze_tables(student, False)
     _take_shortcuts(student, False)
     return student
@@ -68,7 +89,7 @@ def _take_shortcuts(model: Model, wanted: bool) -> None:
         block.self_attn.folds = wanted
 
 
-def _loss(student: Model, teacher: Runner, batch: Batch, job: Job) -> Tensor:
+def _losses(teacher: Runner, job: Job, student: Model, batch: Batch) -> list[Tensor]:
     outputs, states, packings = job.task.outputs, list[Tensor](), list[Packing]()
     taught = teacher(batch.inputs)
     with student.stack_arguments(record=states, packings=packings):
@@ -84,4 +105,4 @@ def _loss(student: Model, teacher: Runner, batch: Batch, job: Job) -> Tensor:
     ]
     read = Batch({"attention_mask": batch.read}, {})
     soft = TEMPERATURE**2 * distillation_loss(outputs, softened(logits), targets, read)
-    return soft + hidden_loss(states[1:], wanted, STATES_WEIGHT / len(wanted))
+    return [soft + hidden_loss(states[1:], wanted, STATES_WEIGHT / len(wanted))]

@@ -13,7 +13,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from compression_core.batches import Batch, Runner, length
+from compression_core import team
+from compression_core.batches import Batch, length
+from compression_core.export.onnx_files import OnnxGraph
 from compression_core.job import Job
 from compression_core.losses import distillation_loss, task_loss
 from compression_core.models.model import Model
@@ -21,7 +23,7 @@ from compression_core.pruning.budget import allot
 from compression_core.pruning.curvature import TEMPERATURE
 from compression_core.pruning.text import Text, by_length
 from compression_core.pruning.uneven import Pruner
-from compression_core.search.distillation import STEP_TOKENS, train_by_the_clock
+from compression_core.search.distillation import STEP_TOKENS, open_teacher, train_by_the_clock
 
 OPERATIONS = 0.08  # its share of the original's
 WORK = 0.15  # and about its share of the time, since the norms and sums stay
@@ -39,7 +41,8 @@ def smallest(pruner: Pruner) -> Model:
     return pruner.prune(allot(pruner.ladders, costs, max(OPERATIONS * traffic.operations(shape), least)))
 
 
-def teach(model: Model, teacher: Runner, text: Text, job: Job, seconds: float) -> Model:
+@team.shared
+def teach(model: Model, job: Job, teacher: OnnxGraph, text: Text, seconds: float) -> Model:
     """Return a copy trained for at most `seconds`, on the teacher's answers to changed text and on the labels.
 
     The teacher costs as much as the student does, and on unchanged training rows it would only repeat their labels.
@@ -47,17 +50,23 @@ def teach(model: Model, teacher: Runner, text: Text, job: Job, seconds: float) -
     task, sample = job.task, job.training_sample("lengths", tokens=0, least=200)
     labelled = task.splits.dev.labelled and task.outputs[0].name in sample[0].targets
     epoch_steps = len(task.splits.train) * sum(map(length, sample)) / len(sample) / STEP_TOKENS
+    runner = open_teacher(teacher, job)
 
-    def losses(student: Model) -> Iterator[Tensor]:
+    def lessons() -> Iterator[Batch]:
         known = _labelled_batches(job, LABELLED_EPOCHS * len(task.splits.train) * labelled)
         for batch in text.batches(STEP_TOKENS):
-            softened = [paddle.to_tensor(teacher(batch.inputs)[0] / TEMPERATURE)]
-            (logits,) = student.forward(batch.inputs)
-            yield TEMPERATURE * distillation_loss(task.outputs, [logits / TEMPERATURE], softened, batch)
-            for rows in itertools.islice(known, TAUGHT_EVERY - 1):
-                yield task_loss(task, student.forward(rows.inputs), rows)
+            yield batch
+            yield from itertools.islice(known, TAUGHT_EVERY - 1)
 
-    return train_by_the_clock(model, losses, job, seconds, RATE_SHARE, max(MOST_EPOCHS * epoch_steps, LEAST_STEPS))
+    def losses(student: Model, batch: Batch) -> list[Tensor]:
+        if batch.targets:
+            return [task_loss(task, student.forward(batch.inputs), batch)]
+        softened = [paddle.to_tensor(runner(batch.inputs)[0] / TEMPERATURE)]
+        (logits,) = student.forward(batch.inputs)
+        return [TEMPERATURE * distillation_loss(task.outputs, [logits / TEMPERATURE], softened, batch)]
+
+    most = max(MOST_EPOCHS * epoch_steps, LEAST_STEPS)
+    return train_by_the_clock(model, job, lessons(), losses, seconds, RATE_SHARE, most)
 
 
 def _labelled_batches(job: Job, rows: int) -> Iterator[Batch]:

@@ -41,6 +41,10 @@ class Trial:
     parts: tuple[Trial, ...] = ()  # a cascade's stages
     exit_risk: float = 0.0  # the points that its early exits should lose, on top of its divergence
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The plan is large, and has a note of its own in the journal."""
+        return vars(self) | {"plan": None}
+
     @property
     def speedup(self) -> float:
         return self.ratio.throughput
@@ -79,12 +83,26 @@ class Trials:
         stages, base = self.stages, Path(SEARCH_FOLDER, str(len(self.all) + 1))
         if pruned := exporter.model is not self.unpruned:
             stages.save_trainable(exporter.model, base)
-        verdict = stages.add(exporter, base / ("model" if error is None else "quant_emb"), plan, error, paddle=False)
+        verdict = stages.add(exporter, base / ("model" if error is None else "quant_emb"), plan, error, trial=True)
+        files = [Path(name) for name in stages.folder.files if Path(name).parent == base]
+        stages.job.journal.keep(stages.candidates[-1].name, [plan], files)
         original, task = stages.original.verdict, stages.job.task
         moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
         stage = Stage(stages.candidates[-1], verdict, exporter.model.shape) if can_cascade(task) else None
         return self.admit(Trial(stages.candidates[-1], sighting, made_by, _SAME, plan, error, pruned, stage, aside))
+
+    def take_over(self, earlier: list[Trial]) -> None:
+        """Start with the trials that an earlier try finished, and clear away those that it did not."""
+        stages, self.all = self.stages, earlier
+        stages.candidates += [trial.candidate for trial in earlier]
+        for trial in earlier:
+            trial.plan = next(stages.job.journal.recall(trial.candidate.name) or iter([None]))
+        kept = {trial.candidate.path.parent for trial in earlier}
+        for file in map(Path, sorted(stages.folder.files)):
+            if file.is_relative_to(SEARCH_FOLDER) and file.parent not in kept:
+                stages.job.journal.forget(str(file.with_suffix("")))
+                stages.folder.remove(file)
 
     def model_of(self, trial: Trial) -> Model:
         """Return a trial's float model. The pruned ones wait on disk."""
@@ -138,6 +156,8 @@ class Trials:
             exporter, path = self.stages.exporter(self.model_of(trial)), trial.candidate.path
             with self.stages.stopwatch("export"), self.stages.folder.writing(path.parent) as staged:
                 parity = exporter.save(staged / path.stem, trial.plan, error=trial.error or 0.0).differences
+                for again in staged.glob("*.onnx*"):  # the file that was scored stays
+                    again.unlink()
             trial.candidate = replace(trial.candidate, details={**trial.candidate.details, "parity": parity})
 
     @property
@@ -153,7 +173,7 @@ class Trials:
     def expected_drop(self, trial: Trial) -> float:
         """Return a cautious estimate of the drop on new data."""
         own = max(trial.sighting.drop + CAUTION * trial.sighting.doubt, 0) if trial.aside and trial.stage else 0
-        return max(self.drop_for(trial.divergence) + trial.exit_risk, own)
+        return min(max(self.drop_for(trial.divergence) + trial.exit_risk, own), 100.0)
 
     def drop_for(self, moved: float) -> float:
         """Return the expected drop at a divergence. A cut of the vocabulary adds what it lost on dev."""
@@ -161,7 +181,7 @@ class Trials:
 
     def meets(self, trial: Trial) -> bool:
         if self.options.target_speedup:
-            return trial.speedup >= self.options.target_speedup
+            return bool(trial.speedup >= self.options.target_speedup)
         safe = self.expected_drop(trial) <= self.options.max_metric_drop + 1e-9
         return safe and within(self.conclusion.floor, trial.candidate)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,12 +23,8 @@ from compression_core.serving.runtime import LEAST_RUNTIME
 from compression_core.task import Answer, Evaluator, Output, Row
 
 
-def write_served(
-    folder: Path, graph: Path | None, job: Job, tokenizer: Tokenizer | None, route: Route | None = None
-) -> None:
-    """Write the config and the tokenizer, and a copy of `graph` unless the folder has its own."""
-    if graph is not None:
-        shutil.copyfile(graph, folder / "model.onnx")
+def write_served(folder: Path, job: Job, tokenizer: Tokenizer | None, route: Route | None = None) -> None:
+    """Write the config and the tokenizer that go with the folder's graph."""
     if tokenizer is not None:
         tokenizer.save(str(folder / "tokenizer.json"))
     config = {

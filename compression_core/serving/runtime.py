@@ -59,6 +59,15 @@ class OnnxRunner:
         return self.session.run(self.outputs, feed, settings)
 
 
+def data_file(graph: Path) -> Path:
+    """Return where the weights are of a graph that is too large to hold them."""
+    return graph.with_name(f"{graph.name}.data")
+
+
+def graph_size(graph: Path) -> int:
+    return sum(file.stat().st_size for file in (graph, data_file(graph)) if file.exists())
+
+
 def open_graph(path: Path, threads: int) -> OnnxRunner:
     """Return a runner for a file that the user named."""
     try:

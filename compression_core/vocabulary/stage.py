@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from compression_core.job import Job
@@ -25,17 +26,22 @@ def plan_run_cut(job: Job, source: Source) -> Cut:
 
 def apply_cut(cut: Cut, job: Job, folder: OutputFolder) -> tuple[Source, Job, dict[str, Any]]:
     """Write the cut model. Return it as it reloads, the job that tokenises for it, and the effect on dev."""
-    task, dev = job.task, job.task.splits.dev
+    dev = job.task.splits.dev
     check_folder(folder.path / CUT_FOLDER, overwrite=True)
     with folder.writing(CUT_FOLDER, as_a_whole=True) as staged:
         cut.save(staged)
-    source = open_source(str(folder.path / CUT_FOLDER))
-    evaluator = type(task.evaluator)(task.settings, source.tokenizer)  # type: ignore[call-arg]
-    signature = replace(job.signature, pad_token_id=source.pad_token_id)
-    cut_job = replace(job, task=replace(task, evaluator=evaluator), signature=signature)
+    source, cut_job = open_cut(folder.path / CUT_FOLDER, job)
     effect = describe_effect(cut.pieces, cut.kept, zip(_dev_ids(job), _dev_ids(cut_job), strict=True), dev.source)
     show_effect(effect)
     return source, cut_job, effect
+
+
+def open_cut(path: Path, job: Job) -> tuple[Source, Job]:
+    """Return a saved cut, and the job that tokenises for it."""
+    source, task = open_source(str(path)), job.task
+    evaluator = type(task.evaluator)(task.settings, source.tokenizer)  # type: ignore[call-arg]
+    signature = replace(job.signature, pad_token_id=source.pad_token_id)
+    return source, replace(job, task=replace(task, evaluator=evaluator), signature=signature)
 
 
 def _training_ids(job: Job) -> Iterator[Sequence[int]]:

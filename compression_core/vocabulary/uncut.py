@@ -12,9 +12,9 @@ from compression_core.judging import Judge
 from compression_core.models.loading import load_model
 from compression_core.models.source import Source
 from compression_core.results import OutputFolder
-from compression_core.roster import Stopwatch
 from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
+from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import warn
 from compression_core.vocabulary.folder import UNCUT_FOLDER
 

@@ -57,7 +57,7 @@ def test_every_family_and_head_exports_in_float_and_with_integer_tables(tmp_path
     exporter = exporter_of(model)
     expected = logits_of(exporter.job, model.at_every_position)
     assert_equal(logits_of(exporter.job, exporter.runner(Plan())), expected)
-    assert_equal(logits_of(exporter.job, OnnxRunner(exporter.writer.plain().SerializeToString(), 1)), expected)
+    assert_equal(logits_of(exporter.job, exporter.writer.plain().runner(1)), expected)
     saved = exporter.save(tmp_path / "model", Plan(tables=integer_tables(model)))
     assert 1e-4 < np.abs(logits_of(exporter.job, saved.runner) - expected).max() < 0.2
     onnx.checker.check_model(tmp_path / "model.onnx")
@@ -115,7 +115,7 @@ def test_both_writers_compute_the_plan_and_store_integers(exporter, plans, tmp_p
 
 def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, plans, tmp_path):
     for plan in plans:
-        graph = exporter.writer.fast(plan)
+        graph = onnx.load_from_string(exporter.writer.fast(plan).serialised())
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.graph.initializer}
         weights = [constants[node.input[1]] for node in graph.graph.node if node.op_type == "MatMulIntegerToFloat"]
         assert len(weights) == 8
@@ -128,7 +128,7 @@ def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, plans, t
 
 
 def test_the_last_layer_computes_one_row_a_sequence_and_no_layer_sees_padding(exporter, plans, tmp_path):
-    runner = OnnxRunner(exporter.writer.fast(plans[1]).SerializeToString(), 1, profile_to=tmp_path / "profile")
+    runner = OnnxRunner(exporter.writer.fast(plans[1]).serialised(), 1, profile_to=tmp_path / "profile")
     inputs = dev_batch(exporter.job).inputs
     runner(inputs)
     events = json.loads((tmp_path / runner.session.end_profiling()).read_text())

@@ -89,7 +89,7 @@ def test_the_longest_input_fits_the_position_table(tmp_path, family):
 def test_it_converts_to_onnx_with_free_axes(tmp_path, family, head):
     model = tiny.tiny_model(tmp_path, family, head)
     signature = Signature(model.source.input_names, OUTPUTS[head], model.source.pad_token_id)
-    session = onnxruntime.InferenceSession(OnnxWriter(model, signature).plain().SerializeToString())
+    session = onnxruntime.InferenceSession(OnnxWriter(model, signature).plain().serialised())
     inputs = tiny.encode(model.source, TEXTS)
     real = inputs["attention_mask"] > 0 if OUTPUTS[head][0].per_position else slice(None)
     for found, wanted in zip(session.run(None, inputs), model(inputs), strict=True):

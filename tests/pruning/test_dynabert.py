@@ -137,6 +137,7 @@ def test_each_width_keeps_its_own_best_weights_and_the_teacher_runs_once_a_step(
     teacher = model.copy()
     teacher.network.register_forward_pre_hook(lambda layer, _: taught.append(layer) and None)
     wide, narrow = dynabert(teacher, job, judge).values()
-    assert wide is seen[0]
-    assert narrow is seen[3]
+    for kept, (right, wrong) in (wide, seen[0::2]), (narrow, seen[3:0:-2]):
+        assert np.array_equal(logits_of(job, kept), logits_of(job, right))
+        assert not np.array_equal(logits_of(job, kept), logits_of(job, wrong))
     assert sum(layer is teacher.network for layer in taught) == 2

@@ -15,7 +15,7 @@ from jobs import sentences, write_sentiment
 from runs import QUICK_GRID, compress, predict, status_of
 from tiny import write_checkpoint
 
-from compression_core import roster
+from compression_core import stopwatch
 from compression_core.conclusion import Conclusion
 from compression_core.search import cascading, clock, distillation, trials
 from compression_core.serving.runtime import OnnxRunner
@@ -42,9 +42,10 @@ def machine(monkeypatch):
     """Each reading of the clock takes a second, and a model's time follows its heads and neurons."""
     ticks = itertools.count()
     time = SimpleNamespace(monotonic=lambda: next(ticks), perf_counter=lambda: 0.0)
-    for module in (clock, distillation, trials, roster):
+    for module in (clock, distillation, trials, stopwatch):
         monkeypatch.setattr(module, "time", time)
-    monkeypatch.setattr("compression_core.run.time", time)
+    for name in ("run", "sitting"):
+        monkeypatch.setattr(f"compression_core.{name}.time", time)
 
     def work(details):
         layers = len(details["heads"]) - details.get("first_layers", 0)
@@ -114,12 +115,36 @@ def test_auto_keeps_a_cascade_that_wins(trained, machine, tmp_path, monkeypatch)
     unlabelled = tmp_path / "dev.txt"
     texts = [row.split("\t")[0] for row in trained["dev_file"].read_text().splitlines()[1:]]
     unlabelled.write_text("\n".join([*texts, *sentences(150)]))
-    options = trained | {"dev_file": unlabelled, "max_metric_drop": 3}
+    options = trained | {"dev_file": unlabelled, "max_metric_drop": 5}
     report = compress("seq-cls", tmp_path / "out", strategy="auto", time_budget="250s", **options)
     best, (unpruned, first, _) = report["best"], report["candidates"]
     assert best["stages"] == [first["name"], unpruned["name"]]
-    assert max(best["drop"], best["expected_drop"]) <= 3 < first["drop"]
+    assert max(best["drop"], best["expected_drop"]) <= 5 < first["drop"]
     assert best["speedup"] > 1.3 * unpruned["speedup"]
+
+
+@pytest.mark.parametrize("last_step", ["_make_first_stage", "finish"])
+def test_a_search_that_was_stopped_goes_on_with_its_models_and_its_clock(
+    trained, machine, tmp_path, monkeypatch, capsys, last_step
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cascading.CascadeSearch, last_step, interrupt)
+        before = compress("cascade", tmp_path, **trained, time_budget="250s")
+    plain = [model["path"] for model in before["candidates"] if "stages" not in model]
+    times = [(tmp_path / path).stat().st_mtime_ns for path in plain]
+    report = compress("cascade", tmp_path, **trained, time_budget="250s")
+    assert f"the search goes on from {len(plain)} model(s)" in capsys.readouterr().out
+    assert [model["path"] for model in report["candidates"]][: len(plain)] == plain
+    assert [(tmp_path / path).stat().st_mtime_ns for path in plain] == times
+    assert (report["best"]["met"], len(report["best"]["stages"])) == (True, 2)
+    assert report["search"]["seconds"] > before["search"]["seconds"] / 2
+    assert {str(file.relative_to(tmp_path)) for file in tmp_path.glob("auto/*/*.onnx")} == {
+        model["path"] for model in report["candidates"]
+    }
+    assert not (tmp_path / "resume").exists()
 
 
 def test_with_nothing_to_spare_it_hands_over_an_exact_model_and_says_why(trained, machine, tmp_path):
