@@ -1,0 +1,54 @@
+"""What each format version stored must open in every later release. The folders in `stored/` never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from jobs import write_sentiment
+from runs import compress, predict, status_of, tool
+
+from compression_core import InputError
+from compression_core.formats import FORMAT_VERSION, read_versioned
+from compression_core.report.page import render_page
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request):
+    return STORED / str(request.param)
+
+
+def test_best_gives_the_answers_that_it_gave(stored, capsys):
+    for text, expected in json.loads((stored / "answers.json").read_text()).items():
+        assert predict(capsys, stored / "best", "--text", text) == [pytest.approx(expected, abs=1e-3)]
+
+
+def test_the_checkpoint_is_the_model_that_the_report_describes_and_compresses_further(stored, tmp_path):
+    described = read_versioned(stored / "report.json")["best"]
+    options = {"model_name_or_path": stored / "checkpoint", "dev_file": write_sentiment(tmp_path / "dev.tsv", 20, 1)}
+    original = compress("seq-cls", tmp_path / "out", strategy="embeddings", max_seq_length=32, **options)["original"]
+    assert [original[key] for key in ("score", "heads", "neurons")] == [100, described["heads"], described["neurons"]]
+
+
+def test_the_report_can_be_shown(stored):
+    report = read_versioned(stored / "report.json")
+    assert f"{report['best']['speedup']:.2f}" in render_page(report)
+
+
+def test_a_newer_version_of_each_is_refused_by_name(tmp_path, capsys):
+    newer, name = (
+        shutil.copytree(STORED / str(FORMAT_VERSION), tmp_path / "newer"),
+        f"format_version {FORMAT_VERSION + 1}",
+    )
+    for file in (newer / "report.json", *newer.glob("*/config.json")):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": FORMAT_VERSION + 1}))
+    data = write_sentiment(tmp_path / "dev.tsv", 20)
+    assert tool("predict", newer / "best", "--text", "good") == 2
+    assert (
+        status_of("seq-cls", model_name_or_path=newer / "checkpoint", dev_file=data, output_dir=tmp_path / "out") == 2
+    )
+    assert capsys.readouterr().err.count(name) == 2
+    with pytest.raises(InputError, match=name):
+        read_versioned(newer / "report.json")
