@@ -79,7 +79,8 @@ def test_two_processes_match_one_with_the_same_global_batch(tmp_path):
 
 def test_a_workers_death_ends_the_job_and_the_same_command_goes_on(given, tmp_path):
     """With dropout, and a last batch so short that one process has no part of it."""
-    options = given | {"do_train": True, "strategy": "qat", "max_steps": 40, "per_device_train_batch_size": 4}
+    options = given | {"do_train": True, "strategy": "qat", "max_steps": 40, "save_steps": 14}
+    options["per_device_train_batch_size"] = 4
     launcher, index = (
         launch(tmp_path, SCRIPTS["seq-cls"], output_dir="two", **options),
         tmp_path / "two/resume/index.json",
