@@ -19,8 +19,16 @@ class OnnxPacking:
         counted = graph("Sub", graph("CumSum", flat, np.int64(0)), np.int32(1))
         self.slots = graph("Reshape", graph("Max", counted, np.int32(0)), graph("Shape", real))
         # With Q, K and V side by side in each row, one lookup both splits and pads each of them.
-        tripled = graph("Mul", self.slots, np.int32(3))
-        self.qkv_slots = [tripled, *(graph("Add", tripled, np.int32(part)) for part in (1, 2))]
+        self.query_slots = graph("Mul", self.slots, np.int32(3))
+        self._by_head: dict[int, list[str]] = {}
+
+    def key_and_value_slots(self, heads: int) -> list[str]:
+        """Return their rows [batch, heads, length], where a row is one head. Attention then need not transpose them."""
+        if heads not in self._by_head:
+            starts = self.graph("Mul", self.graph("Unsqueeze", self.query_slots, [1]), np.int32(heads))
+            offsets = np.arange(heads, 3 * heads, dtype=np.int32).reshape(2, heads, 1)
+            self._by_head[heads] = [self.graph("Add", starts, part) for part in offsets]
+        return self._by_head[heads]
 
     def pack(self, padded: str, size: int | None = None) -> str:
         return self.graph("Gather", self.graph("Reshape", padded, [-1, size or self.hidden]), self.rows)

@@ -121,9 +121,11 @@ class FastStack(StackWriter):
 
     def attention(self, tokens: str, layer: str, heads: int) -> str:
         graph, packing, size = self.graph, self.packing, heads * self.shape.head_size
-        stacked = graph("Reshape", self.product(tokens, f"{layer}.qkv"), [-1, size])
-        parts = [graph("Gather", stacked, slots) for slots in packing.qkv_slots]
-        context = graph("MultiHeadAttention", *parts, "", packing.real, num_heads=heads)
+        stacked = self.product(tokens, f"{layer}.qkv")
+        queries = graph("Gather", graph("Reshape", stacked, [-1, size]), packing.query_slots)
+        by_head = graph("Reshape", stacked, [-1, self.shape.head_size])
+        keys, values = (graph("Gather", by_head, slots) for slots in packing.key_and_value_slots(heads))
+        context = graph("MultiHeadAttention", queries, keys, values, "", packing.real, num_heads=heads)
         return self.product(packing.pack(context, size), f"{layer}.attention_out")
 
     def ffn(self, tokens: str, layer: str) -> str:
