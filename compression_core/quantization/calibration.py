@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -14,7 +15,7 @@ from compression_core.batches import Batch
 from compression_core.models.model import Model, evaluation_mode, hooked
 from compression_core.models.packing import Packing
 from compression_core.quantization.plan import Scaling, products
-from compression_core.quantization.thresholds import Extremes, Histogram, choose_scaling
+from compression_core.quantization.thresholds import Extremes, Histogram, choose_scaling, min_max_scaling
 
 Factors = Mapping[str, np.ndarray] | None
 """A plan's smoothing factors. An input is watched as it is after them."""
@@ -34,6 +35,38 @@ def observe(
     with paddle.no_grad(), evaluation_mode(model.network), watched, model.stack_arguments(packings=packings):
         for batch in batches:
             model.forward(batch.inputs)
+
+
+class Ranges:
+    """The least and the largest value of each feature of a product's input. Each range holds zero."""
+
+    def __init__(self) -> None:
+        self.low = self.high = np.zeros(1, np.float32)
+        self._squares, self._count = 0.0, 0
+
+    def add(self, tokens: np.ndarray) -> None:
+        self.low, self.high = np.minimum(self.low, tokens.min(axis=0)), np.maximum(self.high, tokens.max(axis=0))
+        self._squares += float(np.vdot(tokens, tokens))
+        self._count += tokens.size
+
+    @property
+    def largest(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high)
+
+    @property
+    def typical(self) -> float:
+        """The root mean square of all the values."""
+        return math.sqrt(self._squares / self._count)
+
+    def scaling(self, factors: np.ndarray | float = 1.0) -> Scaling:
+        """Return the stored scaling that clips none of the values, once they are multiplied by `factors`."""
+        return min_max_scaling(Extremes(float((self.low * factors).min()), float((self.high * factors).max())))
+
+
+def feature_ranges(model: Model, batches: Iterable[Batch]) -> dict[str, Ranges]:
+    ranges = {name: Ranges() for name in products(model.shape)}
+    observe(model, batches, lambda name, tokens, _: ranges[name].add(tokens))
+    return ranges
 
 
 def calibrate(

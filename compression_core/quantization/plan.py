@@ -88,6 +88,10 @@ class Plan:
     # By product: what each feature of its input is multiplied by first. Its weights' rows are divided by the same.
     factors: Mapping[str, np.ndarray] = field(default_factory=dict)
 
+    @property
+    def stores_scales(self) -> bool:
+        return any(scaling.threshold is not None for scaling in self.inputs.values())
+
 
 def products(shape: StackShape) -> dict[str, tuple[str, ...]]:
     """Return the stack's matrix products with the linear layers of each. Q, K and V share one input.

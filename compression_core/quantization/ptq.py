@@ -14,7 +14,7 @@ from compression_core.batches import Batch, Runner, relative_error
 from compression_core.job import Job
 from compression_core.models.model import Model
 from compression_core.options import RUN_TIME, Options
-from compression_core.quantization.calibration import calibrate, observe, run_time_scalings
+from compression_core.quantization.calibration import calibrate, feature_ranges, observe, run_time_scalings
 from compression_core.quantization.plan import Plan, Scaling, products
 from compression_core.quantization.rounding import Moments, needs_moments, round_weights
 from compression_core.quantization.sensitivity import Harms, estimate_harms, spare_sensitive
@@ -55,7 +55,7 @@ def tolerated_error(options: Options) -> float:
 def rounded_weights(model: Model, job: Job, factors: Mapping[str, np.ndarray] | None = None) -> Plan:
     """Return a plan with the integer weights and the bias of every linear layer of the stack, and no inputs.
 
-    `factors` are a related model's smoothing factors, in place of its own.
+    `factors` replace the usual smoothing factors.
     """
     options, linears = job.options, products(model.shape)
     layers = dict(model.encoder.named_sublayers())
@@ -84,7 +84,7 @@ def _moments(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[
 
 
 def factors_for(model: Model, job: Job) -> dict[str, np.ndarray]:
-    return smoothing_factors(model, probe_batches(job)) if job.options.smooth_outliers else {}
+    return smoothing_factors(model, feature_ranges(model, probe_batches(job))) if job.options.smooth_outliers else {}
 
 
 def probe_features(job: Job) -> list[Feature]:
@@ -108,28 +108,22 @@ def quantise(
     model: Model, job: Job, runner_of: Callable[[Plan], Runner], *, with_grid: bool = True
 ) -> Iterator[Quantised]:
     """Yield the run-time plan, then the grid's. `runner_of` gives the model under a plan, as it is served."""
-    options, linears = job.options, products(model.shape)
-    rounded, probe = rounded_weights(model, job), probe_batches(job)
+    options, rounded, probe = job.options, rounded_weights(model, job), probe_batches(job)
     choices: dict[str, Choice] = {RUN_TIME: run_time_scalings(model, probe, rounded.factors)}
     if with_grid and options.activation_quantize_type == "abs_max":
         choices |= dict.fromkeys(options.grid, choices[RUN_TIME])
     elif with_grid:
         choices |= _calibrated(model, job, rounded.factors)
-
-    def harms() -> Harms:
-        return estimate_harms(model, job.signature.outputs, probe, rounded.weights, choices.values(), rounded.factors)
-
-    yield from spared_plans(job, linears, rounded, choices, harms, runner_of)
+    harms = functools.partial(harms_of, model, job, rounded, choices)
+    yield from spared_plans(job, products(model.shape), rounded, choices, harms, runner_of)
 
 
-def quantise_like(model: Model, job: Job, runner_of: Callable[[Plan], Runner], like: Plan) -> Quantised:
-    """Return a plan whose inputs are smoothed and scaled as in `like`, the run-time plan of a related model."""
-    linears, rounded = products(model.shape), rounded_weights(model, job, like.factors)
-    plan = _plan_of({product: like.inputs[product] for product in linears if product in like.inputs}, linears, rounded)
-    return Quantised(RUN_TIME, plan, error_meter(job, runner_of)(plan))
+def harms_of(model: Model, job: Job, rounded: Plan, choices: Mapping[str, Choice]) -> Harms:
+    outputs = job.signature.outputs
+    return estimate_harms(model, outputs, probe_batches(job), rounded.weights, choices.values(), rounded.factors)
 
 
-def _plan_of(inputs: Choice, linears: Mapping[str, Sequence[str]], rounded: Plan) -> Plan:
+def plan_with(inputs: Choice, linears: Mapping[str, Sequence[str]], rounded: Plan) -> Plan:
     names = [name for product in inputs for name in linears[product]]
     return Plan(
         inputs,
@@ -146,10 +140,14 @@ def spared_plans(
     choices: Mapping[str, Choice],
     harms: Callable[[], Harms],
     runner_of: Callable[[Plan], Runner],
+    stored_error: Callable[[float], float] | None = None,
 ) -> Iterator[Quantised]:
-    """Yield a plan for each of `choices`, with its most sensitive products spared. `linears` lists each product's."""
+    """Yield a plan for each of `choices`, with its most sensitive products spared. `linears` lists each product's.
+
+    `stored_error` gives the error that stored thresholds may leave, from that which run-time scales do.
+    """
     measure, ranked = error_meter(job, runner_of), functools.cache(harms)
-    plan_of = functools.partial(_plan_of, linears=linears, rounded=rounded)
+    plan_of = functools.partial(plan_with, linears=linears, rounded=rounded)
     measured = functools.cache(lambda pairs: measure(plan_of(dict(pairs))))
 
     def error_of(inputs: Choice) -> float:
@@ -168,7 +166,7 @@ def spared_plans(
         )
     # What only a stored threshold hurts takes run-time scales. They cost far less than a float product,
     # so the aim here is half the error, or failing that nearly as little as they can give.
-    aim = min(tolerated, max(tolerated / 2, 1.25 * error_of(safe)))
+    aim = stored_error(error_of(safe)) if stored_error else min(tolerated, max(tolerated / 2, 1.25 * error_of(safe)))
     for name, choice in choices.items():
         inputs = spare({product: choice[product] for product in safe}, safe, aim)
         yield Quantised(name, plan_of(inputs), error_of(inputs))

@@ -6,33 +6,42 @@ Multiplying a feature by a factor, and dividing its row of weights by the same, 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 
-from compression_core.batches import Batch
 from compression_core.models.model import Model
-from compression_core.quantization.calibration import observe
+from compression_core.quantization.calibration import Ranges
 from compression_core.quantization.plan import products
 
-_AFTER_A_NORM = (".qkv", ".ffn_in")  # elsewhere the large features differ from token to token, and factors do harm
+_AFTER_A_NORM = (".qkv", ".ffn_in")  # elsewhere most large values differ from token to token, and balancing does harm
+CAP = 20
+"""Times the typical value. Up to here, a stored step rounds the inputs about as finely as the weights are."""
+
+WORTH_CAPPING = 2  # times the cap; a lesser outlier does less harm than the time of a pass over the neurons is worth
 
 
-def smoothing_factors(model: Model, batches: Iterable[Batch]) -> dict[str, np.ndarray]:
+def smoothing_factors(model: Model, ranges: Mapping[str, Ranges]) -> dict[str, np.ndarray]:
     """Return, for each product that reads a norm, the factor of each feature of its input."""
-    linears = {name: names for name, names in products(model.shape).items() if name.endswith(_AFTER_A_NORM)}
-    largest: dict[str, np.ndarray] = {}
-
-    def see(name: str, tokens: np.ndarray, _: object) -> None:
-        if name in linears:
-            largest[name] = np.maximum(largest.get(name, 0), np.abs(tokens).max(axis=0))
-
-    observe(model, batches, see)
     layers = dict(model.encoder.named_sublayers())
     return {
-        name: balance(largest[name], np.abs(np.hstack([layers[n].weight.numpy() for n in names])).max(axis=1))
-        for name, names in linears.items()
+        name: balance(ranges[name].largest, np.abs(np.hstack([layers[n].weight.numpy() for n in names])).max(axis=1))
+        for name, names in products(model.shape).items()
+        if name.endswith(_AFTER_A_NORM)
     }
+
+
+def capping_factors(ranges: Mapping[str, Ranges]) -> dict[str, np.ndarray]:
+    """Return factors that shrink the few neurons of an FFN that fire far harder than the rest, where it has any.
+
+    They fire on a few tokens, such as [SEP], so they harm a stored step and not one that each token takes for itself.
+    """
+    factors = {}
+    for name, found in ranges.items():
+        cap = max(CAP * found.typical, float(np.quantile(found.largest, 0.95)))
+        if name.endswith(".ffn_out") and found.largest.max() > WORTH_CAPPING * cap:
+            factors[name] = (cap / np.maximum(found.largest, cap)).astype(np.float32)
+    return factors
 
 
 def balance(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:

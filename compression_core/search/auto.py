@@ -71,8 +71,9 @@ class Search:
     def _quantise(self, exporter: Exporter) -> str:
         if self.clock.left + 0.1 * self.clock.budget < 1.5 * self.clock.rates["entry"]:
             return "scoring the original left no time to compress; give a longer --time_budget"
+        stores = True
         while True:
-            plan, error = self.trials.plan_for(exporter, self.logit_error)
+            plan, error = self.trials.plan_for(exporter, self.logit_error, stores=stores)
             with self.clock.timing("entry"):
                 self.root = self._enter(exporter, plan, error, "float graph" if error is None else "quantised")
             if self.options.target_speedup or self.trials.meets(self.root):
@@ -81,8 +82,9 @@ class Search:
                 return "even the unpruned float model was not within the floor"
             if self.clock.spare < 0:
                 return "INT8 lost too much, and there was no time for another try"
-            first_try = self.logit_error == tolerated_error(self.options)
-            self.logit_error = error / 3 if first_try and self.trials.limit > self.root.divergence / 9 else None
+            hopeful, stores = self.trials.limit > self.root.divergence / 9, False
+            if not (hopeful and plan.stores_scales):
+                self.logit_error = error / 3 if hopeful and self.logit_error == tolerated_error(self.options) else None
 
     def _get_ready(self, exporter: Exporter) -> None:
         self.teacher_graph = exporter.writer.fast(self.root.plan or Plan(), with_states=True)

@@ -132,7 +132,8 @@ class CascadeSearch(Search):
         with self.stopwatch("distillation"):
             model = teach(model, self.job, self.teacher_graph, self.text, seconds)
         exporter = self.stages.exporter(model)
-        plan, error = self.trials.plan_for(exporter, self.logit_error)
+        stores = (self.root.plan or Plan()).stores_scales
+        plan, error = self.trials.plan_for(exporter, self.logit_error, stores=stores)
         return self._enter(exporter, plan, error, "cut and distilled, as a cascade's first stage", aside=True)
 
     def _offers(self, first: Trial, last: Trial, sweep: Sweep, points: list[Point]) -> list[_Offer]:

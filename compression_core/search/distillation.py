@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import paddle
 from paddle import Tensor
@@ -33,8 +32,6 @@ STEP_TOKENS = 1000
 RATE_SHARE, STATES_WEIGHT = 0.4, 18.0
 _TICKS = 1000  # the schedule's steps, of equal time
 
-Lesson = TypeVar("Lesson")
-
 
 @team.shared
 def distil(model: Model, job: Job, teacher: OnnxGraph, batches: Iterator[Batch], seconds: float) -> Model:
@@ -50,8 +47,8 @@ def open_teacher(graph: OnnxGraph, job: Job) -> Runner:
 def train_by_the_clock(
     model: Model,
     job: Job,
-    lessons: Iterator[Lesson],
-    losses: Callable[[Model, Lesson], list[Tensor]],
+    lessons: Iterator[Batch],
+    losses: Callable[[Model, Batch], list[Tensor]],
     seconds: float,
     rate_share: float,
     most_lessons: float = math.inf,
@@ -63,7 +60,7 @@ def train_by_the_clock(
     _take_shortcuts(student, True)
     count, start = options.gradient_accumulation_steps * team.size(), time.monotonic()
 
-    def next_step(done: int) -> tuple[int, list[Lesson]]:
+    def next_step(done: int) -> tuple[int, list[Batch]]:
         tick = int(_TICKS * max((time.monotonic() - start) / seconds, done * count / most_lessons))
         return tick, [*itertools.islice(lessons, count)] if tick < _TICKS else []
 

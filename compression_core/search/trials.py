@@ -18,9 +18,9 @@ from compression_core.models.model import Model
 from compression_core.options import SEARCH_FOLDER
 from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.plan import Plan
-from compression_core.quantization.ptq import quantise, quantise_like
 from compression_core.search.divergence import divergence
 from compression_core.search.evidence import CAUTION, Sighting, points_per_divergence, sight
+from compression_core.search.quantising import first_plan, plan_like
 from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
 
@@ -63,19 +63,17 @@ class Trials:
         self.round_seconds = math.inf  # what a round of timing the original takes
 
     def plan_for(
-        self, exporter: Exporter, logit_error: float | None, like: Plan | None = None
+        self, exporter: Exporter, logit_error: float | None, like: Plan | None = None, *, stores: bool = True
     ) -> tuple[Plan, float | None]:
-        """Return the quickest plan within `logit_error`, and its own error. For None, all stays float.
+        """Return the quickest plan for about `logit_error`, and its own error. For None, all stays float.
 
-        Its scales are taken at run time. Stored ones are a little faster, but their error costs more pruning than that.
         With `like`, that plan gives the tables, and says which products to spare.
         """
         if logit_error is None:
             return Plan(), None
-        options = replace(self.options, max_logit_error=logit_error)
-        given = exporter.model, replace(self.stages.job, options=options), exporter.runner
+        job = self.stages.job
         with self.stages.stopwatch("ptq"):
-            stored = quantise_like(*given, like) if like else next(quantise(*given, with_grid=False))
+            stored = plan_like(exporter, job, like) if like else first_plan(exporter, job, logit_error, stores=stores)
             tables = like.tables if like else integer_tables(exporter.model, self.options.embedding_quantize_type)
         return replace(stored.plan, tables=tables), stored.error
 

@@ -1,0 +1,82 @@
+"""The search's INT8 plans, on the graph that is served."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from jobs import dev_features, logits_of, make_job
+from tiny import tiny_model
+
+from compression_core.export.exporter import Exporter
+from compression_core.export.parity import Parity
+from compression_core.pruning.surgery import keep
+from compression_core.quantization.calibration import Ranges
+from compression_core.quantization.plan import Plan, Scaling, to_integers
+from compression_core.quantization.smoothing import capping_factors
+from compression_core.search.quantising import first_plan, plan_like
+
+LOUD = "layers.1.ffn_out"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_model(tmp_path, head="TokenClassification")
+
+
+def exporter_of(model, **options):
+    job = make_job(model, rows=200, **options)
+    return Exporter(model, job, Parity(job.signature, dev_features(job))), job
+
+
+def test_capping_a_neuron_that_fires_on_a_few_tokens_makes_a_stored_step_fine_again():
+    random = np.random.default_rng(0)
+    calm = np.maximum(random.normal(-1, 1, (4000, 512)), 0).astype(np.float32)
+    tokens, weight = calm.copy(), random.normal(size=(512, 64)).astype(np.float32)
+    tokens[::400, 7] = 60
+
+    def ranges_of(values):
+        ranges = Ranges()
+        for part in np.split(values, 4):
+            ranges.add(part)
+        return ranges
+
+    def error(factors):
+        rounded = ranges_of(tokens).scaling(factors).rounded(tokens * factors)
+        return np.square(rounded @ to_integers(weight / factors[:, None], 63, 0).decode() - tokens @ weight).mean()
+
+    found = capping_factors({LOUD: ranges_of(tokens), "layers.0.ffn_out": ranges_of(calm)})
+    assert list(found) == [LOUD]
+    assert np.flatnonzero(found[LOUD] != 1).tolist() == [7]
+    assert error(found[LOUD]) < error(np.ones(512, np.float32)) / 2
+
+
+def test_every_scale_is_stored_and_both_runtimes_agree_on_capped_neurons(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("compression_core.quantization.smoothing.CAP", 1)
+    monkeypatch.setattr("compression_core.quantization.smoothing.WORTH_CAPPING", 1)
+    exporter, job = exporter_of(model)
+    found = first_plan(exporter, job, 0.1, stores=True)
+    assert [bool(scaling.threshold) for scaling in found.plan.inputs.values()] == [True] * 8
+    assert found.plan.factors[LOUD].min() < 1
+    saved, exact = exporter.save(tmp_path / "int8", found.plan, error=found.error), logits_of(job, model)
+    assert 0 < np.std(logits_of(job, saved.runner) - exact) < 0.1 * exact.std()
+    assert not first_plan(exporter, job, 0.1, stores=False).plan.stores_scales
+    assert not first_plan(*exporter_of(model, smooth_outliers=False), 0.1, stores=True).plan.factors
+
+
+def test_an_error_that_the_user_set_holds_for_stored_scales_too(model):
+    least = first_plan(*exporter_of(model), 1.0, stores=False).error
+    assert first_plan(*exporter_of(model), 1.0, stores=True).error > (asked := 1.1 * least)
+    assert first_plan(*exporter_of(model, max_logit_error=asked), asked, stores=True).error <= asked
+
+
+def test_a_cut_has_scales_of_its_own_and_spares_what_the_whole_model_did(model):
+    whole = first_plan(*exporter_of(model), 1.0, stores=True).plan
+    inputs = {name: how for name, how in whole.inputs.items() if name != "layers.0.qkv"} | {LOUD: Scaling(None, 20)}
+    exporter, job = exporter_of(keep(model, [np.arange(4), np.arange(0)], [np.arange(8), np.arange(32)]))
+    found = plan_like(exporter, job, replace(whole, inputs=inputs)).plan
+    assert {*inputs} - {*found.inputs} == {"layers.1.qkv", "layers.1.attention_out"}
+    assert "layers.0.qkv" not in found.inputs
+    assert found.inputs[LOUD] == Scaling(None, 20)
+    assert 0 < found.inputs["layers.0.ffn_out"].threshold < whole.inputs["layers.0.ffn_out"].threshold
+    exact = logits_of(job, exporter.runner(Plan()))
+    assert np.std(logits_of(job, exporter.runner(found)) - exact) < 0.1 * exact.std()
