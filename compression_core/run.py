@@ -109,11 +109,13 @@ def carry_out(
     if graph_prefix:
         _check_framework(job.options)
         from compression_core.exported.graph import load_graph
-        from compression_core.exported.run import run_exported
+        from compression_core.exported.run import open_exported, run_exported
 
         graph = load_graph(graph_prefix)
         sitting = Sitting(job, graph.fingerprint() + source.name + data_digest, warnings, started, code, resumes)
-        return sitting.hold(functools.partial(run_exported, graph, source, judge or _judge(job), warnings))
+        judge = judge or _judge(job)
+        opened = open_exported(graph, source, job, judge)  # a refusal leaves an earlier run's files alone
+        return sitting.hold(functools.partial(run_exported, opened, source, judge, warnings))
     sitting = Sitting(job, source.fingerprint() + data_digest, warnings, started, code, resumes, train_first)
     _check_framework(job.options)
     sitting.fetch(source)

@@ -23,7 +23,7 @@ from compression_core.models.config import (
 from compression_core.models.families import Family
 from compression_core.models.hub import Location, locate
 from compression_core.models.shape import StackShape
-from compression_core.models.tokenizer import lower_casing, padding_id, read_tokenizer, uses_token_types
+from compression_core.models.tokenizer import lower_casing, padding_id, read_tokenizer, table_rows, uses_token_types
 from compression_core.models.weights import read_arrays, weight_files
 from compression_core.terminal import warn
 
@@ -99,7 +99,7 @@ def open_source(
                 raise InputError(f"{path} is missing; copy or download the model again")
             if path.suffix == ".safetensors" and not names_its_class(config):  # only its header is read
                 check_head_is_named(config, family, read_arrays(path), name)
-    tokens, rows = max(tokenizer.get_vocab().values()) + 1, config["vocab_size"]
+    tokens, rows = table_rows(tokenizer), config["vocab_size"]
     if with_weights and "stack" not in config and rows - tokens > min(_SPARE_ROWS, rows / 4):
         warn(
             f"{name}: the tokenizer has {tokens:,} tokens, but the embedding table {rows:,}; "
@@ -119,7 +119,7 @@ def describe(
     """Return the source with a normalised `config` and `tokenizer`, if the two fit each other."""
     pad_token_id, token_types = config["pad_token_id"], config["type_vocab_size"] > 1
     if tokenizer is not None:
-        tokens = max(tokenizer.get_vocab().values()) + 1
+        tokens = table_rows(tokenizer)
         if tokens > config["vocab_size"]:
             raise InputError(
                 f"{name}: the tokenizer has {tokens} tokens, but the embedding table only "

@@ -90,6 +90,11 @@ def lower_casing(tokenizer: Tokenizer) -> Tokenizer:
     return Tokenizer.from_str(result.to_str())  # added tokens are normalised on loading
 
 
+def table_rows(tokenizer: Tokenizer) -> int:
+    """Return how many rows a word table needs for this tokenizer, whose ids may have gaps."""
+    return int(max(tokenizer.get_vocab().values())) + 1
+
+
 def padding_id(tokenizer: Tokenizer, pad_token: str | None, fallback: int) -> int:
     """Return the id of the tokenizer's padding token."""
     token = special_tokens(tokenizer, {"pad_token": pad_token}).get("pad")

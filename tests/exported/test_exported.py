@@ -157,7 +157,10 @@ def test_bad_files_and_combinations_are_refused(inputs, tmp_path, capsys):
     assert "cannot train" in refusal(strategy="dynabert ptq")
     assert "cannot train" in refusal(strategy="qat")
     assert "absent.json: no such file" in refusal(input_infer_model_path=tmp_path / "absent")
-    assert "already quantised" in refusal(input_infer_model_path=out / "dynamic/int8")
+    shutil.copytree(out, earlier := tmp_path / "earlier")
+    again = {"output_dir": earlier, "overwrite_output_dir": True}
+    assert "already quantised" in refusal(input_infer_model_path=out / "dynamic/int8", **again)
+    assert (earlier / "best/model.onnx").read_bytes() == (out / "best/model.onnx").read_bytes()
     assert "would replace" in refusal(input_infer_model_path=out / "model", output_dir=out, overwrite_output_dir=True)
     shutil.copyfile(out / "model.json", tmp_path / "short.json")
     (tmp_path / "short.pdiparams").write_bytes((out / "model.pdiparams").read_bytes()[:2000])
