@@ -56,7 +56,7 @@ def build_task(options: QAOptions, source: Source) -> Task:
     reader, test_reader = (Reader(options.text_columns, options.label_column) for _ in range(2))
     splits = reader.for_training(read_splits(options, locate_files(options), reader.read, test_reader.read))
     if options.max_empty_windows:
-        splits = with_few_empty_windows(splits, options.max_empty_windows)
+        splits = with_few_empty_windows(splits, options.max_empty_windows, options.seed)
     no_answer = reader.detect_no_answer() if options.allow_no_answer is None else options.allow_no_answer
     if options.null_score_diff_threshold and not no_answer:
         raise InputError("--null_score_diff_threshold has no effect here; add --allow_no_answer true")

@@ -150,12 +150,12 @@ class Reader:
         return answer
 
 
-def with_few_empty_windows(splits: Splits, most: int) -> Splits:
+def with_few_empty_windows(splits: Splits, most: int, seed: int = 0) -> Splits:
     """Return the splits with that limit on the training questions. The others are scored on all their windows."""
     train = splits.train
     if not (len(train) and train.labelled):
         raise InputError("--max_empty_windows needs training questions with answers; give some, or leave it out")
-    rows = store_rows({**row, "max_empty_windows": most} for row in train.rows)
+    rows = store_rows({**row, "max_empty_windows": most, "window_seed": seed} for row in train.rows)
     return replace(splits, train=replace(train, rows=rows))
 
 

@@ -31,7 +31,7 @@ class Evaluator:
     """A row is a `question`, a `context` and, when labelled, the gold `answers` and a `start` and `end`.
 
     Those are the character offsets of the answer to train on, or -1 where there is none. A training row may
-    also have `max_empty_windows`.
+    also have `max_empty_windows`, with a `window_seed`.
     """
 
     metrics = ("f1", "exact_match")
@@ -175,7 +175,7 @@ def _thinned(row: Row, windows: list[Feature]) -> list[Feature]:
     if "max_empty_windows" not in row:
         return windows
     empty = [index for index, window in enumerate(windows) if window.targets["start_logits"] == NO_ANSWER]
-    random.Random(row["question"]).shuffle(empty)
+    random.Random(f"{row.get('window_seed', 0)} {row['question']}").shuffle(empty)
     dropped = set(empty[row["max_empty_windows"] :])
     return [window for index, window in enumerate(windows) if index not in dropped]
 

@@ -189,5 +189,11 @@ def test_few_empty_windows_thins_the_training_questions_alone(tmp_path):
     assert [*filter(None, train)] == [*filter(None, dev)] != []
     assert train.count(0) == 3 < dev.count(0)
 
+    def windows_kept(seed):
+        again = build(compress_qa, tmp_path, max_seq_length=24, doc_stride=9, max_empty_windows=3, seed=seed, **files)
+        return [list(window.inputs["input_ids"]) for window in again.evaluator.encode(again.splits.train.take())]
+
+    assert windows_kept(1) == windows_kept(1) != windows_kept(2)
+
     with pytest.raises(InputError, match="--max_empty_windows needs training questions with answers"):
         build(compress_qa, tmp_path, max_empty_windows=3, dev_file=files["dev_file"])
