@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
-
 from compression_core.cascade.options import CascadeOptions
 from compression_core.job import Job
 from compression_core.machine import saturates
@@ -27,7 +25,7 @@ _READ_BY = {
 
 def warn_of_idle_options(options: Options, train_first: bool = False) -> None:
     """Warn of each option that was changed, but that nothing in this run reads."""
-    changed = {field.name for field in fields(options) if getattr(options, field.name) != field.default}
+    changed = {*options.changed}
     stages = options.stages if options.compresses else ()
     for readers, names in _READ_BY.items():
         for name in () if {*readers} & {*stages} else sorted(changed & {*names.split()}):

@@ -20,7 +20,7 @@ class Optimiser:
     def __init__(self, network: nn.Layer, options: Options, title: str) -> None:
         self.title, self.loss = title, 0.0
         self.parameters = [parameter for parameter in network.parameters() if not parameter.stop_gradient]
-        self._half = "float16" if options.fp16 else "bfloat16" if options.bf16 else None
+        self._half = {"fp16": "float16", "bf16": "bfloat16", None: None}[options.half_precision]
         self._scaler = paddle.amp.GradScaler(enable=options.fp16)  # small gradients vanish in float16
         matrices = {parameter.name for parameter in self.parameters if parameter.ndim > 1}  # not biases or norms
         self._adam = paddle.optimizer.AdamW(
@@ -45,7 +45,7 @@ class Optimiser:
                 return
             yield loss
 
-    def learn(self, loss: Tensor, share: float = 1.0) -> None:
+    def learn(self, loss: Tensor, share: float) -> None:
         """Add the gradient of `share` of a loss to the step's."""
         part = loss * share
         self._scaler.scale(part).backward()

@@ -169,6 +169,11 @@ class Options:
                 raise InputError(f"--{name} needs the model's source, not --input_infer_model_path; leave one out")
 
     @property
+    def changed(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+    @property
     def trains(self) -> bool:
         """Whether a stage of the strategy trains for a number of steps."""
         return self.compresses and bool({"dynabert", "qat"} & {*self.stages})

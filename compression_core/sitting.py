@@ -6,7 +6,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +79,7 @@ class Sitting:
 def fingerprint(job: Job, model_digest: str) -> str:
     """Return a digest of the options, the model and the data. An option at its default has no part in it."""
     options, splits = job.options, job.task.splits
-    changed = {f.name: getattr(options, f.name) for f in fields(options) if getattr(options, f.name) != f.default}
-    settings = {name: value for name, value in changed.items() if "output_dir" not in name}
+    settings = {name: value for name, value in options.changed.items() if "output_dir" not in name}
     described = [settings, job.task.settings, model_digest, process_count()]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
     for path in data_paths(options).values():

@@ -7,13 +7,12 @@ from typing import Any
 
 from compression_core.batches import Runner, length
 from compression_core.candidates import Candidate
-from compression_core.export.parity import Parity
+from compression_core.export.parity import FLOAT_NOISE, Parity
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.serving.runtime import OnnxRunner
 
 SAMPLE_TOKENS = 3000
-_FLOAT_NOISE = 1e-4
 
 
 def check_winner(
@@ -31,7 +30,7 @@ def check_winner(
     sample = dev.sample(max(4, SAMPLE_TOKENS * len(dev) // sum(map(length, judge.features))), options.seed)
     features = job.task.evaluator.encode(sample.take())
     in_paddle, together, alone = (signature.run(r, features, n) for r, n in ((reference, 8), (served, 8), (served, 1)))
-    noise = winner.rounding_noise or _FLOAT_NOISE
+    noise = winner.rounding_noise or FLOAT_NOISE
     parity.compare(f"{winner.name} on dev rows", together, in_paddle, noise)
     found = {"batch_effect": parity.compare(f"{winner.name} at batch 1", alone, together, noise)}
     if winner.verdict.tallies is None:  # the user's own score gives no answers to compare

@@ -16,6 +16,7 @@ from compression_core.cascade.measurement import measure_sweep, single_rows
 from compression_core.cascade.routing import Route, expected_acceleration
 from compression_core.cascade.sweep import Point, Sweep, log_loss, matrix
 from compression_core.export.exporter import Saved
+from compression_core.export.parity import FLOAT_NOISE
 from compression_core.judging import Verdict
 from compression_core.models.shape import StackShape
 from compression_core.pruning.budget import Traffic
@@ -32,8 +33,6 @@ PASSES = {True: 400, False: 200}
 
 The key says whether those are in INT8. They were timed on AVX2.
 """
-
-_FLOAT_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Cascade:
         """Save the cascade, check it against its stages' own files, and score it."""
         roster, route = self.roster, self.route
         folder, threads = roster.folder.path, roster.job.options.thread_count
-        noise = max(stage.candidate.rounding_noise or _FLOAT_NOISE for stage in self.stages)
+        noise = max(stage.candidate.rounding_noise or FLOAT_NOISE for stage in self.stages)
 
         def write(staged: Path) -> Saved:
             file = staged.with_suffix(".onnx")

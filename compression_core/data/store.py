@@ -42,7 +42,7 @@ def store_rows(rows: Iterable[dict[str, Any]]) -> Rows:
     import datasets  # last, because it takes a second that a bad row should not wait for
 
     mapped = datasets.Dataset.from_file(str(parts[0] if len(parts) == 1 else _join(parts, schema, folder)))
-    shutil.rmtree(folder)  # the mapping outlives its file, so a run that is killed leaves nothing behind
+    _remove(folder, os.getpid())  # the mapping outlives its file, so a run that is killed leaves nothing behind
     return mapped
 
 

@@ -14,6 +14,9 @@ from compression_core.task import Feature
 TOLERANCE = 1e-5
 """Relative to the largest logit, and absolute as well, since logits pass through zero."""
 
+FLOAT_NOISE = 1e-4
+"""In place of `rounding_noise`, for a float model on long rows."""
+
 _LENGTHS = ((11,), (4, 19, 7), (33, 12, 40, 26))
 
 

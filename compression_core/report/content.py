@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from compression_core.candidates import Candidate
@@ -45,10 +45,9 @@ def _command(job: Job) -> str | None:
     if not options.model_name_or_path:
         return None
     words = ["--strategy", "+".join(options.stages)] if options.compresses and options.stages else []
-    for declared in fields(options):
-        value = getattr(options, declared.name)
-        if value != declared.default and declared.name not in ("strategy", "do_compress"):
-            words += [f"--{declared.name}", *map(str, value if isinstance(value, tuple) else (value,))]
+    for name, value in options.changed.items():
+        if name not in ("strategy", "do_compress"):
+            words += [f"--{name}", *map(str, value if isinstance(value, tuple) else (value,))]
     return f"{job.task.program or 'python compress_task.py'} {shlex.join(words)}"
 
 
