@@ -15,9 +15,8 @@ _READ_BY = {
     ("prune",): "keep_flops",
     ("dynabert",): "width_mult_list",
     ("ptq",): "algo_list batch_size_list batch_num_list",
-    ("ptq", "qat"): "activation_quantize_type",
     ("ptq", "qat", "auto"): "weight_quantize_type weight_limit smooth_outliers onnx_format "
-    "round_type bias_correction max_logit_error",
+    "activation_quantize_type round_type bias_correction max_logit_error",
     ("qat",): "use_pact moving_rate",
     ("embeddings", "auto"): "embedding_quantize_type",
 }

@@ -71,7 +71,7 @@ class Search:
     def _quantise(self, exporter: Exporter) -> str:
         if self.clock.left + 0.1 * self.clock.budget < 1.5 * self.clock.rates["entry"]:
             return "scoring the original left no time to compress; give a longer --time_budget"
-        stores = True
+        stores = self.options.activation_quantize_type != "abs_max"
         while True:
             plan, error = self.trials.plan_for(exporter, self.logit_error, stores=stores)
             with self.clock.timing("entry"):

@@ -154,6 +154,12 @@ def test_with_nothing_to_spare_it_hands_over_an_exact_model_and_says_why(trained
     assert "nothing to spare" in report["search"]["outcome"]
 
 
+@pytest.mark.parametrize(("options", "count"), [({}, 0), ({"activation_quantize_type": "abs_max"}, 16)])
+def test_scales_are_stored_unless_run_time_ones_are_asked_for(trained, machine, tmp_path, options, count):
+    report = compress("seq-cls", tmp_path, strategy="auto", target_speedup=1, **trained, **options)
+    assert (len(report["best"]["run_time_products"]), report["warnings"]) == (count, [])
+
+
 def test_with_no_time_it_hands_over_the_original_and_says_why(trained, machine, tmp_path):
     report = compress("seq-cls", tmp_path, strategy="auto", time_budget="0.5s", **trained)
     assert (report["best"]["name"], report["best"]["met"]) == ("uncompressed", True)
