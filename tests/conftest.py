@@ -14,3 +14,10 @@ prepare_for_paddle(2)
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+LONG = ("test_resume.py", "test_team.py", "test_real_models.py", "test_paddlenlp_command.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Start the long tests first, so that neither worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONG)

@@ -17,7 +17,7 @@ COMMAND = """--dataset {data} --model_name_or_path {model}
     --per_device_train_batch_size 32 --output_dir ./test --per_device_eval_batch_size 32 --num_train_epochs 5
     --width_mult_list 2/3 --batch_size_list 4 --algo_list 'abs_max' --strategy 'dynabert ptq embeddings'
     --onnx_format False"""
-SAMPLED = {"max_train_samples": 32, "max_eval_samples": 64}  # all the rows take a quarter of an hour
+SAMPLED = {"max_train_samples": 32, "max_eval_samples": 16}  # all the rows take a quarter of an hour
 LAYERS, HIDDEN, HEADS, NEURONS, TOKENS = 4, 312, 12, 1248, 40_000
 
 

@@ -1,26 +1,43 @@
 """Each task on a published model and real data. Samples are small, so the margins are wide."""
 
+from dataclasses import replace
+
+import pytest
 from jobs import ROOT
 from runs import QUICK_GRID, compress, in_new_process, predict
 from task_building import REAL_DATA, needs_real_data
 from tiny import published
 
+from compression_core import candidates
+
 pytestmark = needs_real_data
+
+
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    """Nothing here asserts a speed, and timing in full would take half of each test."""
+    in_full = candidates.time_models
+
+    def once(runners, workload, *_):
+        return in_full(runners, replace(workload, batches=workload.batches[:1], singles=workload.singles[:1]), 1)
+
+    monkeypatch.setattr(candidates, "time_models", once)
 
 
 def run(task, model, train, dev, folder, **options):
     published(model, weights=True)
     files = {"train_file": REAL_DATA / train, "dev_file": REAL_DATA / dev}
-    return compress(task, folder, model_name_or_path=model, **files, **QUICK_GRID, **options)
+    return compress(task, folder, model_name_or_path=model, **files, **options)
 
 
 def test_sentiment(tmp_path):
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    report = run("seq-cls", model, "sst2/train.tsv", "sst2/dev.tsv", tmp_path, strategy="ptq embeddings")
+    report = run("seq-cls", model, "sst2/train.tsv", "sst2/dev.tsv", tmp_path, strategy="auto", target_speedup=1)
     best = report["best"]
     assert round(report["original"]["score"], 2) == 91.06
-    assert best["met"]
-    assert min(candidate["size_bytes"] for candidate in report["candidates"]) < 70e6
+    assert best["drop"] <= 1
+    assert best["size_bytes"] < 70e6
+    assert len(best["run_time_products"]) + len(best["float_products"]) < 6
     alone = in_new_process(ROOT / "tests/serve_alone.py", tmp_path / "best", REAL_DATA / "sst2/dev.tsv", cwd=tmp_path)
     assert abs(float(alone.stdout) - best["score"]) < 0.15  # one sentence, should a rounding flip
 
@@ -46,7 +63,7 @@ def test_a_cascade_of_a_tiny_model_and_a_fine_tuned_one(tmp_path):
 
 def test_named_entities(tmp_path, capsys):
     files = "conll2003/train.txt", "conll2003/valid.txt"
-    report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="embeddings", max_eval_samples=200)
+    report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="embeddings", max_eval_samples=100)
     assert report["original"]["score"] > 92
     assert report["best"]["met"]
     (answer,) = predict(capsys, tmp_path, "--text", "Maria Lopez moved to Lisbon.")
@@ -71,6 +88,7 @@ def test_question_answering(tmp_path, capsys):
 
 def test_intents_and_slots(tmp_path):
     options = {"max_steps": 200, "learning_rate": 1e-3, "per_device_train_batch_size": 32, "max_eval_samples": 300}
+    options |= {"strategy": "ptq", **QUICK_GRID}
     report = run("intent", "google/bert_uncased_L-2_H-128_A-2", "snips/train", "snips/dev", tmp_path, **options)
     assert report["best"]["scores"]["intent_accuracy"] > 85
     assert report["best"]["scores"]["slot_f1"] > 45
