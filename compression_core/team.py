@@ -61,7 +61,8 @@ def assembled(fingerprint: str) -> Iterator[None]:
     if not distributed.is_initialized():
         distributed.init_parallel_env()
     _team.store, _team.leaving = paddle.base.core.create_or_get_global_tcp_store(), threading.Event()
-    threading.Thread(target=_watch, args=(_team.leaving,), daemon=True).start()
+    watcher = threading.Thread(target=_watch, args=(_team.leaving,), daemon=True)
+    watcher.start()
     try:
         with _working():
             strangers = total(np.array([told(fingerprint) != fingerprint], np.int64))[0]
@@ -70,6 +71,7 @@ def assembled(fingerprint: str) -> Iterator[None]:
         yield
     finally:
         _team.leaving.set()
+        watcher.join(10)  # a thread that is still inside Paddle when Python ends aborts the process
         _team.task = None
 
 
