@@ -130,7 +130,9 @@ def carry_out(
         return run_pipeline(model, job, judge or _judge(job), folder, stopwatch, **settings)
 
     with on_device("cpu"):
-        model = None if cut else load()  # weights that fail to load leave an earlier run's files alone
+        model: Model | None = load()  # weights that fail to load leave an earlier run's files alone
+    if cut:
+        model = None  # the run loads the cut one
     return sitting.hold(work, lambda: assist(job, model, cut))
 
 
@@ -145,11 +147,15 @@ def _run_named_stages(
         return plan
     _check_framework(job.options)
     from compression_core.cascade.named import run_named_stages
+    from compression_core.models.framework import on_device
+    from compression_core.models.loading import load_model
 
     models = "".join(member.source.fingerprint() for member in members)
     sitting = Sitting(job, models, warnings, time.monotonic(), code, train_first=trains)
     for member in members:
         sitting.fetch(member.source)
+        with on_device("cpu"):  # weights that fail to load leave an earlier run's files alone
+            load_model(member.source, job.task.head)
     return sitting.hold(functools.partial(run_named_stages, members, _judge(job), warnings))
 
 

@@ -206,6 +206,25 @@ def test_neither_best_nor_an_export_replaces_a_checkpoint(given, tmp_path, capsy
     assert (model / "config.json").read_bytes() == before
 
 
+@pytest.mark.parametrize("way", ["plain", "cut", "named"])
+def test_corrupt_weights_do_not_cost_the_run_that_was_to_be_replaced(given, tmp_path, capsys, way):
+    model, out = write_checkpoint(tmp_path / "model"), tmp_path / "out"
+    compress("seq-cls", out, **given, do_eval=True)
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + np.float32("nan").tobytes())
+    options = given | {"model_name_or_path": model, "prune_embeddings": way == "cut"}
+    if way == "named":
+        options = {
+            "dev_file": given["dev_file"],
+            "cascade_model_name_or_path": f"{model};{given['model_name_or_path']}",
+        }
+    task = "cascade" if way == "named" else "seq-cls"
+    assert status_of(task, **options, output_dir=out, overwrite_output_dir=True) == 2
+    assert "holds NaN" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
+
+
 def test_a_dry_run_writes_only_its_plan_and_needs_no_paddle(given, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "paddle", None)
     assert status_of("seq-cls", **given, output_dir=tmp_path, dry_run=True, max_train_samples=50) == 0
