@@ -16,7 +16,7 @@ from compression_core import folder_package
 from compression_core.machine import prepare_for_paddle
 from compression_core.options import usable_cores
 
-GAIN, TOKENS = 2, 12_000
+GAIN, GENTLE_GAIN, TOKENS = 2, 1.5, 12_000
 
 
 def one_by_one(search):
@@ -26,12 +26,15 @@ def one_by_one(search):
     from compression_core.search.cuts import Study
 
     model, stages = search.trials.unpruned, search.stages
-    search.trials.enter(stages.exporter(model), Plan(), None, "float graph")
+    exporter = stages.exporter(model)
+    search.trials.enter(exporter, Plan(), None, "float graph")
+    run_time = search.trials.plan_for(exporter, search.logit_error, stores=False)
+    search.trials.enter(exporter, *run_time, "quantised with run-time scales")
     graph = stages.folder.path / search.root.candidate.path
     study = Study(model, graph, search.job, search.text.sample(TOKENS), stages.judge, limit=1)
 
-    def cut(first_layers=0, *, gates=False):
-        return min((c for c in study.cuts_with(first_layers, gates=gates) if c.gain >= GAIN), key=lambda c: c.harm)
+    def cut(first_layers=0, gain=GAIN, *, gates=False):
+        return min((c for c in study.cuts_with(first_layers, gates=gates) if c.gain >= gain), key=lambda c: c.harm)
 
     uneven, ladders, places = cut(), study.pruner.ladders, sublayers(model.shape)
     kept = [ladders[place].kept(uneven.sizes[place]) for place in places]
@@ -40,7 +43,9 @@ def one_by_one(search):
     even = at_width(model.shape, Fraction(5, 12))
     search.try_model(study.pruner.prune({place: place.count(even) for place in places}), "even cut, refitted")
     if model.head.reads == "first":
-        search.try_model(study.make(cut(2)), "uneven cut with a second first-token layer")
+        search.try_model(study.make(cut(2, gates=True)), "uneven cut with gates and 2 first-token layers")
+        search.try_model(study.make(cut(0, GENTLE_GAIN, gates=True)), "gentler cut with gates")
+        search.try_model(study.make(cut(2, GENTLE_GAIN, gates=True)), "gentler cut with gates and 2 first-token layers")
     search.distil(search.try_model(study.make(cut(gates=True)), "uneven cut with gates"), 120)
     return "every technique had been tried"
 
