@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.candidates import ROUNDS, Candidate, choose, within
+from compression_core.candidates import ROUNDS, SPEED_TIE, Candidate, choose, within
 from compression_core.cascade.assembly import Stage
 from compression_core.cascade.lineup import can_cascade
 from compression_core.conclusion import TIMING_TOKENS, Conclusion
@@ -25,6 +25,7 @@ from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
 
 _SAME = Speed(1.0, 1.0)
+_SIZE_TIE = 0.001
 
 
 @dataclass(eq=False)
@@ -52,6 +53,19 @@ class Trial:
     @property
     def divergence(self) -> float:
         return self.sighting.divergence
+
+
+def without_worse_twins(trials: list[Trial]) -> list[Trial]:
+    """Leave out each trial for which another of its size and speed is closer to the original.
+
+    Distillation makes such twins. Their files differ by a few bytes, which must not choose between them.
+    """
+
+    def outdone(trial: Trial, other: Trial) -> bool:
+        same_size = math.isclose(other.candidate.size_bytes, trial.candidate.size_bytes, rel_tol=_SIZE_TIE)
+        return same_size and other.speedup >= (1 - SPEED_TIE) * trial.speedup and other.divergence < trial.divergence
+
+    return [trial for trial in trials if not any(outdone(trial, other) for other in trials)]
 
 
 class Trials:
@@ -192,7 +206,7 @@ class Trials:
             return max(eligible, key=lambda trial: (trial.candidate.score, -trial.divergence))
         if not any(self.meets(trial) or trial.made_by == "nothing" for trial in self.all):
             self.enter_uncompressed()
-        eligible = [*filter(self.meets, self.all)] or self.all
+        eligible = without_worse_twins([*filter(self.meets, self.all)] or self.all)
         chosen = choose([trial.candidate for trial in eligible], self._speeds(), self.conclusion.floor)
         return next(trial for trial in eligible if trial.candidate is chosen)
 
