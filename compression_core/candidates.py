@@ -12,7 +12,7 @@ from compression_core.judging import Verdict
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed, Workload, time_models
 
-SPEED_TIE = 0.05
+SPEED_TIE, SIZE_TIE = 0.05, 0.001
 ROUNDS = 5
 _ENOUGH_SECONDS = 120
 _TIMED_TOGETHER = 8  # bounds the memory of the sessions that are open at once
@@ -42,17 +42,25 @@ def within(floor: float, candidate: Candidate) -> bool:
     return candidate.score >= floor - 1e-9
 
 
-def choose(candidates: Sequence[Candidate], speeds: Mapping[str, Speed], floor: float) -> Candidate:
+def choose(
+    candidates: Sequence[Candidate],
+    speeds: Mapping[str, Speed],
+    floor: float,
+    distances: Mapping[str, float] | None = None,
+) -> Candidate:
     """Return the fastest candidate within the floor, or the best scorer if there is none.
 
-    Of those within 5% in speed the smallest wins, and of equal sizes the one closest to the original.
+    Of those within 5% in speed the smallest wins, and of those within 0.1% in size the one closest to the original,
+    by `distances` or else by the logits' error.
     """
     eligible = [candidate for candidate in candidates if within(floor, candidate)]
     if not eligible:
         eligible = [c for c in candidates if within(max(other.score for other in candidates), c)] or [*candidates]
     fastest = max(speeds[candidate.name].throughput for candidate in eligible)
     quick = [c for c in eligible if speeds[c.name].throughput >= (1 - SPEED_TIE) * fastest]
-    return min(quick, key=lambda candidate: (candidate.size_bytes, candidate.logit_error))
+    smallest = min(candidate.size_bytes for candidate in quick)
+    small = [candidate for candidate in quick if candidate.size_bytes <= (1 + SIZE_TIE) * smallest]
+    return min(small, key=lambda c: (distances[c.name] if distances else c.logit_error, c.size_bytes))
 
 
 def time_candidates(

@@ -31,6 +31,7 @@ def test_the_fastest_within_the_floor_wins():
 def test_within_five_per_cent_the_smallest_wins_and_then_the_most_faithful():
     assert winner(90, quick=(91, 200, 9), small=(90, 191, 5), smaller=(91, 189, 1)) == "small"
     assert winner(90, lucky=(92, 200, 5, 0.2), close=(91, 195, 5, 0.1)) == "close"
+    assert winner(90, lucky=(92, 200, 10_000, 0.2), close=(91, 195, 10_009, 0.1)) == "close"
 
 
 def test_with_none_within_the_floor_the_best_scorer_wins():
