@@ -14,7 +14,7 @@ from compression_core.candidates import Candidate
 from compression_core.cascade.graph import cascade_graph
 from compression_core.cascade.measurement import measure_sweep, single_rows
 from compression_core.cascade.routing import Route, expected_acceleration
-from compression_core.cascade.sweep import Point, Sweep, log_loss, matrix
+from compression_core.cascade.sweep import Point, Sweep, log_loss
 from compression_core.export.exporter import Saved
 from compression_core.export.parity import FLOAT_NOISE
 from compression_core.judging import Verdict
@@ -42,19 +42,20 @@ class Stage:
     shape: StackShape
 
 
-def stage_costs(stages: Sequence[Stage], lengths: np.ndarray) -> tuple[list[float], str]:
+def stage_costs(stages: Sequence[Stage], lengths: np.ndarray, *, first_only: bool = True) -> tuple[list[float], str]:
     """Return each stage's cost, and its unit: layers where all are alike, and otherwise operations."""
     shapes = [stage.shape for stage in stages]
     layers = {(s.hidden_size, s.head_size, *sizes) for s in shapes for sizes in zip(s.heads, s.neurons, strict=True)}
     if len(layers) == 1 and not any(shape.gates or shape.first_layers for shape in shapes):
         return [len(shape.heads) for shape in shapes], "layers"
-    traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), first_only=True)
+    traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), first_only)
 
     def operations(stage: Stage) -> float:
         shape, alive = stage.shape, stage.candidate.details.get("tokens")
-        kept = [alive[n] if alive and n < shape.first_only_from(True) else 1 for n in range(len(shape.heads))]
+        whole = shape.first_only_from(first_only)
+        kept = [alive[n] if alive and n < whole else 1 for n in range(len(shape.heads))]
         products = sum(p.count(shape) * traffic.unit_cost(p, shape) * kept[p.layer] for p in sublayers(shape))
-        passes = 1 + 2 * sum(kept[: shape.first_only_from(True)])  # the embeddings make one
+        passes = 1 + 2 * sum(kept[:whole])  # the embeddings make one
         return products + passes * shape.hidden_size * PASSES[stage.candidate.rounding_noise is not None]
 
     return [round(operations(stage)) for stage in stages], "operations"
@@ -72,7 +73,7 @@ class Cascade:
     @property
     def route(self) -> Route:
         paths = tuple(stage.candidate.path for stage in self.stages)
-        return Route(paths, self.sweep.temperatures, self.point.threshold, self.mode)
+        return Route(paths, self.sweep.temperatures, self.point.threshold, self.mode, self.sweep.unread)
 
     def enter(self, prefix: Path) -> Verdict:
         """Save the cascade, check it against its stages' own files, and score it."""
@@ -82,7 +83,8 @@ class Cascade:
 
         def write(staged: Path) -> Saved:
             file = staged.with_suffix(".onnx")
-            file.write_bytes(cascade_graph(route, folder, with_exits=self.with_exits).SerializeToString())
+            with_exits = self.with_exits and not roster.job.task.outputs[0].per_position  # a tagger has one output
+            file.write_bytes(cascade_graph(route, folder, with_exits=with_exits).SerializeToString())
             served = OnnxRunner(file, threads)
             expected = roster.parity.run(route.reference(lambda path: OnnxRunner(folder / path, threads)))
             return Saved(served, {"onnxruntime": roster.parity.check("the cascade", served, expected, noise)}, noise)
@@ -95,9 +97,10 @@ class Cascade:
     def describe(self, verdict: Verdict) -> dict[str, Any]:
         """Return the report's `cascade`, but for what has to be timed."""
         route, sweep, count = self.route, self.sweep, len(self.stages)
-        costs, unit = stage_costs(self.stages, np.array([*map(length, self.roster.judge.features)]))
+        lengths = np.array([*map(length, self.roster.judge.features)])
+        costs, unit = stage_costs(self.stages, lengths, first_only=self.roster.job.task.head.reads == "first")
         paid = [costs[index] if self.mode == "big" else sum(costs[: index + 1]) for index in range(count)]
-        counts = np.bincount(route.places([matrix(stage.verdict) for stage in self.stages]), minlength=count)
+        counts = np.bincount(route.places(sweep.confidences), minlength=count)
         acceleration = expected_acceleration(paid, counts, costs[-1])
         points = sorted({p.threshold: p for p in (*sweep.points, self.point)}.values(), key=lambda p: -p.threshold)
         return {
@@ -112,7 +115,7 @@ class Cascade:
             **({"eval_exit_distribution": counts.tolist()} if self.with_exits else {}),
             "eval_expected_acceleration": acceleration,
             "eval_expected_saving": 1 - 1 / acceleration,
-            "eval_loss": log_loss(matrix(verdict), sweep.labels),
+            "eval_loss": log_loss(sweep.choices(verdict), sweep.labels),
             **{f"eval_{metric}": score for metric, score in verdict.scores.items()},
             "sweep": [
                 {

@@ -60,11 +60,16 @@ class _Writer:
         places = graph("Expand", np.int64(index), graph("Shape", inputs["input_ids"], end=1))
         if not later:
             return logits, places
-        confidence = graph("ReduceMax", graph("Softmax", logits, axis=-1), axes=[1], keepdims=0)
+        confidence = graph("ReduceMax", graph("Softmax", logits, axis=-1), axes=[-1], keepdims=0)
+        if tags := len(stage.output[0].type.tensor_type.shape.dim) > 2:
+            confidence = _mean_over_tokens(graph, confidence, inputs, self.route.unread)
         undecided = graph("Not", graph("Greater", confidence, self.threshold))
         rows = graph("Reshape", graph("NonZero", undecided), [-1])
         onward, settled = Builder(f"after_{index}"), Builder(f"settled_{index}")
         found = self.write(onward, later, _narrowed(onward, inputs, rows))
+        if tags:  # back to the length of the whole batch
+            missing = onward("Sub", *(onward("Shape", part, start=1, end=2) for part in (logits, found[0])))
+            found = onward("Pad", found[0], onward("Concat", [0] * 4, missing, [0], axis=0)), found[1]
         slots = onward("Unsqueeze", rows, [1])
         merged = [onward("ScatterND", old, slots, new) for old, new in zip((logits, places), found, strict=True)]
         kept = [settled("Identity", values) for values in (logits, places)]
@@ -73,6 +78,17 @@ class _Writer:
         any_left = graph("Greater", graph("Size", rows), np.int64(0))
         graph.nodes.append(helper.make_node("If", [any_left], results, f"route_{index}", **branches))
         return results
+
+
+def _mean_over_tokens(graph: Builder, confidence: str, inputs: Mapping[str, str], unread: Sequence[int]) -> str:
+    """Write `row_confidences` for a tagger, from the `confidence` at each position."""
+    counted = ~np.isin(np.arange(max(unread, default=0) + 2), unread)  # the last stands for all higher ids
+    ids = graph("Min", graph("Cast", inputs["input_ids"], to=TensorProto.INT64), np.int64(len(counted) - 1))
+    real = graph("Cast", inputs["attention_mask"], to=TensorProto.FLOAT)
+    weights = graph("Mul", graph("Cast", graph("Gather", counted, ids), to=TensorProto.FLOAT), real)
+    doubts = graph("Mul", graph("Sub", np.float32(1), confidence), weights)
+    total, length = (graph("ReduceSum", values, [1], keepdims=0) for values in (doubts, real))
+    return graph("Sub", np.float32(1), graph("Div", total, length))
 
 
 def _narrowed(graph: Builder, inputs: Mapping[str, str], rows: str) -> dict[str, str]:

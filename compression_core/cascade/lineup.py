@@ -34,6 +34,11 @@ def can_cascade(task: Task) -> bool:
     return [output.kind for output in task.outputs] == ["class"] and task.head.reads == "first"
 
 
+def can_route(task: Task) -> bool:
+    """`auto` also tries a cascade for a tagger."""
+    return can_cascade(task) or [output.kind for output in task.outputs] == ["token"]
+
+
 def open_lineup(job: Job, last: Source) -> tuple[Member, ...]:
     """Return the named stages, if the task suits a cascade and they suit each other. `last` is already open."""
     options, head = job.options, job.task.head

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,22 @@ def confidence(logits: np.ndarray, temperature: float) -> np.ndarray:
     """Return each row's largest probability, in the precision that the graph has."""
     scaled = logits.astype(np.float32) / np.float32(temperature)
     return 1 / np.exp(scaled - scaled.max(axis=1, keepdims=True)).sum(axis=1)
+
+
+def row_confidences(
+    rows: Sequence[np.ndarray], ids: Sequence[Any], temperature: float, unread: Sequence[int] = ()
+) -> np.ndarray:
+    """Return the confidence of each row, given its logits and its token ids without padding.
+
+    A tagger's is the mean over its tokens, of which the `unread` count as sure. What a row gains from a later stage
+    goes with the sum of its doubts, and what it costs there with its length.
+    """
+    sure = confidence(np.vstack(rows), temperature)
+    if rows[0].ndim == 1:
+        return sure
+    lengths = np.array([*map(len, rows)])
+    doubts = np.where(np.isin(np.concatenate(ids), unread), np.float32(0), 1 - sure)
+    return 1 - np.add.reduceat(doubts, np.cumsum(lengths) - lengths) / lengths.astype(np.float32)
 
 
 def exits(confidences: Sequence[np.ndarray], threshold: float) -> np.ndarray:
@@ -41,6 +58,7 @@ class Route:
     temperatures: tuple[float, ...]  # that each stage's logits are divided by; the last one's is 1
     threshold: float
     mode: str = "cascade"
+    unread: tuple[int, ...] = ()  # the ids of tokens whose tags are no part of an answer
 
     @property
     def used(self) -> Sequence[int]:
@@ -48,21 +66,29 @@ class Route:
         every = range(len(self.paths))
         return {"small": every[:1], "big": every[-1:]}.get(self.mode, every)
 
-    def places(self, logits: Sequence[np.ndarray]) -> np.ndarray:
-        """Return where each row leaves, given every stage's logits for all of them."""
+    def places(self, confidences: Sequence[np.ndarray]) -> np.ndarray:
+        """Return where each row leaves, given its confidence at each early stage."""
         if self.mode != "cascade":
-            return np.full(len(logits[0]), self.used[0])
-        return exits([*map(confidence, logits[:-1], self.temperatures)], self.threshold)
+            return np.full(len(confidences[0]), self.used[0])
+        return exits(confidences, self.threshold)
 
-    def answer(self, logits: Sequence[np.ndarray]) -> np.ndarray:
+    def answer(self, logits: Sequence[np.ndarray], inputs: Arrays) -> np.ndarray:
+        def unpadded(rows: np.ndarray) -> list[np.ndarray]:
+            return [row[real > 0] for row, real in zip(rows, inputs["attention_mask"], strict=True)]
+
+        ids = unpadded(inputs["input_ids"])
+        confidences = [
+            row_confidences(unpadded(part) if part.ndim > 2 else [*part], ids, by, self.unread)
+            for part, by in zip(logits[:-1], self.temperatures, strict=False)
+        ]
         calibrated = [part / np.float32(by) for part, by in zip(logits, self.temperatures, strict=True)]
-        return by_exit(calibrated, self.places(logits))
+        return by_exit(calibrated, self.places(confidences))
 
     def reference(self, opened: Callable[[Path], Runner]) -> Runner:
         """Return what the cascade should give, worked out the slow way: every stage runs on every row."""
         runners = [*map(opened, self.paths)]
 
         def run(inputs: Arrays) -> list[np.ndarray]:
-            return [self.answer([runner(inputs)[0] for runner in runners])]
+            return [self.answer([runner(inputs)[0] for runner in runners], inputs)]
 
         return run

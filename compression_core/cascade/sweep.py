@@ -15,8 +15,10 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 
-from compression_core.cascade.routing import by_exit, confidence, exits
+from compression_core.batches import read_positions
+from compression_core.cascade.routing import by_exit, exits, row_confidences
 from compression_core.judging import Judge, Verdict
+from compression_core.task import IGNORED
 
 STEPS = 50
 DOUBTS = 1.28  # the standard errors that are added to a risk: a one-sided 90% bound
@@ -29,12 +31,8 @@ class Point:
     """One threshold."""
 
     threshold: float
-    places: np.ndarray  # the stage at which each dev row leaves
+    places: np.ndarray  # the stage at which each dev feature leaves
     risk: float  # a cautious estimate of the points that the early answers lose on new data, beside the original's
-
-
-def matrix(verdict: Verdict) -> np.ndarray:
-    return np.stack([outputs[0] for outputs in verdict.logits])
 
 
 def log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -48,38 +46,68 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 class Sweep:
-    """`points` runs from the threshold 1, at which no row leaves early, down to one at which all leave at once."""
+    """`points` runs from the threshold 1, at which no row leaves early, down to one at which all leave at once.
 
-    def __init__(self, judge: Judge, original: Verdict, early: Sequence[Verdict], seed: int) -> None:
-        self.judge, self.early, self.last_place = judge, early, len(early)
-        logits, name = [*map(matrix, (*early, original))], judge.signature.outputs[0].name
-        labelled = all(name in feature.targets for feature in judge.features)
-        self.labels = np.array([f.targets[name] for f in judge.features]) if labelled else logits[-1].argmax(axis=1)
+    A *choice* is a classifier's row, or a position of a tagger's that its answer depends on.
+    """
+
+    def __init__(
+        self, judge: Judge, original: Verdict, early: Sequence[Verdict], seed: int, unread: tuple[int, ...] = ()
+    ) -> None:
+        self.judge, self.early, self.last_place, self.unread = judge, early, len(early), unread
+        features, output = judge.features, judge.signature.outputs[0]
+        self._read = [read_positions(f) if output.per_position else np.ones(1, bool) for f in features]
+        if labelled := all(output.name in feature.targets for feature in features):
+            targets = [np.atleast_1d(feature.targets[output.name]) for feature in features]
+            self._read = [read & (target != IGNORED) for read, target in zip(self._read, targets, strict=True)]
+        self.owners = np.repeat(np.arange(len(features)), [read.sum() for read in self._read])  # of the choices
+        self._examples = np.array([feature.example for feature in features])
+        logits = [*map(self.choices, (*early, original))]
+        self.labels = np.concatenate(targets)[np.concatenate(self._read)] if labelled else logits[-1].argmax(axis=1)
         self.temperatures = (*(fit_temperature(part, self.labels) for part in logits[:-1]), 1.0)
-        self.confidences = [*map(confidence, logits[:-1], self.temperatures)]
-        self._choices = [part.argmax(axis=1) for part in logits]
-        truths = self._drawn_truths(logits, seed) if labelled else [original.answers]
+        ids = [feature.inputs["input_ids"] for feature in features]
+        self.confidences = [
+            row_confidences([row for (row,) in verdict.logits], ids, temperature, unread)
+            for verdict, temperature in zip(early, self.temperatures, strict=False)
+        ]
+        differing = (part.argmax(axis=1) != logits[-1].argmax(axis=1) for part in logits)
+        self._changes = [np.bincount(self.owners, part, len(features)) > 0 for part in differing]
+        self._worth = 100 / len(features)  # of one changed answer, in points
+        if output.per_position and self._changes[0].any():  # the fewer the entities, the more each counts
+            self._worth = (100 - judge.agreement(early[0].answers, original.answers)) / self._changes[0].sum()
+        truths = self._drawn_truths(original, logits, seed) if labelled else [original.answers]
         truths = [judge.references or original.answers, *truths]
         self._tallies = [[judge.evaluator.tally(v.answers, truth) for v in (*early, original)] for truth in truths]
         self.points: list[Point] = []
         for threshold in self._thresholds():
             self.points.append(self.at(threshold))
 
+    def choices(self, verdict: Verdict) -> np.ndarray:
+        """Return the logits of every choice, as a matrix."""
+        return np.vstack([row for (row,) in verdict.logits])[np.concatenate(self._read)]
+
     def at(self, threshold: float) -> Point:
         """The risk never falls with the threshold, so that a run of lucky rows cannot carry the choice further."""
         places = exits(self.confidences, threshold)
-        measured, *drawn = (self._score(parts[-1]) - self._score(by_exit(parts, places)) for parts in self._tallies)
+        rows = self._by_row(places)
+        measured, *drawn = (self._score(parts[-1]) - self._score(by_exit(parts, rows)) for parts in self._tallies)
         smooth = max(sum(drawn) / len(drawn), 0)
-        drop, changed = max(smooth, (smooth + measured) / 2), by_exit(self._choices, places) != self._choices[-1]
+        drop, changed = max(smooth, (smooth + measured) / 2), by_exit(self._changes, places)
         rows_in_doubt = max(math.sqrt(changed.sum()) / 2, (places < self.last_place).mean())
-        doubt = math.hypot(drop / math.sqrt(max(changed.sum(), 1)), 100 * rows_in_doubt / len(places))
+        doubt = math.hypot(drop / math.sqrt(max(changed.sum(), 1)), self._worth * rows_in_doubt)
         risk = drop + DOUBTS * doubt
         return Point(threshold, places, max([risk, *(p.risk for p in self.points if p.threshold > threshold)]))
 
     def score(self, point: Point, last: Verdict) -> float:
         """Return the dev score when `last` takes the rows that are left."""
         tallies = [np.asarray(verdict.tallies) for verdict in (*self.early, last)]
-        return self._score(by_exit(tallies, point.places))
+        return self._score(by_exit(tallies, self._by_row(point.places)))
+
+    def _by_row(self, places: np.ndarray) -> np.ndarray:
+        """A long row has several features, and counts as leaving with the first of them to leave."""
+        rows = np.full(self._examples[-1] + 1, self.last_place)
+        np.minimum.at(rows, self._examples, places)
+        return rows
 
     def _score(self, tallies: np.ndarray) -> float:
         return float(self.judge.evaluator.scores(tallies)[self.judge.metric])
@@ -91,7 +119,7 @@ class Sweep:
         chosen = edges[np.linspace(0, len(edges), STEPS, endpoint=False).astype(int)]
         return sorted({1.0, *(round(max(edge, 0), 6) for edge in chosen.tolist())}, reverse=True)
 
-    def _drawn_truths(self, logits: Sequence[np.ndarray], seed: int) -> list[list[dict]]:
+    def _drawn_truths(self, original: Verdict, logits: Sequence[np.ndarray], seed: int) -> list[list[dict]]:
         judge, stacked = self.judge, np.stack(logits, axis=-1).astype(np.float64)
         stacked /= np.maximum(stacked.std(axis=(0, 1)), 1e-9)
         start = np.full(len(logits), 0.5)
@@ -99,5 +127,11 @@ class Sweep:
             lambda weights: log_loss(stacked @ weights, self.labels), start, bounds=[(0, 50)] * len(start)
         )
         blend, random = stacked @ fitted.x, np.random.default_rng(seed)
-        draws = (blend + random.gumbel(size=blend.shape) for _ in range(np.clip(_DRAWN_ROWS // len(blend), 8, 64)))
-        return [judge.evaluator.decode(judge.rows, judge.features, [(row,) for row in drawn]) for drawn in draws]
+        flat, read = np.vstack([row for (row,) in original.logits]).astype(np.float64), np.concatenate(self._read)
+        parts = np.split(flat, np.cumsum([*map(len, self._read)])[:-1])
+        views = [(part.reshape(row.shape),) for part, (row,) in zip(parts, original.logits, strict=True)]
+        truths = []
+        for _ in range(np.clip(_DRAWN_ROWS // len(views), 8, 64)):
+            flat[read] = blend + random.gumbel(size=blend.shape)
+            truths.append(judge.evaluator.decode(judge.rows, judge.features, views))
+        return truths

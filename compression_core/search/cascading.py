@@ -1,4 +1,4 @@
-"""The search for a single-label classifier, which ends by putting a very small model before a lightly cut one."""
+"""The search for a single-label classifier or a tagger, which ends by putting a very small model before a cut one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from compression_core.batches import length
 from compression_core.cascade.assembly import Cascade, Stage
-from compression_core.cascade.lineup import can_cascade
+from compression_core.cascade.lineup import can_route
 from compression_core.cascade.options import CascadeOptions
 from compression_core.cascade.sweep import Point, Sweep
 from compression_core.conclusion import Conclusion
@@ -21,20 +21,21 @@ from compression_core.pruning.uneven import Pruner
 from compression_core.quantization.plan import Plan
 from compression_core.search.auto import AIM, NO_TIME, Search
 from compression_core.search.divergence import divergence
-from compression_core.search.first_stage import WORK, smallest, teach
+from compression_core.search.first_stage import WORK, smallest, teach, unread_tokens
 from compression_core.search.trials import Trial
 from compression_core.stages import Stages, describe_sizes
 from compression_core.terminal import say
 
 WORTHWHILE = 1.04  # the gain in speed for which another last stage is cut
 TARGET_MARGIN = 1.08
+WINDOWS = 1.1  # the most for a mean row; the sweep cannot score a row whose windows leave at different stages
 MEASURING = 0.02  # the share of the budget for timing the sweep, and again for timing the winner
 
 
 def suits_a_cascade(stages: Stages) -> bool:
     """A cascade's threshold is chosen from the scores of single rows, which a user's own score does not give."""
     tallies = stages.original.verdict.tallies
-    return can_cascade(stages.job.task) and tallies is not None and len(tallies) == len(stages.judge.features)
+    return can_route(stages.job.task) and tallies is not None and len(stages.judge.features) <= WINDOWS * len(tallies)
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class CascadeSearch(Search):
             return super().go_on()
         first = first or self._make_first_stage()
         self._note()
-        sweep = Sweep(self.stages.judge, self.stages.original.verdict, [_stage(first).verdict], self.options.seed)
+        judge, original = self.stages.judge, self.stages.original.verdict
+        sweep = Sweep(judge, original, [_stage(first).verdict], self.options.seed, unread_tokens(self.job))
         while self._cut_a_last_stage(first, sweep):
             pass
         self._enter_cascade(first, sweep)
@@ -142,8 +144,8 @@ class CascadeSearch(Search):
             rows = np.flatnonzero(point.places)
             ours, theirs = ([v.logits[row] for row in rows] for v in (verdict, self.stages.original.verdict))
             features = [judge.features[row] for row in rows]
-            moved = divergence(ours, theirs, features, self.job.task.outputs) if features else 0
-            moved *= len(rows) / len(point.places) if last.divergence else 0
+            share = float(np.mean(point.places[sweep.owners] > 0)) if last.divergence else 0
+            moved = share * divergence(ours, theirs, features, self.job.task.outputs) if share else 0
             speedup = 1 / (1 / first.speedup + self._onward(point) / last.speedup)
             expected = self.trials.drop_for(moved) + point.risk
             offers.append(_Offer(last, point, speedup, moved, expected, sweep.score(point, verdict)))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.candidates import ROUNDS, SPEED_TIE, Candidate, choose, within
+from compression_core.candidates import ROUNDS, Candidate, choose, within
 from compression_core.cascade.assembly import Stage
-from compression_core.cascade.lineup import can_cascade
+from compression_core.cascade.lineup import can_route
 from compression_core.conclusion import TIMING_TOKENS, Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.models.checkpoint import restore_checkpoint
@@ -25,7 +25,6 @@ from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
 
 _SAME = Speed(1.0, 1.0)
-_SIZE_TIE = 0.001
 
 
 @dataclass(eq=False)
@@ -53,19 +52,6 @@ class Trial:
     @property
     def divergence(self) -> float:
         return self.sighting.divergence
-
-
-def without_worse_twins(trials: list[Trial]) -> list[Trial]:
-    """Leave out each trial for which another of its size and speed is closer to the original.
-
-    Distillation makes such twins. Their files differ by a few bytes, which must not choose between them.
-    """
-
-    def outdone(trial: Trial, other: Trial) -> bool:
-        same_size = math.isclose(other.candidate.size_bytes, trial.candidate.size_bytes, rel_tol=_SIZE_TIE)
-        return same_size and other.speedup >= (1 - SPEED_TIE) * trial.speedup and other.divergence < trial.divergence
-
-    return [trial for trial in trials if not any(outdone(trial, other) for other in trials)]
 
 
 class Trials:
@@ -101,7 +87,7 @@ class Trials:
         original, task = stages.original.verdict, stages.job.task
         moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
-        stage = Stage(stages.candidates[-1], verdict, exporter.model.shape) if can_cascade(task) else None
+        stage = Stage(stages.candidates[-1], verdict, exporter.model.shape) if can_route(task) else None
         return self.admit(Trial(stages.candidates[-1], sighting, made_by, _SAME, plan, error, pruned, stage, aside))
 
     def take_over(self, earlier: list[Trial]) -> None:
@@ -206,8 +192,9 @@ class Trials:
             return max(eligible, key=lambda trial: (trial.candidate.score, -trial.divergence))
         if not any(self.meets(trial) or trial.made_by == "nothing" for trial in self.all):
             self.enter_uncompressed()
-        eligible = without_worse_twins([*filter(self.meets, self.all)] or self.all)
-        chosen = choose([trial.candidate for trial in eligible], self._speeds(), self.conclusion.floor)
+        eligible = [*filter(self.meets, self.all)] or self.all
+        distances = {trial.candidate.name: trial.divergence for trial in eligible}
+        chosen = choose([trial.candidate for trial in eligible], self._speeds(), self.conclusion.floor, distances)
         return next(trial for trial in eligible if trial.candidate is chosen)
 
     def hand_over(self, best: Trial, summary: dict[str, Any], *, final: bool) -> dict[str, Any]:

@@ -81,7 +81,8 @@ def world(rows, seed):
         tally=lambda answers, truth: np.equal(answers, truth),
         scores=lambda tallies: {"accuracy": 100 * tallies.mean()},
     )
-    features, signature = [Feature(0, {}, {"y": y}) for y in labels], SimpleNamespace(outputs=[Output("y", "class")])
+    features = [Feature(row, {"input_ids": [0]}, {"y": y}) for row, y in enumerate(labels)]
+    signature = SimpleNamespace(outputs=[Output("y", "class")])
     judge = SimpleNamespace(evaluator=evaluator, metric="accuracy", rows=None, features=features, signature=signature)
 
     judge.references = labels.tolist()

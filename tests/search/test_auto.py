@@ -16,6 +16,7 @@ from runs import QUICK_GRID, compress, predict, status_of
 from tiny import write_checkpoint
 
 from compression_core import stopwatch
+from compression_core.cascade.graph import cascade_graph
 from compression_core.conclusion import Conclusion
 from compression_core.search import cascading, clock, distillation, trials
 from compression_core.serving.runtime import OnnxRunner
@@ -57,7 +58,8 @@ def machine(monkeypatch):
             if not model.route:
                 return work(model.details)
             first, last = (next(c for c in self.roster.candidates if c.path == path) for path in model.route.paths)
-            runner, judge = OnnxRunner(self.roster.folder.path / model.path, 1), self.roster.judge
+            graph, judge = cascade_graph(model.route, self.roster.folder.path), self.roster.judge
+            runner = OnnxRunner(graph.SerializeToString(), 1)
             inputs = judge.signature.collate(judge.features).inputs
             (places,) = runner.session.run(["exit_stage"], inputs)
             return work(first.details) + places.mean() * work(last.details)
@@ -121,6 +123,33 @@ def test_auto_keeps_a_cascade_that_wins(trained, machine, tmp_path, monkeypatch)
     assert best["stages"] == [first["name"], unpruned["name"]]
     assert max(best["drop"], best["expected_drop"]) <= 5 < first["drop"]
     assert best["speedup"] > 1.3 * unpruned["speedup"]
+
+
+def test_a_tagger_gets_a_cascade_too_with_the_outputs_of_any_tagger(machine, tmp_path, monkeypatch, capsys):
+    """No cut is allowed. The longest sentences take two windows."""
+    monkeypatch.setattr(cascading.CascadeSearch, "_cut_without_distilling", lambda self: None)
+    data = {"max_seq_length": 24, "threads": 1}
+    for seed, name in enumerate(("train", "dev")):
+        rows = [text.split() for text in [*sentences(300, seed), " ".join(sentences(6, seed))]]
+        tagged = ("".join(f"{word} {'B-X' if len(word) > 4 else 'O'}\n" for word in row) for row in rows)
+        data[f"{name}_file"] = tmp_path / f"{name}.txt"
+        data[f"{name}_file"].write_text("\n".join(tagged))
+    bare = write_checkpoint(tmp_path / "bare", head=None, layers=4, hidden=64, neurons=256)
+    learning = {"learning_rate": 2e-3, "max_steps": 60, "per_device_train_batch_size": 16}
+    compress("token-cls", tmp_path / "model", model_name_or_path=bare, do_train=True, **data, **learning)
+    out, options = tmp_path / "out", {"strategy": "auto", "time_budget": "120s", "max_metric_drop": 3}
+    report = compress("token-cls", out, model_name_or_path=tmp_path / "model", **data, **options)
+    best, cascade, (unpruned, first, _) = report["best"], report["cascade"], report["candidates"]
+    assert best["stages"] == [first["name"], unpruned["name"]]
+    assert max(best["drop"], best["expected_drop"]) <= 3
+    assert best["speedup"] > 1.3 * unpruned["speedup"]
+    assert sum(cascade["eval_exit_distribution"]) > 301
+    (chosen,) = (row for row in cascade["sweep"] if row["threshold"] == cascade["confidence_threshold"])
+    assert chosen["score"] == pytest.approx(best["score"], abs=0.5)
+    assert [output.name for output in OnnxRunner(out / "best/model.onnx", 1).session.get_outputs()] == ["logits"]
+    assert [entity["text"] for entity in predict(capsys, out, "--text", "the film was great")[0]["entities"]] == [
+        "great"
+    ]
 
 
 @pytest.mark.parametrize("last_step", ["_make_first_stage", "finish"])
