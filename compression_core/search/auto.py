@@ -53,7 +53,7 @@ class Search:
         self.handed: Trial | None = None
         self.survey: _Survey | None = None
         self.cuts_of: dict[Trial, list[tuple[Cut, Trial]]] = {}
-        self.distils = True
+        self.rough = False  # no distillation, and no more cuts once one is near the floor
         self.distilled: dict[Trial, Trial] = {}  # each with the trial that it was distilled from
         # A cut's real divergence over the theory's, which sees only its own sample, and each token's error by itself.
         self.harm_factor = 3.0
@@ -128,6 +128,8 @@ class Search:
             bettered = [source for made, source in self.distilled.items() if trials.meets(made)]
             sound = [trial for trial in trials.all if trials.meets(trial) and trial not in bettered]
             last, safe = trials.all[-1], max(sound, key=lambda trial: trial.speedup, default=self.root)
+            if self.rough and safe.pruned and safe.divergence > NEAR * trials.limit:
+                return "a cut was near the floor"
             over = not trials.meets(last) and last.speedup > safe.speedup
             if over and last.divergence < trials.limit * self._recovery(last) and self._spell(last):
                 continue
@@ -206,7 +208,7 @@ class Search:
 
     def _recovery(self, trial: Trial, delay: float = 0) -> float:
         """Return what distilling a model like `trial` for all the time that is left should divide its divergence by."""
-        if not (self.distils and self.clock.spell(self._share(trial), delay)):
+        if self.rough or not self.clock.spell(self._share(trial), delay):
             return 1.0
         tokens = self.clock.distilled_tokens(self.clock.spare - delay, self._share(trial))
         return min(1 + self.learning * math.sqrt(tokens / 1e5), 2.5)
@@ -215,7 +217,7 @@ class Search:
         """Distil for a spell, and learn from how it turns out, unless it would be too short, a repeat or of no use."""
         seconds, share = self.clock.spell(self._share(trial)), self._share(trial)
         spent = trial in self.distilled.values() or (trial in self.distilled and not self.learning)
-        if spent or not (seconds and self.distils):
+        if spent or self.rough or not seconds:
             return False
         made = self.distil(trial, seconds)
         self.distilled[made] = trial

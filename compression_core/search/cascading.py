@@ -108,10 +108,10 @@ class CascadeSearch(Search):
         return super()._hand_over(best, reason, final=final)
 
     def _cut_without_distilling(self) -> None:
-        """Search as usual in half the time that is left, but save the training for the first stage."""
-        self.distils, self.clock.kept_back = False, max(self.clock.spare, 0) / 2
+        """Find the floor roughly, in half the time that is left at most. The rest is worth more to the first stage."""
+        self.rough, self.clock.kept_back = True, max(self.clock.spare, 0) / 2
         super().go_on()
-        self.distils, self.clock.kept_back = True, 0
+        self.rough, self.clock.kept_back = False, 0
 
     def _training_seconds(self) -> float:
         """Return the time for the first stage, once the rest has its share: a cut or two, the cascade and the end."""
