@@ -123,25 +123,38 @@ class Search:
         return self._hand_over(self.trials.best(), "the search was interrupted", final=False)
 
     def _towards_the_floor(self) -> str:
-        trials = self.trials
-        while True:
-            bettered = [source for made, source in self.distilled.items() if trials.meets(made)]
-            sound = [trial for trial in trials.all if trials.meets(trial) and trial not in bettered]
-            last, safe = trials.all[-1], max(sound, key=lambda trial: trial.speedup, default=self.root)
-            if self.rough and safe.pruned and safe.divergence > NEAR * trials.limit:
-                return "a cut was near the floor"
-            over = not trials.meets(last) and last.speedup > safe.speedup
-            if over and last.divergence < trials.limit * self._recovery(last) and self._spell(last):
-                continue
-            if not self._cut_for_the_floor(safe) and not (safe.pruned and self._spell(safe)):
-                hurried = self.clock.spare < self.clock.budget / 4
-                return NO_TIME if hurried else "no further cut was likely to meet the floor"
+        """Plain cuts find the floor first. Distillation takes much of the time that is left, and may win nothing."""
+        while not (self.rough and self._is_near(self._safe())) and self._cut_for_the_floor(past=False):
+            pass
+        while not self.rough and (self._mend_a_miss() or self._cut_for_the_floor(past=True) or self._distil_the_safe()):
+            pass
+        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "no further cut was likely to meet the floor"
 
-    def _cut_for_the_floor(self, safe: Trial) -> bool:
+    def _safe(self) -> Trial:
+        """Return the fastest model that meets the floor, in its distilled form if that meets it too."""
+        bettered = [source for made, source in self.distilled.items() if self.trials.meets(made)]
+        sound = [trial for trial in self.trials.all if self.trials.meets(trial) and trial not in bettered]
+        return max(sound, key=lambda trial: trial.speedup, default=self.root)
+
+    def _is_near(self, trial: Trial) -> bool:
+        return trial.pruned and trial.divergence > NEAR * self.trials.limit
+
+    def _mend_a_miss(self) -> bool:
+        """Distil the faster model that is nearest to the floor, if that should be enough for it."""
+        trials, least = self.trials, self._safe().speedup
+        misses = [t for t in trials.all if t.pruned and t.speedup > least and not trials.meets(t)]
+        near = min((t for t in misses if t not in self.distilled.values()), key=lambda t: t.divergence, default=None)
+        return near is not None and near.divergence < trials.limit * self._recovery(near) and self._spell(near)
+
+    def _distil_the_safe(self) -> bool:
+        return (safe := self._safe()).pruned and self._spell(safe)
+
+    def _cut_for_the_floor(self, *, past: bool) -> bool:
         """Make the next cut, if there is time for one and it may meet the floor.
 
-        Once a model is near the floor, the next one goes past it by as much as distillation should win back.
+        It may go `past` the floor by as much as distillation should win back.
         """
+        safe = self._safe()
         if not (survey := self._study(safe if safe in self.distilled else self.root)):
             return False
         study, source, limit = survey.study, survey.source, self.trials.limit
@@ -151,13 +164,12 @@ class Search:
             return True
         gained = max((cut.gain for cut, trial in survey.tried if self.trials.meets(trial)), default=1.0)
         missed = min((cut.gain for cut, _ in survey.tried if cut.gain > gained), default=math.inf)
-        recovery = self._recovery(safe, self._refit_seconds(survey) + self.clock.rates["entry"])
-        room = limit * (recovery if safe.divergence > NEAR * limit else 1)
+        room = limit * (self._recovery(safe, self._refit_seconds(survey) + self.clock.rates["entry"]) if past else 1)
         reach = study.reach(AIM * room - source.divergence, self.harm_factor)
         cut = study.gentlest(
             max(LEAST_GAIN * gained, min(reach, MOST_GAIN * gained, missed / LEAST_GAIN**2)), self.harm_factor
         )
-        hopeful = source.divergence + cut.damage(self.harm_factor) < 1.2 * limit * recovery
+        hopeful = source.divergence + cut.damage(self.harm_factor) < 1.2 * room
         if fresh := hopeful and LEAST_GAIN * gained <= cut.gain < missed:
             self._make(survey, cut)
         return fresh
@@ -208,7 +220,7 @@ class Search:
 
     def _recovery(self, trial: Trial, delay: float = 0) -> float:
         """Return what distilling a model like `trial` for all the time that is left should divide its divergence by."""
-        if self.rough or not self.clock.spell(self._share(trial), delay):
+        if not self.clock.spell(self._share(trial), delay):
             return 1.0
         tokens = self.clock.distilled_tokens(self.clock.spare - delay, self._share(trial))
         return min(1 + self.learning * math.sqrt(tokens / 1e5), 2.5)

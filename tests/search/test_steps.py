@@ -1,0 +1,87 @@
+"""The order of the search's steps, on a simulated model whose cuts and distillation follow a formula."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from compression_core.candidates import Candidate
+from compression_core.search import clock
+from compression_core.search.auto import Search, _Survey
+from compression_core.search.cuts import Cut, Study
+from compression_core.search.evidence import Sighting
+from compression_core.search.trials import Trial
+from compression_core.serving.timing import Speed
+
+ENTRY, REFIT = 70, 45  # seconds
+
+
+class Simulated(Search):
+    """A cut that is g times as fast loses `frailty` × (g − 1)² points, and a spell multiplies that by `mended`."""
+
+    def __init__(self, monkeypatch, budget, frailty, mended):
+        self.now, self.frailty, self.mended = 0.0, frailty, mended
+        monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: self.now))
+        options = SimpleNamespace(max_metric_drop=1, target_speedup=None, budget_seconds=budget, max_logit_error=1)
+        task = SimpleNamespace(splits=SimpleNamespace(test=None, dev=[0]))
+        original, stopwatch = SimpleNamespace(score=90), SimpleNamespace(started=0, seconds={"export": 0, "scoring": 0})
+        job = SimpleNamespace(options=options, task=task)
+        stages = SimpleNamespace(original=original, job=job, stopwatch=stopwatch)
+        monkeypatch.setattr("compression_core.search.auto.Text", nullcontext)
+        super().__init__(stages, SimpleNamespace(original=original, floor=89), None)
+        self.clock.rates |= {"entry": ENTRY, "distil": 0.003}
+        self.trials.base, self.root = Speed(10, 100), self._add("quantised", 1, 0.01)
+        study = Study.__new__(Study)
+        study.cuts = [Cut({}, 0, {}, gain, 0.01 * (gain - 1) ** 2, 0) for gain in np.geomspace(1, 4, 200)]
+        self.survey = _Survey(study, self.root, [])
+
+    def _add(self, made_by, speedup, drop):
+        self.now += ENTRY
+        name = str(len(self.trials.all))
+        candidate = Candidate(name, Path(name), int(1e6 / speedup), SimpleNamespace(score=90 - drop))
+        ratio, sighting = Speed(1 / speedup, speedup), Sighting(drop / 50, drop, 0.1)
+        self.trials.all.append(Trial(candidate, sighting, made_by, ratio, pruned=speedup > 1))
+        return self.trials.all[-1]
+
+    def _study(self, trial):
+        return self.survey if self.clock.spare >= REFIT else None
+
+    def _refit_seconds(self, survey):
+        return REFIT
+
+    def _make(self, survey, cut):
+        self.now += REFIT
+        survey.tried.append((cut, trial := self._add("cut", cut.gain, self.frailty * (cut.gain - 1) ** 2)))
+        self.harm_factor = trial.divergence / cut.harm
+
+    def distil(self, trial, seconds):
+        self.now += seconds
+        return self._add("distilled", trial.speedup, self.mended * trial.sighting.drop)
+
+    def _note(self):
+        pass
+
+
+def searched(monkeypatch, budget, frailty, mended):
+    search = Simulated(monkeypatch, budget, frailty, mended)
+    search.go_on()
+    assert search.now <= budget
+    return search.trials
+
+
+@pytest.mark.parametrize("frailty", [1, 2.9, 3.2, 6])
+@pytest.mark.parametrize("mended", [1.1, 1, 0.9])
+def test_more_time_never_gives_a_slower_model_even_where_distillation_fails(monkeypatch, frailty, mended):
+    speeds = [searched(monkeypatch, budget, frailty, mended).best().speedup for budget in (450, 600, 900, 1800)]
+    assert speeds == sorted(speeds)
+    assert speeds[-1] > 0.9 * (1 + frailty**-0.5)  # the fastest plain cut within the floor
+
+
+def test_a_cut_that_just_misses_is_distilled_once_a_gentler_one_is_in_hand(monkeypatch):
+    trials = searched(monkeypatch, 1800, frailty=2.9, mended=0.6)
+    _, missed, gentler, *later = trials.all
+    assert (trials.meets(missed), gentler.made_by, trials.meets(gentler)) == (False, "cut", True)
+    assert any(trial.made_by == "distilled" and trial.speedup == missed.speedup for trial in later)
+    assert trials.best().speedup >= missed.speedup
