@@ -103,6 +103,7 @@ def test_a_search_shares_its_distillation_after_a_cut_of_the_vocabulary(given, t
     report = finish(tmp_path, "cascade", **given, time_budget="5s", prune_embeddings=True, max_metric_drop=50)
     assert report["seconds"]["distillation"] > 0
     assert len(report["best"]["stages"]) == 2
+    assert "libuv server" not in (tmp_path / "two/framework.log").read_text()  # it sometimes crashes at exit
 
 
 def test_the_trainer_compresses_under_the_launcher_and_every_process_gets_the_report(tmp_path):
