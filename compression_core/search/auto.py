@@ -53,7 +53,6 @@ class Search:
         self.handed: Trial | None = None
         self.survey: _Survey | None = None
         self.cuts_of: dict[Trial, list[tuple[Cut, Trial]]] = {}
-        self.rough = False  # no distillation, and no more cuts once one is near the floor
         self.distilled: dict[Trial, Trial] = {}  # each with the trial that it was distilled from
         # A cut's real divergence over the theory's, which sees only its own sample, and each token's error by itself.
         self.harm_factor = 3.0
@@ -112,6 +111,14 @@ class Search:
         """Return why the search ended."""
         return self._towards_the_target() if self.options.target_speedup else self._towards_the_floor()
 
+    def _cut_roughly(self) -> None:
+        """Make plain cuts until one is fast enough, or is near the floor."""
+        if self.options.target_speedup:
+            self._cut_for_the_target()
+            return
+        while not self._is_near(self._safe()) and self._cut_for_the_floor(past=False):
+            pass
+
     def finish(self, reason: str) -> dict[str, Any]:
         self.survey = None
         best = self.trials.settle(min(self.clock.left - self.last_checks, 0.05 * self.clock.budget))
@@ -124,9 +131,9 @@ class Search:
 
     def _towards_the_floor(self) -> str:
         """Plain cuts find the floor first. Distillation takes much of the time that is left, and may win nothing."""
-        while not (self.rough and self._is_near(self._safe())) and self._cut_for_the_floor(past=False):
+        while self._cut_for_the_floor(past=False):
             pass
-        while not self.rough and (self._mend_a_miss() or self._cut_for_the_floor(past=True) or self._distil_the_safe()):
+        while self._mend_a_miss() or self._cut_for_the_floor(past=True) or self._distil_the_safe():
             pass
         return NO_TIME if self.clock.spare < self.clock.budget / 4 else "no further cut was likely to meet the floor"
 
@@ -143,8 +150,12 @@ class Search:
         """Distil the faster model that is nearest to the floor, if that should be enough for it."""
         trials, least = self.trials, self._safe().speedup
         misses = [t for t in trials.all if t.pruned and t.speedup > least and not trials.meets(t)]
-        near = min((t for t in misses if t not in self.distilled.values()), key=lambda t: t.divergence, default=None)
+        near = min((t for t in misses if not self._is_spent(t)), key=lambda t: t.divergence, default=None)
         return near is not None and near.divergence < trials.limit * self._recovery(near) and self._spell(near)
+
+    def _is_spent(self, trial: Trial) -> bool:
+        """Tell whether distilling a model would be a repeat, or would follow a spell that gained nothing."""
+        return trial in self.distilled.values() or (trial in self.distilled and not self.learning)
 
     def _distil_the_safe(self) -> bool:
         return (safe := self._safe()).pruned and self._spell(safe)
@@ -175,9 +186,17 @@ class Search:
         return fresh
 
     def _towards_the_target(self) -> str:
-        target = self.options.target_speedup or 1
         if self.trials.meets(self.root):
             return "the unpruned model was fast enough"
+        if obstacle := self._cut_for_the_target():
+            return obstacle
+        while self._spell(self.trials.all[-1]):
+            pass
+        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "distillation had stopped helping"
+
+    def _cut_for_the_target(self) -> str:
+        """Make ever deeper cuts until one is fast enough. Return why none was, if none was."""
+        target = self.options.target_speedup or 1
         while not self.trials.meets(last := self.trials.all[-1]):
             if not (survey := self._study(self.root)):
                 return NO_TIME
@@ -186,9 +205,7 @@ class Search:
             if cut.gain < 1.01 * gain:
                 return "nothing was left to cut"
             self._make(survey, cut)
-        while self._spell(self.trials.all[-1]):
-            pass
-        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "distillation had stopped helping"
+        return ""
 
     def _study(self, trial: Trial) -> _Survey | None:
         """Return a survey of `trial`, or the last one if time is short, or None if there is no time for a cut."""
@@ -228,8 +245,7 @@ class Search:
     def _spell(self, trial: Trial) -> bool:
         """Distil for a spell, and learn from how it turns out, unless it would be too short, a repeat or of no use."""
         seconds, share = self.clock.spell(self._share(trial)), self._share(trial)
-        spent = trial in self.distilled.values() or (trial in self.distilled and not self.learning)
-        if spent or self.rough or not seconds:
+        if self._is_spent(trial) or not seconds:
             return False
         made = self.distil(trial, seconds)
         self.distilled[made] = trial

@@ -109,9 +109,9 @@ class CascadeSearch(Search):
 
     def _cut_without_distilling(self) -> None:
         """Find the floor roughly, in half the time that is left at most. The rest is worth more to the first stage."""
-        self.rough, self.clock.kept_back = True, max(self.clock.spare, 0) / 2
-        super().go_on()
-        self.rough, self.clock.kept_back = False, 0
+        self.clock.kept_back = max(self.clock.spare, 0) / 2
+        self._cut_roughly()
+        self.clock.kept_back = 0
 
     def _training_seconds(self) -> float:
         """Return the time for the first stage, once the rest has its share: a cut or two, the cascade and the end."""
