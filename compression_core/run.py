@@ -95,9 +95,10 @@ def carry_out(
     started = started or time.monotonic()
     graph_prefix = _exported_prefix(job.options)
     check_data(job, train_first)
-    if source.shape.gates and job.options.compresses and {"auto", "dynabert"} & {*job.options.stages}:
+    habit = "drops tokens" if source.shape.gates else "has forked FFNs" if source.shape.forks else ""
+    if habit and job.options.compresses and {"auto", "dynabert"} & {*job.options.stages}:
         raise InputError(
-            f"{source.name} drops tokens, so it cannot be the teacher in auto or dynabert; "
+            f"{source.name} {habit}, so it cannot be the teacher in auto or dynabert; "
             "start from the model that it was made from, or use prune, ptq or qat"
         )
     warn_of_idle_options(job.options, train_first)

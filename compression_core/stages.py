@@ -168,8 +168,10 @@ class Stages(Roster):
         details: dict[str, Any] = {"heads": list(shape.heads), "neurons": list(shape.neurons)}
         if shape.first_layers:
             details["first_layers"] = shape.first_layers
-        if shape.gates:
-            details["tokens"] = token_shares(exporter.model, self.job.signature, self.judge.features)
+        if shape.gates or shape.forks:
+            details["tokens"], wide = token_shares(exporter.model, self.job.signature, self.judge.features)
+            if shape.forks:
+                details |= {"wide_neurons": list(shape.forks), "wide_tokens": wide}
         if error is not None:
             details |= describe_products(list(products(shape)), plan)
         write = functools.partial(exporter.save, plan=plan, error=error or 0.0, plain=bool(baseline), paddle=not trial)
@@ -183,4 +185,7 @@ def describe_sizes(shape: StackShape) -> str:
 
     first = f", with only the first token in the last {shape.first_layers}" if shape.first_layers else ""
     gates = f", dropping tokens before layer {', '.join(map(str, shape.gates))}" if shape.gates else ""
-    return f"{span(shape.heads)} heads and {span(shape.neurons)} FFN neurons a layer{gates}{first}"
+    forked = [str(layer) for layer, wide in enumerate(shape.forks) if wide]
+    forks = f", forked in layer {', '.join(forked)}" if forked else ""
+    widest = tuple(shape.fork_at(layer) or size for layer, size in enumerate(shape.neurons))
+    return f"{span(shape.heads)} heads and {span(widest)} FFN neurons a layer{forks}{gates}{first}"

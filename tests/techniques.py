@@ -33,8 +33,9 @@ def one_by_one(search):
     graph = stages.folder.path / search.root.candidate.path
     study = Study(model, graph, search.job, search.text.sample(TOKENS), stages.judge, limit=1)
 
-    def cut(first_layers=0, gain=GAIN, *, gates=False):
-        return min((c for c in study.cuts_with(first_layers, gates=gates) if c.gain >= gain), key=lambda c: c.harm)
+    def cut(first_layers=0, gain=GAIN, *, gates=False, forks=False):
+        cuts = study.cuts_with(first_layers, gates=gates, forks=forks)
+        return min((c for c in cuts if c.gain >= gain), key=lambda c: c.harm)
 
     uneven, ladders, places = cut(), study.pruner.ladders, sublayers(model.shape)
     kept = [ladders[place].kept(uneven.sizes[place]) for place in places]
@@ -46,6 +47,7 @@ def one_by_one(search):
         search.try_model(study.make(cut(2, gates=True)), "uneven cut with gates and 2 first-token layers")
         search.try_model(study.make(cut(0, GENTLE_GAIN, gates=True)), "gentler cut with gates")
         search.try_model(study.make(cut(2, GENTLE_GAIN, gates=True)), "gentler cut with gates and 2 first-token layers")
+    search.try_model(study.make(cut(gates=True, forks=True)), "uneven cut with gates and forks")
     search.distil(search.try_model(study.make(cut(gates=True)), "uneven cut with gates"), 120)
     return "every technique had been tried"
 

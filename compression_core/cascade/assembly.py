@@ -20,7 +20,7 @@ from compression_core.export.parity import FLOAT_NOISE
 from compression_core.judging import Verdict
 from compression_core.models.shape import StackShape
 from compression_core.pruning.budget import Traffic
-from compression_core.pruning.sublayers import sublayers
+from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.roster import Roster
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed
@@ -46,7 +46,7 @@ def stage_costs(stages: Sequence[Stage], lengths: np.ndarray, *, first_only: boo
     """Return each stage's cost, and its unit: layers where all are alike, and otherwise operations."""
     shapes = [stage.shape for stage in stages]
     layers = {(s.hidden_size, s.head_size, *sizes) for s in shapes for sizes in zip(s.heads, s.neurons, strict=True)}
-    if len(layers) == 1 and not any(shape.gates or shape.first_layers for shape in shapes):
+    if len(layers) == 1 and not any(shape.gates or shape.forks or shape.first_layers for shape in shapes):
         return [len(shape.heads) for shape in shapes], "layers"
     traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), first_only)
 
@@ -55,6 +55,10 @@ def stage_costs(stages: Sequence[Stage], lengths: np.ndarray, *, first_only: boo
         whole = shape.first_only_from(first_only)
         kept = [alive[n] if alive and n < whole else 1 for n in range(len(shape.heads))]
         products = sum(p.count(shape) * traffic.unit_cost(p, shape) * kept[p.layer] for p in sublayers(shape))
+        for layer, share in enumerate(stage.candidate.details.get("wide_tokens", ())):
+            if wide := shape.fork_at(layer):  # each token passes one branch by
+                idle = wide * (kept[layer] - share) + (shape.neurons[layer] - wide) * share
+                products -= idle * traffic.unit_cost(Sublayer(layer, attends=False), shape)
         passes = 1 + 2 * sum(kept[:whole])  # the embeddings make one
         return products + passes * shape.hidden_size * PASSES[stage.candidate.rounding_noise is not None]
 

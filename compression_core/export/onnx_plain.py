@@ -46,6 +46,11 @@ class PlainStack(StackWriter):
     def ffn(self, tokens: str, layer: str) -> str:
         return self.linear(self.activate(self.linear(tokens, f"{layer}.linear1")), f"{layer}.linear2")
 
+    def forked_ffn(self, tokens: str, layer: str, picked: str, wide: int) -> str:
+        fired = self.activate(self.linear(tokens, f"{layer}.linear1"))
+        taken = self.graph("Equal", picked, np.arange(len(self.weights[f"{layer}.linear1.bias"])) < wide)
+        return self.linear(self.graph("Where", taken, fired, np.float32(0)), f"{layer}.linear2")
+
     def linear(self, tokens: str, name: str) -> str:
         product = self.graph("MatMul", tokens, self.weights[f"{name}.weight"])
         return self.graph("Add", product, self.weights[f"{name}.bias"])

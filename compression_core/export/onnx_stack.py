@@ -21,6 +21,8 @@ from compression_core.models.packing import MASKED
 from compression_core.models.shape import StackShape
 from compression_core.quantization.plan import SMALLEST_THRESHOLD, Integers, Plan, Scaling, products
 
+_ALL = slice(None)
+
 
 def body_scope(layer: str, attends: bool) -> str:
     """Return how the names start of the nodes that go when a layer's heads, or its neurons, do."""
@@ -42,9 +44,13 @@ class StackWriter:
 
     def gate(self, tokens: str, name: str) -> str:
         """Return the rows of real tokens that a gate keeps, and take their layout from here on."""
-        scores = self.graph("Gemm", tokens, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
-        tokens, self.packing = self.packing.keeping(tokens, self.graph("Greater", scores, np.float32(0)))
+        tokens, self.packing = self.packing.keeping(tokens, self.picked(tokens, name))
         return tokens
+
+    def picked(self, tokens: str, gate: str) -> str:
+        """Return whether a gate picks each of the tokens, as a column."""
+        scores = self.graph("MatMul", tokens, self.weights[f"{gate}.weight"])
+        return self.graph("Greater", scores, -self.weights[f"{gate}.bias"])
 
     def first(self, tokens: str) -> str:
         raise NotImplementedError
@@ -56,6 +62,9 @@ class StackWriter:
         raise NotImplementedError
 
     def ffn(self, tokens: str, layer: str) -> str:
+        raise NotImplementedError
+
+    def forked_ffn(self, tokens: str, layer: str, picked: str, wide: int) -> str:
         raise NotImplementedError
 
     def layers(self, tokens: str, first_only_from: int) -> str:
@@ -71,8 +80,11 @@ class StackWriter:
             if others is not None:
                 seen = self.norm(others, f"{layer}.norm1") if self.shape.pre_norm else others
                 attend = functools.partial(self.first_position_attention, others=seen, layer=layer, heads=heads)
-            ffn = functools.partial(self.ffn, layer=layer)
             tokens = self.sublayer(tokens, attend if heads else None, layer, "self_attn.out_proj", "norm1")
+            ffn = functools.partial(self.ffn, layer=layer)
+            if wide := self.shape.fork_at(index):
+                picked = self.picked(tokens, f"{layer}.fork")
+                ffn = functools.partial(self.forked_ffn, layer=layer, picked=picked, wide=wide)
             tokens = self.sublayer(tokens, ffn if neurons else None, layer, "linear2", "norm2")
             self.states.append(tokens)
         if self.shape.final_norm:
@@ -128,8 +140,20 @@ class FastStack(StackWriter):
         context = graph("MultiHeadAttention", queries, keys, values, "", packing.real, num_heads=heads)
         return self.product(packing.pack(context, size), f"{layer}.attention_out")
 
-    def ffn(self, tokens: str, layer: str) -> str:
-        return self.product(self.activate(self.product(tokens, f"{layer}.ffn_in")), f"{layer}.ffn_out")
+    def ffn(self, tokens: str, layer: str, neurons: slice = _ALL) -> str:
+        fired = self.activate(self.product(tokens, f"{layer}.ffn_in", columns=neurons))
+        return self.product(fired, f"{layer}.ffn_out", rows=neurons)
+
+    def forked_ffn(self, tokens: str, layer: str, picked: str, wide: int) -> str:
+        """Each branch is also given the first row, so that no kernel meets an empty matrix."""
+        graph, results, counts = self.graph, [], []
+        picked = graph("Reshape", picked, [-1])
+        for taken, neurons in ((picked, slice(wide)), (graph("Not", picked), slice(wide, None))):
+            rows = graph("Concat", [0], graph("Reshape", graph("NonZero", taken), [-1]), axis=0)
+            results.append(self.ffn(graph("Gather", tokens, rows), layer, neurons))
+            counts.append(graph("CumSum", graph("Cast", taken, to=TensorProto.INT64), np.int64(0)))
+        places = graph("Where", picked, counts[0], graph("Add", counts[1], graph("Shape", results[0], end=1)))
+        return graph("Gather", graph("Concat", *results, axis=0), places)
 
     def activate(self, values: str) -> str:
         return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.shape.activation], values)
@@ -168,16 +192,21 @@ class FastStack(StackWriter):
             return arranged(self.weights[f"{linear}.weight"])
         return self.graph.decoded(Integers(arranged(stored.codes), arranged(stored.steps)))
 
-    def product(self, tokens: str, name: str, linears: tuple[str, ...] = ()) -> str:
-        """Return the outputs of a product's linear layers, or of some of them, side by side."""
+    def product(
+        self, tokens: str, name: str, linears: tuple[str, ...] = (), *, rows: slice = _ALL, columns: slice = _ALL
+    ) -> str:
+        """Return the outputs of a product's linear layers, or of some of them, side by side.
+
+        It takes only those `rows` and `columns` of their weights.
+        """
         graph, linears = self.graph, linears or self.linears[name]
-        bias = np.concatenate([self.weights[f"{linear}.bias"] for linear in linears])
+        bias = np.concatenate([self.weights[f"{linear}.bias"] for linear in linears])[columns]
         if (scaling := self.plan.inputs.get(name)) is None:
-            return graph("Gemm", tokens, np.hstack([self.weights[f"{n}.weight"] for n in linears]), bias)
-        tokens = self.smoothed(tokens, name)
+            return graph("Gemm", tokens, np.hstack([self.weights[f"{n}.weight"] for n in linears])[rows, columns], bias)
+        tokens = self.smoothed(tokens, name, rows)
         stored = [self.plan.weights[linear] for linear in linears]
-        codes = np.hstack([part.codes for part in stored])
-        steps = np.concatenate([np.broadcast_to(part.steps[0], part.codes.shape[1]) for part in stored])
+        codes = np.hstack([part.codes for part in stored])[rows, columns]
+        steps = np.concatenate([np.broadcast_to(part.steps[0], part.codes.shape[1]) for part in stored])[columns]
         zero = graph.constant(np.uint8(scaling.zero_point))
         if scaling.threshold is not None:
             step = graph.constant(scaling.step)
@@ -189,8 +218,8 @@ class FastStack(StackWriter):
         # A bias of rank 2 is not fused into `BiasGelu`.
         return graph("Add", graph("Mul", result, graph("Unsqueeze", step, [1])), bias[None])
 
-    def smoothed(self, tokens: str, name: str) -> str:
-        return self.graph("Mul", tokens, self.plan.factors[name]) if name in self.plan.factors else tokens
+    def smoothed(self, tokens: str, name: str, features: slice = _ALL) -> str:
+        return self.graph("Mul", tokens, self.plan.factors[name][features]) if name in self.plan.factors else tokens
 
     def step_of_each_token(self, tokens: str, scaling: Scaling) -> str:
         needed = [

@@ -96,7 +96,8 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
 def stack_shape(config: Mapping[str, Any]) -> StackShape:
     """Return the sizes of the stack: as our checkpoint records them, or the same for every layer."""
     if stack := config.get("stack"):
-        return StackShape(**{**stack, **{key: tuple(stack.get(key, ())) for key in ("heads", "neurons", "gates")}})
+        lists = {key: tuple(stack.get(key, ())) for key in ("heads", "neurons", "gates", "forks")}
+        return StackShape(**stack | lists)
     return StackShape(
         hidden_size=config["hidden_size"],
         head_size=config["hidden_size"] // config["num_attention_heads"],

@@ -38,7 +38,7 @@ class Bias(nn.Layer):
 
 
 class Gate(nn.Layer):
-    """Says which tokens the layers from here on still need."""
+    """Picks tokens: those that the layers from here on still need, or those that take an FFN's wide branch."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -123,9 +123,10 @@ class Attention(nn.Layer):
 class Block(nn.Layer):
     """One layer: attention, then the feed-forward network (FFN), each with its residual sum and norm."""
 
-    def __init__(self, shape: StackShape, heads: int, neurons: int) -> None:
+    def __init__(self, shape: StackShape, heads: int, neurons: int, wide: int = 0) -> None:
         super().__init__()
-        self.stack_shape, self.neurons = shape, neurons
+        self.stack_shape, self.neurons, self.wide = shape, neurons, wide
+        self.fork = Gate(shape.hidden_size) if wide else None
         self.self_attn = Attention(shape, heads)
         if neurons:
             self.linear1 = empty_linear(shape.hidden_size, neurons)
@@ -137,15 +138,19 @@ class Block(nn.Layer):
     def forward(
         self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
     ) -> tuple[Tensor, Attended]:
-        pre_norm = self.stack_shape.pre_norm
         update, attended = self.self_attn(self.normed(tokens), packing, mask, scales, past, self.normed(others))
         tokens = self._add(tokens, update, self.sum1, self.norm1)
-        if self.neurons:
-            inner = self.linear1(self.norm2(tokens) if pre_norm else tokens)
-            update = self.linear2(activate(inner, self.stack_shape.activation))
-        else:
-            update = self.linear2.bias
+        update = self.linear2(self.fire(tokens)) if self.neurons else self.linear2.bias
         return self._add(tokens, update, self.sum2, self.norm2), attended
+
+    def fire(self, tokens: Tensor) -> Tensor:
+        """Return the neurons' outputs. Those of the branch that a token does not take are zero."""
+        shape = self.stack_shape
+        fired = activate(self.linear1(self.norm2(tokens) if shape.pre_norm else tokens), shape.activation)
+        if self.fork is None:
+            return fired
+        taken = self.fork(tokens).unsqueeze(1) == (paddle.arange(self.neurons) < self.wide)
+        return fired * taken.astype(fired.dtype)
 
     def normed(self, tokens: Tensor | None) -> Tensor | None:
         """Return tokens as attention reads them."""
@@ -162,8 +167,8 @@ class Encoder(nn.Layer):
     def __init__(self, shape: StackShape) -> None:
         super().__init__()
         self.stack_shape = shape
-        sizes = zip(shape.heads, shape.neurons, strict=True)
-        self.layers = nn.LayerList([Block(shape, heads, neurons) for heads, neurons in sizes])
+        sizes = enumerate(zip(shape.heads, shape.neurons, strict=True))
+        self.layers = nn.LayerList([Block(shape, *counts, shape.fork_at(layer)) for layer, counts in sizes])
         self.norm = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon) if shape.final_norm else None
         self.gates = nn.LayerDict({str(layer): Gate(shape.hidden_size) for layer in shape.gates})
         # The output at every token that a gate has dropped.

@@ -23,6 +23,12 @@ class StackShape:
     # So many of the last layers update only position 0. It attends to the tokens as they entered the first of them.
     first_layers: int = 0
     gates: tuple[int, ...] = ()  # the layers before which a gate drops tokens; none is after the first of those above
+    # For each layer, if any FFN forks: so many of its neurons serve the tokens that its gate picks, and the rest
+    # serve the others. 0 is no fork.
+    forks: tuple[int, ...] = ()
+
+    def fork_at(self, layer: int) -> int:
+        return self.forks[layer] if self.forks else 0
 
     def first_only_from(self, reads_first: bool = False) -> int:
         """Return the first layer that computes only position 0. For a head that reads no other, the last need not."""

@@ -29,10 +29,11 @@ RIDGE = 100.0
 
 
 @dataclass(frozen=True)
-class Dropping:
-    """The share of the tokens that each gate is to keep, and what it should go by."""
+class Picking:
+    """The shares of the tokens that new gates are to pick, by layer, and what they should go by."""
 
-    shares: Mapping[int, float]
+    kept: Mapping[int, float]  # by the gate before the layer
+    wide: Mapping[int, float]  # by the one at its fork
     needs: Needs
 
 
@@ -64,7 +65,7 @@ class _Flow:
         return sums, 1 / (sums.var(axis=1) + 1e-12) if taught.slopes is None else worth(taught.slopes)[rows]
 
 
-def refit(pruned: Model, original: Model, pages: Sequence[Page], dropping: Dropping | None = None) -> Model:
+def refit(pruned: Model, original: Model, pages: Sequence[Page], picking: Picking | None = None) -> Model:
     """Return a refitted copy of `pruned`, a cut of `original`, whose pages these are."""
     student, shape, alike = pruned.copy(), pruned.shape, True
     encoder, narrow_from = student.encoder, shape.first_only_from(student.head.reads == "first")
@@ -73,12 +74,15 @@ def refit(pruned: Model, original: Model, pages: Sequence[Page], dropping: Dropp
         for place in progress(sublayers(shape), "refit"):
             layer, block = place.layer, encoder.layers[place.layer]
             if place.attends and layer in shape.gates:
-                if dropping:
-                    _set_gate(encoder.gates[str(layer)], flows, dropping.needs.at(layer), dropping.shares[layer])
+                if picking and layer in picking.kept:
+                    _set_gate(encoder.gates[str(layer)], flows, picking.needs.at(layer), picking.kept[layer])
                 flows, alike = [flow.through(encoder.gates[str(layer)], layer) for flow in flows], False
             if place.attends and layer == narrow_from:
                 flows = [replace(flow, tokens=flow.packing.first(flow.tokens), others=flow.tokens) for flow in flows]
                 alike = alike and shape.first_layers == original.shape.first_layers
+            if picking and layer in picking.wide and block.fork is not None and not place.attends:
+                _set_gate(block.fork, flows, picking.needs.at(layer + 1), picking.wide[layer])
+                alike = False
             alike = alike and place.count(shape) == place.count(original.shape)
             units = [place.units(block, flow.tokens, flow.packing, flow.others) for flow in flows]
             if not alike:
@@ -87,14 +91,14 @@ def refit(pruned: Model, original: Model, pages: Sequence[Page], dropping: Dropp
                 replace(flow, tokens=place.finish(block, flow.tokens + place.update(block, part)))
                 for flow, part in zip(flows, units, strict=True)
             ]
-    filler = dropping.needs.filler([flow.origins for flow in flows]) if dropping else None
+    filler = picking.needs.filler([flow.origins for flow in flows]) if picking and picking.kept else None
     if filler is not None and encoder.filler is not None:
         encoder.filler.set_value(filler)
     return student
 
 
 def _set_gate(gate: Gate, flows: Sequence[_Flow], needs: Sequence[np.ndarray], share: float) -> None:
-    """Fit the gate to the tokens that reach it, so that it keeps `share` of all there were."""
+    """Fit the gate to the tokens that reach it, so that it picks `share` of all there were."""
     states = np.vstack([flow.tokens.numpy() for flow in flows])
     weights = fit_gate(states, np.concatenate([part[flow.origins] for part, flow in zip(needs, flows, strict=True)]))
     firsts = np.concatenate([np.isin(flow.origins, flow.page.batch.starts) for flow in flows])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor, nn
 
-from compression_core.models.encoder import Block, activate
+from compression_core.models.encoder import Block
 from compression_core.models.packing import Packing
 from compression_core.models.shape import StackShape
 
@@ -38,11 +38,9 @@ class Sublayer:
         """Return what the projection reads [real tokens, its inputs]: the heads' outputs, or the neurons'."""
         if not (block.self_attn.heads if self.attends else block.neurons):
             return paddle.zeros([len(tokens), 0])
-        if block.stack_shape.pre_norm:
-            tokens = self._norm(block)(tokens)
-        if self.attends:
-            return block.self_attn.attend(tokens, packing, packing.mask, None, None, block.normed(others))[0]
-        return activate(block.linear1(tokens), block.stack_shape.activation)
+        if not self.attends:
+            return block.fire(tokens)
+        return block.self_attn.attend(block.normed(tokens), packing, packing.mask, None, None, block.normed(others))[0]
 
     def update(self, block: Block, units: Tensor) -> Tensor:
         projection = self.projection(block)

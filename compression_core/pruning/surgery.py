@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -34,8 +34,11 @@ def at_width(shape: StackShape, width: Fraction) -> StackShape:
 
 
 def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray]) -> Model:
-    """Return a copy whose layers have just these heads and neurons, in this order. A list may be empty."""
-    weights = views_of(model.encoder)
+    """Return a copy whose layers have just these heads and neurons, in this order. A list may be empty.
+
+    A forked FFN's list must be in rising order. If it leaves one branch empty, the other takes every token.
+    """
+    weights, forks = views_of(model.encoder), []
 
     def select(makers: Sequence[str], reader: str, kept: np.ndarray) -> None:
         """Keep the outputs `kept` of the layers that make a sublayer's units, and those inputs of their reader."""
@@ -51,8 +54,29 @@ def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray
         columns = head_columns(np.asarray(kept_heads, dtype=int), model.shape.head_size)
         select([f"{layer}.self_attn.{part}_proj" for part in "qkv"], f"{layer}.self_attn.out_proj", columns)
         select([f"{layer}.linear1"], f"{layer}.linear2", np.asarray(kept_neurons, dtype=int))
-    shape = replace(model.shape, heads=tuple(map(len, heads)), neurons=tuple(map(len, neurons)))
+        wide = int(np.sum(np.less(kept_neurons, model.shape.fork_at(index))))
+        forks.append(wide if wide < len(kept_neurons) else 0)
+        if not forks[-1]:
+            weights = {name: array for name, array in weights.items() if not name.startswith(f"{layer}.fork.")}
+    shape = replace(model.shape, heads=tuple(map(len, heads)), neurons=tuple(map(len, neurons)), forks=_if_any(forks))
     return model.with_stack(shape, weights)
+
+
+def _if_any(forks: Sequence[int]) -> tuple[int, ...]:
+    return tuple(forks) if any(forks) else ()
+
+
+def with_forks(model: Model, wide: Mapping[int, int]) -> Model:
+    """Return a copy in which so many of these layers' neurons are a wide branch. It takes every token until fitted."""
+    shape, weights = model.shape, views_of(model.encoder)
+    for layer in wide:
+        weights |= _open_gate(f"layers.{layer}.fork", shape.hidden_size)
+    forks = [wide.get(layer, shape.fork_at(layer)) for layer in range(len(shape.heads))]
+    return model.with_stack(replace(shape, forks=_if_any(forks)), weights)
+
+
+def _open_gate(name: str, size: int) -> dict[str, np.ndarray]:
+    return {f"{name}.weight": np.zeros((size, 1), np.float32), f"{name}.bias": np.ones(1, np.float32)}
 
 
 def with_first_layers(model: Model, count: int) -> Model:
@@ -67,7 +91,8 @@ def lowest_layers(model: Model, count: int) -> Model:
         return model
     gone = tuple(f"layers.{layer}." for layer in range(count, len(shape.heads)))
     weights = {name: array for name, array in weights_of(model.encoder).items() if not name.startswith(gone)}
-    return model.with_stack(replace(shape, heads=shape.heads[:count], neurons=shape.neurons[:count]), weights)
+    shape = replace(shape, heads=shape.heads[:count], neurons=shape.neurons[:count], forks=_if_any(shape.forks[:count]))
+    return model.with_stack(shape, weights)
 
 
 def with_gates(model: Model, layers: Iterable[int]) -> Model:
@@ -75,10 +100,7 @@ def with_gates(model: Model, layers: Iterable[int]) -> Model:
     shape, size = replace(model.shape, gates=tuple(sorted(layers))), model.shape.hidden_size
     fresh = {"filler": np.zeros(size, np.float32)} if shape.gates else {}
     for layer in shape.gates:
-        fresh |= {
-            f"gates.{layer}.weight": np.zeros((size, 1), np.float32),
-            f"gates.{layer}.bias": np.ones(1, np.float32),
-        }
+        fresh |= _open_gate(f"gates.{layer}", size)
     kept = {n: w for n, w in weights_of(model.encoder).items() if n in fresh or not n.startswith(("gates.", "filler"))}
     return model.with_stack(shape, fresh | kept)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from math import ceil
 
@@ -9,7 +10,7 @@ import numpy as np
 import paddle
 
 from compression_core.batches import Signature, length
-from compression_core.models.model import Model
+from compression_core.models.model import Model, hooked
 from compression_core.models.packing import Packing
 from compression_core.pruning.algebra import Gram, with_ones
 from compression_core.pruning.curvature import chances_of
@@ -27,6 +28,7 @@ MARKER_NEED = 10.0
 RIDGE = 300.0
 NEWTON_STEPS = 5
 LOSS_OF_A_TOKEN, LOSS_OF_A_STAKE = 2.0, 8.0
+EVEN_MASS = 0.05  # the share of an FFN's harm that is taken to fall on all tokens alike, whatever their slopes
 
 
 class Needs:
@@ -67,12 +69,29 @@ class Needs:
         ]
 
     def harms(self, layer: int) -> np.ndarray:
-        """Return the harm, in a ladder's units, of a gate before `layer` that keeps each of `SHARES`.
+        """Return the harm, in a ladder's units, of a gate before `layer` that keeps each of `SHARES`."""
+        place, slopes = Sublayer(layer - 1, attends=False), self._slopes(layer)
+        stakes = np.concatenate(self.stakes)
+        if stakes.any():  # the filler's own answer is not certain either
+            stakes = np.maximum(stakes - min(np.median(stakes[stakes > 0]), 0.1), 0)
+        spread = np.vstack([page.taught[place].sums for page in self.pages[::4]]).astype(np.float32).var(axis=0)
+        each = LOSS_OF_A_TOKEN * np.median(spread) * np.concatenate(slopes) ** 2 + LOSS_OF_A_STAKE * stakes**2
+        each[np.concatenate(self._markers)] += each.sum() / len(each) * MARKER_NEED
+        return self._passed_over(place, each)
+
+    def masses(self, layer: int) -> np.ndarray:
+        """Return how much of the harm of cutting a layer's FFN falls on the tokens that a fork picks, for `SHARES`."""
+        each = np.concatenate(self._slopes(layer + 1)) ** 2 + 1e-30
+        borne = 1 - self._passed_over(Sublayer(layer, attends=True), each) / each.sum()
+        return (1 - EVEN_MASS) * borne + EVEN_MASS * SHARES
+
+    def _passed_over(self, place: Sublayer, each: np.ndarray) -> np.ndarray:
+        """Return the sum of `each` over the tokens that a gate after `place` leaves, when it picks each of `SHARES`.
 
         Each half of the pages is judged by a gate that was fitted to the other.
         """
-        place, needs, slopes = Sublayer(layer - 1, attends=False), self.at(layer), self._slopes(layer)
-        origins, states = [page.taught[place].origins for page in self.pages], self._states(place)
+        needs, states = self.at(place.layer + 1), self._states(place)
+        origins = [page.taught[place].origins for page in self.pages]
         scores = [np.full(len(page.embedded), -np.inf) for page in self.pages]
         halves = [range(start, len(states), 2) for start in (0, 1)] if len(states) > 1 else [range(1)] * 2
         for fitted, judged in (halves, halves[::-1]):
@@ -81,12 +100,6 @@ class Needs:
             )
             for i in judged:
                 scores[i][origins[i]] = states[i] @ gate[:-1] + gate[-1]
-        stakes = np.concatenate(self.stakes)
-        if stakes.any():  # the filler's own answer is not certain either
-            stakes = np.maximum(stakes - min(np.median(stakes[stakes > 0]), 0.1), 0)
-        spread = np.vstack([page.taught[place].sums for page in self.pages[::4]]).astype(np.float32).var(axis=0)
-        each = LOSS_OF_A_TOKEN * np.median(spread) * np.concatenate(slopes) ** 2 + LOSS_OF_A_STAKE * stakes**2
-        each[np.concatenate(self._markers)] += each.sum() / len(each) * MARKER_NEED
         lost = np.r_[0, np.cumsum(each[np.argsort(np.concatenate(scores))])]
         return lost[np.round((1 - SHARES) * len(each)).astype(int)]
 
@@ -110,24 +123,30 @@ class Needs:
         return found
 
     def _states(self, place: Sublayer) -> list[np.ndarray]:
-        """Return what leaves an FFN, for each page."""
+        """Return what leaves a sublayer, for each page."""
         encoder = self.model.encoder
-        last = encoder.norm if encoder.norm is not None and place.layer == len(encoder.layers) - 1 else None
+        last = encoder.norm if place == Sublayer(len(encoder.layers) - 1, attends=False) else None
         with paddle.no_grad():
             sums = (paddle.to_tensor(page.taught[place].sums).astype("float32") for page in self.pages)
             states = (place.finish(encoder.layers[place.layer], total) for total in sums)
             return [(last(state) if last else state).numpy() for state in states]
 
 
-def token_shares(model: Model, signature: Signature, features: Sequence[Feature]) -> list[float]:
-    """Return the share of the tokens that each layer gets, on a sample of `features`."""
-    packings, counts = list[Packing](), np.zeros(len(model.shape.heads) + 1)
+def token_shares(model: Model, signature: Signature, features: Sequence[Feature]) -> list[list[float]]:
+    """Return the shares of the tokens that each layer gets, and that each wide branch does, on some of `features`."""
+    layers = range(len(model.shape.heads))
+    packings, counts, wide = list[Packing](), np.zeros(len(layers) + 1), np.zeros(len(layers))
+
+    def count(layer: int, _: paddle.Tensor, picked: paddle.Tensor) -> None:
+        wide[layer] += picked.numpy().sum()
+
+    hooks = {f"layers.{layer}.fork": functools.partial(count, layer) for layer in layers if model.shape.fork_at(layer)}
     sample = features[:: ceil(sum(map(length, features)) / COUNTED_TOKENS)]
-    with model.stack_arguments(packings=packings):
+    with hooked(model.encoder, hooks), model.stack_arguments(packings=packings):
         for _, batch in signature.sorted_batches(sample, 16):
             model(batch.inputs)
             counts += [len(packing.rows) for packing in packings]
-    return (counts[1:] / counts[0]).round(2).tolist()
+    return (np.stack([counts[1:], wide]) / counts[0]).round(2).tolist()
 
 
 def _stakes(output: Output, index: int, pages: Sequence[Page]) -> list[np.ndarray]:

@@ -14,9 +14,10 @@ from compression_core.models.model import Model
 from compression_core.pruning.budget import Traffic, allot
 from compression_core.pruning.curvature import measure_curvature
 from compression_core.pruning.elimination import Ladder, eliminate
-from compression_core.pruning.refit import Dropping, refit
+from compression_core.pruning.forks import Fork
+from compression_core.pruning.refit import Picking, refit
 from compression_core.pruning.sublayers import Sublayer, sublayers
-from compression_core.pruning.surgery import keep, with_first_layers, with_gates
+from compression_core.pruning.surgery import keep, with_first_layers, with_forks, with_gates
 from compression_core.pruning.text import Text, by_length
 from compression_core.pruning.tokens import Needs
 from compression_core.task import Feature
@@ -56,19 +57,31 @@ class Pruner:
         return sum(float(self.ladders[p].harms[self.ladders[p].sizes == size][0]) for p, size in sizes.items())
 
     def prune(
-        self, sizes: Mapping[Sublayer, int], first_layers: int = 0, shares: Mapping[int, float] | None = None
+        self,
+        sizes: Mapping[Sublayer, int],
+        first_layers: int = 0,
+        shares: Mapping[int, float] | None = None,
+        forks: Mapping[int, Fork] | None = None,
     ) -> Model:
         """Return a refitted copy with those sizes, and with at least so many layers that update only position 0.
 
         With `shares`, its gates are new: they stand before those layers, and keep those shares of the tokens.
+        In a layer that is among `forks`, the FFN's size is that of its wide branch.
         """
-        shape = self.model.shape
+        shape, shares, forks, wide = self.model.shape, shares or {}, forks or {}, {}
         kept = [self.ladders[p].kept(sizes[p]) if p in sizes else np.arange(p.count(shape)) for p in sublayers(shape)]
-        cut = keep(self.model, kept[::2], kept[1::2])
+        heads, neurons = kept[::2], kept[1::2]
+        for layer, fork in forks.items():
+            wide[layer] = len(neurons[layer])
+            neurons[layer] = np.r_[neurons[layer], self.ladders[Sublayer(layer, attends=False)].kept(fork.narrow)]
+        cut = keep(self.model, heads, neurons)
         if first_layers > shape.first_layers:
             cut = with_first_layers(cut, first_layers)
-        if shares:
-            return refit(with_gates(cut, shares), self.model, self.pages, Dropping(shares, self.needs))
+        cut = with_gates(cut, shares) if shares else cut
+        cut = with_forks(cut, wide) if forks else cut
+        if shares or forks:
+            picking = Picking(shares, {layer: fork.share for layer, fork in forks.items()}, self.needs)
+            return refit(cut, self.model, self.pages, picking)
         return cut if cut.shape == shape else refit(cut, self.model, self.pages)
 
 

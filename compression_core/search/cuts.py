@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from compression_core.export.onnx_stack import body_scope
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.model import Model
+from compression_core.pruning.forks import LEAST_TOKENS, Fork
 from compression_core.pruning.lesson import tokens_in
 from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.surgery import with_first_layers
@@ -37,8 +38,9 @@ class Cut:
     first_layers: int
     shares: Mapping[int, float]  # of the tokens, that the gate before each of these layers keeps
     gain: float  # its speed over that of the model that it is made from
-    harm: float  # the divergence that its sizes and gates add, by the pruner's theory
+    harm: float  # the divergence that its sizes, gates and forks add, by the pruner's theory
     narrowing: float  # the divergence that its new first-token layers add
+    forks: Mapping[int, Fork] = field(default_factory=dict)
 
     def damage(self, harm_factor: float) -> float:
         return harm_factor * self.harm + self.narrowing
@@ -54,6 +56,13 @@ class Study:
         self._times, self._layer_times = _time_shares(model, graph, job, dev)
         self.model, self.pruner, self.tokens = model, Pruner(model, job, sample), sum(map(length, sample))
         self._gate_harms = {layer: self.pruner.needs.harms(layer) for layer in self.pruner.needs.layers()}
+        forking = job.options.serve_batch_size * dev.mean_length >= LEAST_TOKENS
+        whole = range(model.shape.first_only_from(model.head.reads == "first") if forking else 0)
+        self._masses = {
+            Sublayer(layer, attends=False): self.pruner.needs.masses(layer)
+            for layer in whole
+            if model.shape.neurons[layer] and not model.shape.fork_at(layer)
+        }
         probe, outputs = sample[: ceil(PROBE_TOKENS * len(sample) / self.tokens)], job.task.outputs
         logits, layers = job.signature.run(model, probe, 16), len(model.shape.heads)
         self._scale = divergence_of_harm(logits, probe, outputs) * len(probe) / len(sample)
@@ -66,7 +75,9 @@ class Study:
                 break
             self.cuts += self.cuts_with(count, moved)
 
-    def cuts_with(self, first_layers: int, moved: float = 0.0, *, gates: bool = True) -> Iterator[Cut]:
+    def cuts_with(
+        self, first_layers: int, moved: float = 0.0, *, gates: bool = True, forks: bool = True
+    ) -> Iterator[Cut]:
         """Layers that are newly left with the first token stay whole, since they then cost next to nothing."""
         shape, pruner, times = self.model.shape, self.pruner, self._times
         layers, before = len(shape.heads), shape.first_only_from(pruner.traffic.first_only)
@@ -79,13 +90,14 @@ class Study:
             self._layer_times[:end] / alive,
             alive,
             {layer: harms for layer, harms in self._gate_harms.items() if gates and layer < end},
+            self._masses if forks else {},
         )
         narrowed = sum(time for place, time in times.items() if end <= place.layer < before)
         rest = 1 - sum(times[place] for place in ladders) - self._layer_times[:end].sum()
         rest -= narrowed * (1 - 1 / pruner.traffic.mean_length)
         for choice in (frontier.best(price / self._scale) for price in PRICES):
             gain = 1 / max(rest + choice.time, 0.01)
-            yield Cut(choice.sizes, first_layers, choice.shares, gain, self._scale * choice.harm, moved)
+            yield Cut(choice.sizes, first_layers, choice.shares, gain, self._scale * choice.harm, moved, choice.forks)
 
     def gentlest(self, gain: float, harm_factor: float) -> Cut:
         """Return the least harmful cut with at least that gain, or else the fastest."""
@@ -97,7 +109,7 @@ class Study:
         return max((cut.gain for cut in self.cuts if cut.damage(harm_factor) <= damage), default=1.0)
 
     def make(self, cut: Cut) -> Model:
-        return self.pruner.prune(cut.sizes, cut.first_layers, cut.shares)
+        return self.pruner.prune(cut.sizes, cut.first_layers, cut.shares, cut.forks)
 
 
 def _time_shares(model: Model, graph: Path, job: Job, dev: Judge) -> tuple[dict[Sublayer, float], np.ndarray]:

@@ -62,7 +62,7 @@ def test_a_gate_is_the_same_as_leaving_the_tokens_out(tmp_path):
 def test_gates_keep_their_shares_in_every_runtime_at_any_batch_size_and_reload(tmp_path, head):
     model, job = gated(tmp_path, head)
     features = dev_features(job)
-    assert token_shares(model, job.signature, features) == pytest.approx([1, 0.7, 0.7, 0.4, 0.4], abs=0.12)
+    assert token_shares(model, job.signature, features)[0] == pytest.approx([1, 0.7, 0.7, 0.4, 0.4], abs=0.12)
     exporter = Exporter(model, job, Parity(job.signature, features))
     for plain in (True, False):
         saved = exporter.save(tmp_path / "saved", Plan(), plain=plain)
@@ -81,7 +81,7 @@ def test_gates_go_with_first_token_layers_quantisation_and_another_cut(tmp_path)
     assert max(exporter.save(tmp_path / "saved", Plan(), plain=True).differences.values()) < 1e-4
     assert all(found.error <= 1e-3 for found in quantise(model, job, exporter.runner))
     again = Pruner(model, job, Text(job).sample(4000)).prune({}, shares={1: 0.7, 2: 0.5, 3: 0.3})
-    assert token_shares(again, job.signature, dev_features(job))[1:4] == pytest.approx([0.7, 0.5, 0.3], abs=0.12)
+    assert token_shares(again, job.signature, dev_features(job))[0][1:4] == pytest.approx([0.7, 0.5, 0.3], abs=0.12)
 
 
 @pytest.mark.parametrize("strategy", ["auto", "dynabert"])

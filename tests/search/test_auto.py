@@ -50,8 +50,10 @@ def machine(monkeypatch):
 
     def work(details):
         layers = len(details["heads"]) - details.get("first_layers", 0)
-        sizes = 32 * np.array(details["heads"]) + details["neurons"]
-        return 200 + float((sizes * details.get("tokens", 1))[:layers].sum())
+        wide, picked = (np.array(details.get(key, 0)) for key in ("wide_neurons", "wide_tokens"))
+        narrow = details["neurons"] - wide
+        sizes = (32 * np.array(details["heads"]) + narrow) * details.get("tokens", 1) + (wide - narrow) * picked
+        return 200 + float(sizes[:layers].sum())
 
     def speeds(self, candidates, rounds=5, beside=None, tokens=0):
         def time_of(model):
