@@ -24,8 +24,8 @@ from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.tokens import Needs, fit_gate
 from compression_core.terminal import progress
 
-RIDGE = 100.0
-"""How many rows' worth of evidence pull each weight towards the value that it had."""
+RIDGE = 4.0
+"""How many rows' worth of evidence, for each of its inputs, pull a projection towards the weights that it had."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,10 @@ class _Flow:
         taught = self.page.taught[place]
         rows = np.searchsorted(taught.origins, self.origins)
         sums = paddle.to_tensor(taught.sums[rows]).astype("float32").numpy()
-        # The norm that follows divides a token's error by that token's spread.
-        return sums, 1 / (sums.var(axis=1) + 1e-12) if taught.slopes is None else worth(taught.slopes)[rows]
+        if taught.slopes is None:  # the norm that follows divides a token's error by that token's spread
+            return sums, 1 / (sums.var(axis=1) + 1e-12)
+        # A refit has far more to learn than a ranking has, so it can afford even less to lean on a few tokens.
+        return sums, np.sqrt(worth(taught.slopes))[rows]
 
 
 def refit(pruned: Model, original: Model, pages: Sequence[Page], picking: Picking | None = None) -> Model:
@@ -127,7 +129,7 @@ def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Seque
     if size:
         mass = gram[size, size]
         variances = np.maximum(np.diag(gram)[:size] / mass - (gram[size, :size] / mass) ** 2, 0)
-        gram[range(size), range(size)] += mass / count * (RIDGE * (variances + np.median(variances)) / 2 + 1e-8)
+        gram[range(size), range(size)] += mass / count * (RIDGE * size * (variances + np.median(variances)) / 2 + 1e-8)
     after = (before + np.linalg.solve(gram, cross)).astype(np.float32)
     projection.bias.set_value(after[size])
     if size:
