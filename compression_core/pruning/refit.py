@@ -114,16 +114,7 @@ def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Seque
     """Add to the projection the change that best explains what the sums miss, by `units` and a constant."""
     projection = place.projection(block)
     size = projection.weight.shape[0] if hasattr(projection, "weight") else 0
-    moments, cross, count = Gram(size + 1), np.zeros((size + 1, projection.bias.shape[0])), 0
-    for start in range(0, len(units), 4):  # a few batches at a time make a quicker product
-        some = slice(start, start + 4)
-        sums, weights = map(np.concatenate, zip(*(flow.wanted(place) for flow in flows[some]), strict=True))
-        rows = with_ones(np.vstack([part.numpy() for part in units[some]]))
-        sums -= np.vstack([flow.tokens.numpy() for flow in flows[some]])
-        moments.add(rows, weights)
-        cross += rows.T @ (sums * weights.astype(np.float32)[:, None])
-        count += len(rows)
-    gram, cross, count = moments.total(), team.total(cross), team.total(np.array([count]))[0]
+    gram, cross, count = _products(place, block, flows, units)
     before = np.vstack([projection.weight.numpy(), projection.bias.numpy()]) if size else projection.bias.numpy()[None]
     cross -= gram @ before
     if size:
@@ -134,3 +125,31 @@ def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Seque
     projection.bias.set_value(after[size])
     if size:
         projection.weight.set_value(after[:size])
+
+
+def _products(
+    place: Sublayer, block: Block, flows: Sequence[_Flow], units: Sequence[Tensor]
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return the weighed products of `units` and a constant with themselves and with what the sums miss, and a count.
+
+    A fork's branches are summed apart, since one's neurons are zero for the other's tokens.
+    """
+    size, fork = units[0].shape[1], None if place.attends else block.fork
+    branches = [slice(0, size)] if fork is None else [slice(0, block.wide), slice(block.wide, size)]
+    moments = [Gram(branch.stop - branch.start + 1) for branch in branches]
+    gram, cross, count = np.zeros((size + 1, size + 1)), np.zeros((size + 1, flows[0].tokens.shape[1])), 0
+    for start in range(0, len(units), 4):  # a few batches at a time make a quicker product
+        some = slice(start, start + 4)
+        sums, weights = map(np.concatenate, zip(*(flow.wanted(place) for flow in flows[some]), strict=True))
+        fired, tokens = np.vstack([u.numpy() for u in units[some]]), paddle.concat([f.tokens for f in flows[some]])
+        missed = (sums - tokens.numpy()) * weights.astype(np.float32)[:, None]
+        wide = np.ones(len(sums), bool) if fork is None else fork(tokens).numpy()
+        for branch, moment, taken in zip(branches, moments, (wide, ~wide), strict=False):
+            if taken.any():
+                rows = with_ones(fired[taken, branch])
+                moment.add(rows, weights[taken])
+                cross[np.r_[branch, size]] += rows.T @ missed[taken]
+        count += len(sums)
+    for branch, moment in zip(branches, moments, strict=True):
+        gram[np.ix_(np.r_[branch, size], np.r_[branch, size])] += moment.total()
+    return gram, team.total(cross), team.total(np.array([count]))[0]

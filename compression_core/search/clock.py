@@ -15,7 +15,7 @@ from compression_core.search.distillation import STEP_TOKENS
 LEAST_STEPS = 15  # a shorter distillation only unsettles the weights
 STUDY_BYTES = 1e9
 # Until they have been timed: the cost of a token in each step, over its cost in the original on ONNX Runtime.
-_PACES = {"study": 4.8, "refit": 1.4, "distil": 4.5}
+_PACES = {"study": 4.8, "refit": 1.8, "distil": 4.5}
 _SOLVING = 1.5  # the linear algebra of a study or a refit costs as much as this many tokens for each neuron of a layer
 _TEACHING = 0.15  # the teacher's cost in distillation, beside that of a student of its own size
 
