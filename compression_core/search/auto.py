@@ -24,6 +24,7 @@ FIRST_GAIN = 1.6
 
 LEAST_GAIN, MOST_GAIN = 1.05, 1.8  # of one cut over the best so far
 AIM, NEAR = 0.85, 0.5  # shares of the largest divergence that should meet the floor
+BOLD, BOLD_TIME = 3, 0.15  # a bold cut's divergence over that one, and the most that it takes of the time left
 FATIGUE = 0.7  # how much a spell of distillation should gain, beside the one before
 NO_TIME = "no time was left for another model"
 _LEARNT = "root", "logit_error", "export_seconds", "last_checks", "cuts_of", "distilled", "harm_factor", "learning"
@@ -118,6 +119,20 @@ class Search:
             return
         while not self._is_near(self._safe()) and self._cut_for_the_floor(past=False):
             pass
+        self._cut_boldly()
+
+    def _cut_boldly(self) -> None:
+        """Make a cut well past the floor, if none has missed it yet and time is plentiful.
+
+        A few fragile dev rows change under any cut, so gentle cuts alone can make the floor seem far too near.
+        """
+        survey = self._study(self.root)
+        if not (survey and survey.tried and all(self.trials.meets(trial) for _, trial in survey.tried)):
+            return
+        gain = survey.study.reach(BOLD * self.trials.limit - self.root.divergence, self.harm_factor)
+        quick = self._refit_seconds(survey) + self.clock.rates["entry"] < BOLD_TIME * self.clock.left
+        if quick and gain > LEAST_GAIN * max(cut.gain for cut, _ in survey.tried):
+            self._make(survey, survey.study.gentlest(gain, self.harm_factor))
 
     def finish(self, reason: str) -> dict[str, Any]:
         self.survey = None

@@ -21,6 +21,8 @@ ENTRY, REFIT = 70, 45  # seconds
 class Simulated(Search):
     """A cut that is g times as fast loses `frailty` × (g − 1)² points, and a spell multiplies that by `mended`."""
 
+    luck = 0.0  # the points that any cut loses on dev besides
+
     def __init__(self, monkeypatch, budget, frailty, mended):
         self.now, self.frailty, self.mended = 0.0, frailty, mended
         monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: self.now))
@@ -40,8 +42,9 @@ class Simulated(Search):
     def _add(self, made_by, speedup, drop):
         self.now += ENTRY
         name = str(len(self.trials.all))
-        candidate = Candidate(name, Path(name), int(1e6 / speedup), SimpleNamespace(score=90 - drop))
-        ratio, sighting = Speed(1 / speedup, speedup), Sighting(drop / 50, drop, 0.1)
+        seen = drop + self.luck * (speedup > 1)
+        candidate = Candidate(name, Path(name), int(1e6 / speedup), SimpleNamespace(score=90 - seen))
+        ratio, sighting = Speed(1 / speedup, speedup), Sighting(drop / 50, seen, 0.1)
         self.trials.all.append(Trial(candidate, sighting, made_by, ratio, pruned=speedup > 1))
         return self.trials.all[-1]
 
@@ -85,3 +88,22 @@ def test_a_cut_that_just_misses_is_distilled_once_a_gentler_one_is_in_hand(monke
     assert (trials.meets(missed), gentler.made_by, trials.meets(gentler)) == (False, "cut", True)
     assert any(trial.made_by == "distilled" and trial.speedup == missed.speedup for trial in later)
     assert trials.best().speedup >= missed.speedup
+
+
+def unlucky(monkeypatch, budget):
+    search = Simulated(monkeypatch, budget, frailty=0.2, mended=1)
+    search.luck = 0.5
+    search._cut_roughly()
+    return search
+
+
+def test_a_bold_cut_corrects_an_unlucky_gentle_one_if_there_is_time(monkeypatch):
+    hurried, patient = unlucky(monkeypatch, 600), unlucky(monkeypatch, 1800)
+    assert (len(hurried.survey.tried), len(patient.survey.tried)) == (1, 2)
+    assert 2 * hurried.trials.limit < patient.trials.limit < 1 / 50  # which is where the floor really is
+
+
+def test_no_bold_cut_follows_a_miss(monkeypatch):
+    search = Simulated(monkeypatch, 1800, frailty=3.2, mended=1)
+    search._cut_roughly()
+    assert [search.trials.meets(trial) for _, trial in search.survey.tried] == [False, True]
