@@ -11,6 +11,7 @@ from tiny import write_checkpoint
 
 from compression_core.arguments import parse_options
 from compression_core.options import Options
+from compression_core.report.page import _axis
 
 MARKUP = '<script>alert("x")</script><img src=//example.org/x>'
 LABELS = ("<b>no</b>", "yes & {{ more }}")
@@ -50,6 +51,13 @@ def test_users_text_stays_text_and_nothing_is_fetched(run):
     assert not {"script", "img", "link", "iframe"} & {*page.tags}
     assert not {"src", "href"} & page.attributes
     assert page.tags.count("circle") == len(report["candidates"]) + 1
+
+
+@pytest.mark.parametrize(("values", "first"), [([1, 20], 0), ([0, 0], 0), ([-3, 20], -5), ([85, 95], 84)])
+def test_an_axis_goes_below_zero_only_for_a_value_that_does(values, first):
+    ticks = _axis(values, 0, 1).ticks
+    assert ticks[0] == first
+    assert ticks[-1] > max(values)
 
 
 def test_the_changes_are_those_between_the_two_saved_models(run, capsys):

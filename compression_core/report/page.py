@@ -27,9 +27,9 @@ class _Axis:
 
 
 def _axis(values: list[float], start: float, end: float) -> _Axis:
-    """Return an axis with round ticks and a little room around `values`."""
+    """Return an axis with round ticks and a little room around `values`. The room does not cross zero."""
     room = max(max(values) - min(values), 0.2) * 0.06
-    low, high = min(values) - room, max(values) + room
+    low, high = max(min(values) - room, 0 if min(values) >= 0 else -math.inf), max(values) + room
     unit = 10 ** math.floor(math.log10((high - low) / 8))
     step = next(unit * times for times in (1, 2, 5, 10, 20) if unit * times * 8 >= high - low)
     return _Axis([round(n * step, 6) for n in range(math.floor(low / step), math.ceil(high / step) + 1)], start, end)
