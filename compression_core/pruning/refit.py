@@ -114,7 +114,7 @@ def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Seque
     """Add to the projection the change that best explains what the sums miss, by `units` and a constant."""
     projection = place.projection(block)
     size = projection.weight.shape[0] if hasattr(projection, "weight") else 0
-    gram, cross, count = _products(place, block, flows, units)
+    gram, cross, count = _products(place, block, flows, units, size)
     before = np.vstack([projection.weight.numpy(), projection.bias.numpy()]) if size else projection.bias.numpy()[None]
     cross -= gram @ before
     if size:
@@ -128,16 +128,17 @@ def _correct(place: Sublayer, block: Block, flows: Sequence[_Flow], units: Seque
 
 
 def _products(
-    place: Sublayer, block: Block, flows: Sequence[_Flow], units: Sequence[Tensor]
+    place: Sublayer, block: Block, flows: Sequence[_Flow], units: Sequence[Tensor], size: int
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Return the weighed products of `units` and a constant with themselves and with what the sums miss, and a count.
 
-    A fork's branches are summed apart, since one's neurons are zero for the other's tokens.
+    A fork's branches are summed apart, since one's neurons are zero for the other's tokens. One of several
+    processes may have no flows.
     """
-    size, fork = units[0].shape[1], None if place.attends else block.fork
+    fork, hidden = None if place.attends else block.fork, place.projection(block).bias.shape[0]
     branches = [slice(0, size)] if fork is None else [slice(0, block.wide), slice(block.wide, size)]
     moments = [Gram(branch.stop - branch.start + 1) for branch in branches]
-    gram, cross, count = np.zeros((size + 1, size + 1)), np.zeros((size + 1, flows[0].tokens.shape[1])), 0
+    gram, cross, count = np.zeros((size + 1, size + 1)), np.zeros((size + 1, hidden)), 0
     for start in range(0, len(units), 4):  # a few batches at a time make a quicker product
         some = slice(start, start + 4)
         sums, weights = map(np.concatenate, zip(*(flow.wanted(place) for flow in flows[some]), strict=True))
