@@ -1,3 +1,4 @@
+import gc
 import os
 
 from hypothesis import settings
@@ -21,3 +22,8 @@ LONG = ("test_resume.py", "test_team.py", "test_real_models.py", "test_paddlenlp
 def pytest_collection_modifyitems(items):
     """Start the long tests first, so that neither worker is left with one at the end."""
     items.sort(key=lambda item: item.path.name not in LONG)
+
+
+def pytest_collection_finish():
+    """The frameworks are imported by now. Each full collection would walk through their objects again."""
+    gc.freeze()

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import multiprocessing
+import os
 import runpy
 import subprocess
 import sys
@@ -34,6 +36,22 @@ def in_new_process(script, *words, cwd, **options):
 def status_of(task, **options):
     script = SCRIPTS[task]
     return importlib.import_module(f"{folder_package(script)}.{script.stem}").main(flags(**options))
+
+
+def started(task, log, **options):
+    """Return a process that runs a task's script and writes to `log`. It is forked from one that has the frameworks."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["compression_core.pipeline"])
+    process = context.Process(target=_logged, args=(task, log, options))
+    process.start()
+    return process
+
+
+def _logged(task, log, options):
+    with log.open("w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.exit(status_of(task, **options))
 
 
 def compress(task, output_dir, **options):

@@ -5,15 +5,13 @@ import pickle
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from jobs import sentences, write_sentiment
-from runs import SCRIPTS, assert_same_models, compress, flags, status_of
+from runs import assert_same_models, compress, started, status_of
 from tiny import write_checkpoint
 
 from compression_core import InputError, journal, results, roster
@@ -64,23 +62,20 @@ def test_ten_kills_at_seeded_moments_leave_the_scores_of_an_unbroken_run(given, 
     """Each try is killed a random moment after a milestone. The next goes on from there, and so does a copy."""
     options = given | {"strategy": "dynabert+ptq+qat+embeddings", "algo_list": "mse", "batch_size_list": 8}
     whole, out, chance = compress("seq-cls", tmp_path / "whole", **options), tmp_path / "out", random.Random(7)
-    command = [sys.executable, SCRIPTS["seq-cls"], *flags(output_dir=out, **options)]
 
     def notes():
         index = out / "resume/index.json"
         return json.loads(index.read_text())["notes"] if index.exists() else {}
 
     for number, milestone in enumerate(MILESTONES):
-        before, process = (
-            notes(),
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True),
-        )
-        while process.poll() is None and (milestone not in notes() or notes() == before):
+        before, process = notes(), started("seq-cls", tmp_path / "said.txt", output_dir=out, **options)
+        while process.is_alive() and (milestone not in notes() or notes() == before):
             time.sleep(0.002)
         time.sleep(chance.uniform(0, 0.05))
         process.kill()
-        said = process.communicate()[0]
-        assert process.returncode == -signal.SIGKILL, said
+        process.join()
+        said = (tmp_path / "said.txt").read_text()
+        assert process.exitcode == -signal.SIGKILL, said
         assert ("resuming the unfinished run" in said) == bool(before)
         rest = shutil.copytree(out, tmp_path / f"rest_{number}")
         assert_same_models(compress("seq-cls", rest, **options), whole, rest, tmp_path / "whole")

@@ -117,9 +117,9 @@ def test_distillation_brings_every_width_closer_to_the_teacher(tmp_path, head):
 
     students = dynabert(model, job, lambda *_: SimpleNamespace(score=0.0))
     assert [student.shape.heads for student in students.values()] == [(3, 3), (2, 2)]
+    ordered = by_importance(model, job)
     for width, student in students.items():
-        cut = sub_model(by_importance(model, job), width)
-        assert divergence(student) < 0.8**2 * divergence(cut)
+        assert divergence(student) < 0.8**2 * divergence(sub_model(ordered, width))
         assert not any(parameter.stop_gradient for parameter in student.network.parameters())
 
 

@@ -9,6 +9,7 @@ from task_building import REAL_DATA, needs_real_data
 from tiny import published
 
 from compression_core import candidates
+from compression_core.cascade import measurement, named
 
 pytestmark = needs_real_data
 
@@ -21,7 +22,9 @@ def brief_timing(monkeypatch):
     def once(runners, workload, *_):
         return in_full(runners, replace(workload, batches=workload.batches[:1], singles=workload.singles[:1]), 1)
 
-    monkeypatch.setattr(candidates, "time_models", once)
+    for module in (candidates, measurement):
+        monkeypatch.setattr(module, "time_models", once)
+    monkeypatch.setattr(named, "SWEEP_SECONDS", 1)
 
 
 def run(task, model, train, dev, folder, **options):
