@@ -104,10 +104,8 @@ class Sweep:
         return self._score(by_exit(tallies, self._by_row(point.places)))
 
     def _by_row(self, places: np.ndarray) -> np.ndarray:
-        """A long row has several features, and counts as leaving with the first of them to leave."""
-        rows = np.full(self._examples[-1] + 1, self.last_place)
-        np.minimum.at(rows, self._examples, places)
-        return rows
+        """A long row has several features, and counts as leaving with its first. A short tail is often far surer."""
+        return places[np.unique(self._examples, return_index=True)[1]]
 
     def _score(self, tallies: np.ndarray) -> float:
         return float(self.judge.evaluator.scores(tallies)[self.judge.metric])

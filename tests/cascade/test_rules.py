@@ -1,5 +1,6 @@
 """The exit rule, the costs, calibration, the sweep's estimate and the regulariser, against known answers."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ from compression_core import Feature, Output
 from compression_core.cascade.assembly import PASSES, stage_costs
 from compression_core.cascade.difficulty import regulariser
 from compression_core.cascade.routing import confidence, exits, expected_acceleration
-from compression_core.cascade.sweep import Sweep, fit_temperature
+from compression_core.cascade.sweep import Point, Sweep, fit_temperature
 from compression_core.judging import Verdict
 from compression_core.models.shape import StackShape
 
@@ -107,3 +108,14 @@ def test_a_threshold_chosen_by_its_risk_holds_on_new_rows_better_than_one_chosen
             lost[rule].append(big.score - 100 * np.where(leaves, small.tallies, big.tallies).mean())
     assert 0.5 < np.mean(lost["risk"]) < 1 < np.mean(lost["score"])
     assert max(lost["risk"]) < min(1.5, max(lost["score"]))
+
+
+def test_a_long_row_does_not_count_as_leaving_because_its_tail_does():
+    judge, original, early = world(4, 0)
+    judge.features = [replace(f, example=row) for f, row in zip(judge.features, (0, 0, 1, 1), strict=True)]
+    judge.references = [1, 1]
+    judge.evaluator.decode = lambda *_: judge.references
+    right, wrong = (replace(v, answers=[a, a], tallies=np.full(2, a)) for v, a in ((original, 1), (early, 0)))
+    sweep = Sweep(judge, right, [wrong], 0)
+    tails, heads = (Point(0.5, np.array(places), 0) for places in ([1, 0, 1, 0], [0, 1, 1, 1]))
+    assert (sweep.score(tails, right), sweep.score(heads, right)) == (100, 50)
