@@ -113,26 +113,27 @@ class Search:
         return self._towards_the_target() if self.options.target_speedup else self._towards_the_floor()
 
     def _cut_roughly(self) -> None:
-        """Make plain cuts until one is fast enough, or is near the floor."""
+        """Make plain cuts until one is fast enough or is near the floor, or a bold one has passed it."""
         if self.options.target_speedup:
             self._cut_for_the_target()
             return
-        while not self._is_near(self._safe()) and self._cut_for_the_floor(past=False):
-            pass
-        self._cut_boldly()
+        while self._come_near():
+            if self._cut_boldly() and not self.trials.meets(self.trials.all[-1]):
+                return
 
-    def _cut_boldly(self) -> None:
-        """Make a cut well past the floor, if none has missed it yet and time is plentiful.
+    def _cut_boldly(self) -> bool:
+        """Make a cut that aims well past the floor, if none has missed it yet and time is plentiful.
 
         A few fragile dev rows change under any cut, so gentle cuts alone can make the floor seem far too near.
         """
         survey = self._study(self.root)
         if not (survey and survey.tried and all(self.trials.meets(trial) for _, trial in survey.tried)):
-            return
+            return False
         gain = survey.study.reach(BOLD * self.trials.limit - self.root.divergence, self.harm_factor)
         quick = self._refit_seconds(survey) + self.clock.rates["entry"] < BOLD_TIME * self.clock.left
-        if quick and gain > LEAST_GAIN * max(cut.gain for cut, _ in survey.tried):
+        if worthwhile := quick and gain > LEAST_GAIN * max(cut.gain for cut, _ in survey.tried):
             self._make(survey, survey.study.gentlest(gain, self.harm_factor))
+        return worthwhile
 
     def finish(self, reason: str) -> dict[str, Any]:
         self.survey = None
@@ -148,7 +149,7 @@ class Search:
         """Plain cuts find the floor first. Distillation takes much of the time that is left, and may win nothing."""
         while self._cut_for_the_floor(past=False):
             pass
-        while self._mend_a_miss() or self._cut_for_the_floor(past=True) or self._distil_the_safe():
+        while self._come_near() or self._mend_a_miss() or self._cut_for_the_floor(past=True) or self._distil_the_safe():
             pass
         return NO_TIME if self.clock.spare < self.clock.budget / 4 else "no further cut was likely to meet the floor"
 
@@ -158,8 +159,11 @@ class Search:
         sound = [trial for trial in self.trials.all if self.trials.meets(trial) and trial not in bettered]
         return max(sound, key=lambda trial: trial.speedup, default=self.root)
 
-    def _is_near(self, trial: Trial) -> bool:
-        return trial.pruned and trial.divergence > NEAR * self.trials.limit
+    def _come_near(self) -> bool:
+        """Make a plain cut, unless a safe one is near the floor. Any new model can show that one to be unsafe."""
+        safe = self._safe()
+        near = safe.pruned and safe.divergence > NEAR * self.trials.limit
+        return not near and self._cut_for_the_floor(past=False)
 
     def _mend_a_miss(self) -> bool:
         """Distil the faster model that is nearest to the floor, if that should be enough for it."""

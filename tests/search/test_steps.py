@@ -90,6 +90,20 @@ def test_a_cut_that_just_misses_is_distilled_once_a_gentler_one_is_in_hand(monke
     assert trials.best().speedup >= missed.speedup
 
 
+def test_a_cut_that_a_later_one_discredits_is_replaced_before_any_distillation(monkeypatch):
+    class Discredited(Simulated):
+        luck = property(lambda self: 0.6 * (len(self.trials.all) == 2))  # the second cut's
+
+        def distil(self, trial, seconds):
+            in_hand.append(self.trials.best().speedup)
+            return super().distil(trial, seconds)
+
+    in_hand, search = [], Discredited(monkeypatch, 1800, frailty=2.45, mended=1)
+    search.go_on()
+    assert not search.trials.meets(search.trials.all[1])
+    assert min(in_hand) > 1.4
+
+
 def unlucky(monkeypatch, budget):
     search = Simulated(monkeypatch, budget, frailty=0.2, mended=1)
     search.luck = 0.5
@@ -107,3 +121,13 @@ def test_no_bold_cut_follows_a_miss(monkeypatch):
     search = Simulated(monkeypatch, 1800, frailty=3.2, mended=1)
     search._cut_roughly()
     assert [search.trials.meets(trial) for _, trial in search.survey.tried] == [False, True]
+
+
+@pytest.mark.parametrize("frailty", [0.2, 0.3, 0.5])
+def test_two_cuts_find_the_floor_for_a_cascade_without_creeping(monkeypatch, frailty):
+    search = Simulated(monkeypatch, 1800, frailty, mended=1)
+    search.luck = 0.2
+    search._cut_roughly()
+    gentle, bold = (trial for _, trial in search.survey.tried)
+    assert search.trials.meets(gentle)
+    assert bold.divergence > 0.5 * search.trials.limit
