@@ -118,19 +118,19 @@ class Search:
             self._cut_for_the_target()
             return
         while self._come_near():
-            if self._cut_boldly() and not self.trials.meets(self.trials.all[-1]):
+            if self._cut_boldly(BOLD, BOLD_TIME) and not self.trials.meets(self.trials.all[-1]):
                 return
 
-    def _cut_boldly(self) -> bool:
-        """Make a cut that aims well past the floor, if none has missed it yet and time is plentiful.
+    def _cut_boldly(self, excess: float, time_share: float = 1) -> bool:
+        """Aim at `excess` times the floor's divergence, if no cut has missed yet and that share of the time will do.
 
         A few fragile dev rows change under any cut, so gentle cuts alone can make the floor seem far too near.
         """
         survey = self._study(self.root)
         if not (survey and survey.tried and all(self.trials.meets(trial) for _, trial in survey.tried)):
             return False
-        gain = survey.study.reach(BOLD * self.trials.limit - self.root.divergence, self.harm_factor)
-        quick = self._refit_seconds(survey) + self.clock.rates["entry"] < BOLD_TIME * self.clock.left
+        gain = survey.study.reach(excess * self.trials.limit - self.root.divergence, self.harm_factor)
+        quick = self._refit_seconds(survey) + self.clock.rates["entry"] < time_share * self.clock.left
         if worthwhile := quick and gain > LEAST_GAIN * max(cut.gain for cut, _ in survey.tried):
             self._make(survey, survey.study.gentlest(gain, self.harm_factor))
         return worthwhile

@@ -27,6 +27,7 @@ from compression_core.stages import Stages, describe_sizes
 from compression_core.terminal import say
 
 WORTHWHILE = 1.04  # the gain in speed for which another last stage is cut
+DARING = 1.5  # a spare cut's divergence over the largest that should meet the floor; no later cut can learn from it
 TARGET_MARGIN = 1.08
 WINDOWS = 1.1  # the most for a mean row; the sweep cannot score a row whose windows leave at different stages
 MEASURING = 0.02  # the share of the budget for timing the sweep, and again for timing the winner
@@ -174,7 +175,10 @@ class CascadeSearch(Search):
         return [sweep.at(float(self.insists.infer_mode == "big") if given is None else given)]
 
     def _cut_a_last_stage(self, first: Trial, sweep: Sweep) -> bool:
-        """Cut the model that best shares the floor with the early exits, if it should beat those at hand."""
+        """Cut the model that best shares the floor with the early exits, if it should beat those at hand.
+
+        If none should, the time that was kept for it goes to a bolder one.
+        """
         survey, trials, closing = self.survey, self.trials, 2 * MEASURING * self.clock.budget + self.export_seconds
         if survey is None or not survey.tried or self.options.target_speedup:
             return False
@@ -194,7 +198,7 @@ class CascadeSearch(Search):
         repeats = any(1 / WORTHWHILE < gain / tried < WORTHWHILE for tried in (1, *(c.gain for c, _ in survey.tried)))
         if worthwhile := speedup > WORTHWHILE * best.speedup and not repeats:
             self._make(survey, survey.study.gentlest(gain, self.harm_factor))
-        return worthwhile
+        return worthwhile or self._cut_boldly(DARING)
 
     def _enter_cascade(self, first: Trial, sweep: Sweep) -> None:
         """Save the best offer. If the real file misses the goal, by a rounding or on the clock, try a safer one."""

@@ -10,6 +10,7 @@ import pytest
 from compression_core.candidates import Candidate
 from compression_core.search import clock
 from compression_core.search.auto import Search, _Survey
+from compression_core.search.cascading import CascadeSearch
 from compression_core.search.cuts import Cut, Study
 from compression_core.search.evidence import Sighting
 from compression_core.search.trials import Trial
@@ -115,6 +116,17 @@ def test_a_bold_cut_corrects_an_unlucky_gentle_one_if_there_is_time(monkeypatch)
     hurried, patient = unlucky(monkeypatch, 600), unlucky(monkeypatch, 1800)
     assert (len(hurried.survey.tried), len(patient.survey.tried)) == (1, 2)
     assert 2 * hurried.trials.limit < patient.trials.limit < 1 / 50  # which is where the floor really is
+
+
+def test_time_that_no_last_stage_needs_goes_to_a_bolder_cut(monkeypatch):
+    search = unlucky(monkeypatch, 600)
+    gentle = search.trials.best()
+    offer = SimpleNamespace(speedup=2)
+    search._points, search._offers, search._ranked = (lambda _: []), (lambda *_: []), (lambda *_: [offer])
+    assert CascadeSearch._cut_a_last_stage(search, None, None)
+    assert search.trials.best().speedup > 1.1 * gentle.speedup
+    search.now = 600 - ENTRY
+    assert not CascadeSearch._cut_a_last_stage(search, None, None)
 
 
 def test_no_bold_cut_follows_a_miss(monkeypatch):
