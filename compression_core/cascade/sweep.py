@@ -61,7 +61,7 @@ class Sweep:
             targets = [np.atleast_1d(feature.targets[output.name]) for feature in features]
             self._read = [read & (target != IGNORED) for read, target in zip(self._read, targets, strict=True)]
         self.owners = np.repeat(np.arange(len(features)), [read.sum() for read in self._read])  # of the choices
-        self._examples = np.array([feature.example for feature in features])
+        _, self._firsts = np.unique([feature.example for feature in features], return_index=True)  # of each row
         logits = [*map(self.choices, (*early, original))]
         self.labels = np.concatenate(targets)[np.concatenate(self._read)] if labelled else logits[-1].argmax(axis=1)
         self.temperatures = (*(fit_temperature(part, self.labels) for part in logits[:-1]), 1.0)
@@ -105,7 +105,7 @@ class Sweep:
 
     def _by_row(self, places: np.ndarray) -> np.ndarray:
         """A long row has several features, and counts as leaving with its first. A short tail is often far surer."""
-        return places[np.unique(self._examples, return_index=True)[1]]
+        return places[self._firsts]
 
     def _score(self, tallies: np.ndarray) -> float:
         return float(self.judge.evaluator.scores(tallies)[self.judge.metric])
