@@ -51,9 +51,9 @@ class Exporter:
             save_paddle_graph(eager, self.job.signature, options.input_dtype, prefix, whole=plain)
             routes = paddle_routes(prefix, options.input_dtype, self.job.signature.inputs, options.thread_count)
             for route, opened in routes.items():  # one at a time, so that one copy of the weights is held
-                differences[route] = self.parity.check(f"{what} {route}", opened(), expected, noise)
+                differences[route] = self.parity.check(f"{what} {route}", opened(), expected, noise, self.model)
         served = OnnxRunner(onnx_file, options.thread_count)
-        differences["onnxruntime"] = self.parity.check(f"{what} onnxruntime", served, expected, noise)
+        differences["onnxruntime"] = self.parity.check(f"{what} onnxruntime", served, expected, noise, self.model)
         if paddle and plan.inputs and not plan.tables:
             write_record(prefix, plan, options, error)
         return Saved(served, differences, noise)

@@ -156,6 +156,20 @@ def test_one_perturbed_weight_fails_the_check(exporter, tmp_path, monkeypatch):
         exporter.save(tmp_path / "model", Plan())
 
 
+def test_a_model_that_magnifies_its_last_bits_still_exports(tmp_path):
+    model = tiny_model(tmp_path)
+    block = model.encoder.layers[0]
+    into, bias, out = block.linear1.weight.numpy(), block.linear1.bias.numpy(), block.linear2.weight.numpy()
+    into[:, 1], bias[:2], out[:2] = into[:, 0] * (1 + 1e-5), 0, 1e5 * np.stack([out[0], -out[0]])  # they all but cancel
+    for parameter, values in ((block.linear1.weight, into), (block.linear1.bias, bias), (block.linear2.weight, out)):
+        parameter.set_value(values)
+    job = make_job(model)
+    parity = Parity(job.signature, dev_features(job))
+    saved = Exporter(model, job, parity).save(tmp_path / "model", Plan())
+    with pytest.raises(CheckError, match="differs"):
+        parity.check("it", saved.runner, parity.run(model))
+
+
 def test_every_save_gives_the_largest_difference_by_each_route(exporter, plans, tmp_path):
     for plan in (Plan(), *plans):
         saved = exporter.save(tmp_path / "model", plan)
