@@ -123,9 +123,8 @@ def test_auto_keeps_a_cascade_that_wins_with_the_better_first_stage(trained, mac
         first.ratio *= Speed(5, 0.2)
         return trim(self, first, model)
 
-    if ruined:
-        monkeypatch.setattr(cascading, "TRIM_GAIN", 100)
-    else:
+    monkeypatch.setattr(cascading, "TRIM_GAIN", 100 if ruined else 1)
+    if not ruined:
         monkeypatch.setattr(cascading.CascadeSearch, "_trim", leaving_it_far_behind)
     unlabelled = tmp_path / "dev.txt"
     texts = [row.split("\t")[0] for row in trained["dev_file"].read_text().splitlines()[1:]]
