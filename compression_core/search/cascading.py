@@ -20,7 +20,6 @@ from compression_core.options import SEARCH_FOLDER
 from compression_core.pruning.uneven import Pruner
 from compression_core.quantization.plan import Plan
 from compression_core.search.auto import AIM, NO_TIME, Search
-from compression_core.search.cuts import Study
 from compression_core.search.divergence import divergence
 from compression_core.search.first_stage import WORK, smallest, teach, unread_tokens
 from compression_core.search.trials import Trial
@@ -29,8 +28,6 @@ from compression_core.terminal import say
 
 WORTHWHILE = 1.04  # the gain in speed for which another last stage is cut
 DARING = 1.5  # a spare cut's divergence over the largest that should meet the floor; no later cut can learn from it
-TRIM_GAIN = 1.3  # of the cut that a trained first stage gets
-TRIM_ENTRIES, TRIM_TIME = 1.5, 0.2  # it takes as long as so many entries, and at most this share of the training's time
 TARGET_MARGIN = 1.08
 WINDOWS = 1.1  # the most for a mean row; the sweep cannot score a row whose windows leave at different stages
 MEASURING = 0.02  # the share of the budget for timing the sweep, and again for timing the winner
@@ -44,9 +41,8 @@ def suits_a_cascade(stages: Stages) -> bool:
 
 @dataclass(frozen=True)
 class _Offer:
-    """Two stages at a threshold, and what that cascade should give."""
+    """A last stage at a threshold, and what that cascade should give."""
 
-    first: Trial
     last: Trial
     point: Point
     speedup: float
@@ -62,7 +58,6 @@ class CascadeSearch(Search):
         super().__init__(stages, conclusion, model)
         self.insists = self.options if isinstance(self.options, CascadeOptions) else None
         self.cascades: dict[Trial, tuple[Cascade, dict[str, Any]]] = {}  # each with its part of the report
-        self.divergences: dict[tuple[Trial, Trial], list[float]] = {}  # of two stages, at each threshold
         self.obstacle = ""
         self.lengths = np.array([*map(length, stages.judge.features)])
 
@@ -79,12 +74,15 @@ class CascadeSearch(Search):
         fast_enough = self.options.target_speedup and self.trials.meets(self.root)
         if fast_enough and not self.insists:
             return super().go_on()
-        firsts = [trial for trial in self.trials.all if trial.aside and trial.stage]  # from an earlier try
-        if not (self.obstacle or fast_enough) and self._study(self.root) and not firsts:
+        first = next((trial for trial in self.trials.all if trial.aside), None)  # from an earlier try
+        if not (self.obstacle or fast_enough) and self._study(self.root) and not first:
             self._cut_without_distilling()
-        if not (firsts or self.insists or self._is_promising()):
+        if not (first or self.insists or self._is_promising()):
             return super().go_on()
-        first, sweep = self._best_first_stage(firsts or self._make_first_stages())
+        first = first or self._make_first_stage()
+        self._note()
+        judge, original = self.stages.judge, self.stages.original.verdict
+        sweep = Sweep(judge, original, [_stage(first).verdict], self.options.seed, unread_tokens(self.job))
         while self._cut_a_last_stage(first, sweep):
             pass
         self._enter_cascade(first, sweep)
@@ -127,72 +125,41 @@ class CascadeSearch(Search):
         room = self._share(self.trials.best()) / WORK
         return bool(self.survey) and self._training_seconds() > 0 and room > (1 if self.options.target_speedup else 2)
 
-    def _make_first_stages(self) -> list[Trial]:
-        """Return a trained first stage and, if that leaves its training most of the time, a faster cut of it."""
+    def _make_first_stage(self) -> Trial:
         with self.stopwatch("prune"):
             unpruned = self.trials.unpruned
             pruner = self.survey.study.pruner if self.survey else Pruner(unpruned, self.job, self.text.sample(2000, 16))
             model = smallest(pruner)
-        seconds, trimming = self._training_seconds(), TRIM_ENTRIES * self.clock.rates["entry"]
-        trims = trimming < TRIM_TIME * seconds
-        seconds = max(seconds - trims * trimming, 0.02 * self.clock.budget)
+        seconds = max(self._training_seconds(), 0.02 * self.clock.budget)
         say(f"cut a first stage to {describe_sizes(model.shape)}, and training it for up to {seconds:.0f} s")
         with self.stopwatch("distillation"):
             model = teach(model, self.job, self.teacher_graph, self.text, seconds)
-        whole = self._enter_first_stage(model, "cut and distilled, as a cascade's first stage")
-        return [whole, self._trim(whole, model)] if trims else [whole]
-
-    def _trim(self, first: Trial, model: Model) -> Trial:
-        """Half of a thin model's time is in its norms and sums, which only gates and first-token layers can save."""
-        graph, sample = self.stages.folder.path / first.candidate.path, self.text.sample(12 * model.shape.hidden_size)
-        with self.stopwatch("prune"):
-            study = Study(model, graph, self.job, sample, self.stages.judge, first.divergence)
-            trimmed = study.make(study.gentlest(TRIM_GAIN, self.harm_factor))
-        say(f"cut {first.candidate.name} to {describe_sizes(trimmed.shape)}")
-        return self._enter_first_stage(trimmed, f"cut from {first.candidate.name}, as a cascade's first stage")
-
-    def _enter_first_stage(self, model: Model, how: str) -> Trial:
         exporter = self.stages.exporter(model)
         stores = (self.root.plan or Plan()).stores_scales
-        first = self._enter(exporter, *self.trials.plan_for(exporter, self.logit_error, stores=stores), how, aside=True)
-        self._note()
-        return first
+        plan, error = self.trials.plan_for(exporter, self.logit_error, stores=stores)
+        return self._enter(exporter, plan, error, "cut and distilled, as a cascade's first stage", aside=True)
 
-    def _best_first_stage(self, firsts: list[Trial]) -> tuple[Trial, Sweep]:
-        """Return the one that makes the best cascade with the last stages at hand, and its sweep."""
-        judge, original, unread = self.stages.judge, self.stages.original.verdict, unread_tokens(self.job)
-        sweeps = {first: Sweep(judge, original, [_stage(first).verdict], self.options.seed, unread) for first in firsts}
-        offers = [offer for first, sweep in sweeps.items() for offer in self._all_offers(first, sweep)]
-        first = self._ranked(offers)[0].first
-        return first, sweeps[first]
-
-    def _all_offers(self, first: Trial, sweep: Sweep) -> list[_Offer]:
-        lasts = [trial for trial in self.trials.all if trial.stage and not trial.aside]
-        return [offer for last in lasts for offer in self._offers(first, last, sweep)]
-
-    def _offers(self, first: Trial, last: Trial, sweep: Sweep) -> list[_Offer]:
-        points, verdict, offers = self._points(sweep), _stage(last).verdict, []
-        if (first, last) not in self.divergences:
-            self.divergences[first, last] = [self._onward_divergence(last, sweep, point) for point in points]
-        for point, moved in zip(points, self.divergences[first, last], strict=True):
+    def _offers(self, first: Trial, last: Trial, sweep: Sweep, points: list[Point]) -> list[_Offer]:
+        judge, verdict, offers = self.stages.judge, _stage(last).verdict, []
+        for point in points:
+            rows = np.flatnonzero(point.places)
+            ours, theirs = ([v.logits[row] for row in rows] for v in (verdict, self.stages.original.verdict))
+            features = [judge.features[row] for row in rows]
+            share = float(np.mean(point.places[sweep.owners] > 0)) if last.divergence else 0
+            moved = share * divergence(ours, theirs, features, self.job.task.outputs) if share else 0
             speedup = 1 / (1 / first.speedup + self._onward(point) / last.speedup)
             expected = self.trials.drop_for(moved) + point.risk
-            offers.append(_Offer(first, last, point, speedup, moved, expected, sweep.score(point, verdict)))
+            offers.append(_Offer(last, point, speedup, moved, expected, sweep.score(point, verdict)))
         return offers
-
-    def _onward_divergence(self, last: Trial, sweep: Sweep, point: Point) -> float:
-        rows, verdicts = np.flatnonzero(point.places), (_stage(last).verdict, self.stages.original.verdict)
-        ours, theirs = ([verdict.logits[row] for row in rows] for verdict in verdicts)
-        features = [self.stages.judge.features[row] for row in rows]
-        share = float(np.mean(point.places[sweep.owners] > 0)) if last.divergence else 0
-        return share * divergence(ours, theirs, features, self.job.task.outputs) if share else 0
 
     def _onward(self, point: Point) -> float:
         """Return the share of the tokens that reach the last stage."""
         return float(self.lengths[point.places > 0].sum() / self.lengths.sum())
 
-    def _ranked(self, offers: list[_Offer]) -> list[_Offer]:
+    def _ranked(self, first: Trial, sweep: Sweep, points: list[Point]) -> list[_Offer]:
         """Return the cascades that should meet the goal, the best first, or else just the one that comes nearest."""
+        lasts = [trial for trial in self.trials.all if trial.stage and not trial.aside]
+        offers = [offer for last in lasts for offer in self._offers(first, last, sweep, points)]
         if target := self.options.target_speedup:
             fast = sorted((o for o in offers if o.speedup >= TARGET_MARGIN * target), key=lambda o: o.expected_drop)
             return fast or [max(offers, key=lambda offer: offer.speedup)]
@@ -217,9 +184,10 @@ class CascadeSearch(Search):
             return False
         if self._refit_seconds(survey) + self.clock.rates["entry"] + closing > self.clock.spare + closing / 2:
             return False
-        best, (known, like) = self._ranked(self._all_offers(first, sweep))[0], survey.tried[-1]
+        points = self._points(sweep)
+        best, (known, like) = self._ranked(first, sweep, points)[0], survey.tried[-1]
         speed_per_gain, choices = like.speedup / known.gain, []
-        for offer in self._offers(first, like, sweep):
+        for offer in self._offers(first, like, sweep, points):
             room = self.options.max_metric_drop - trials.drop_for(0) - offer.point.risk
             if room <= 0 or not offer.divergence:
                 continue
@@ -236,7 +204,7 @@ class CascadeSearch(Search):
         """Save the best offer. If the real file misses the goal, by a rounding or on the clock, try a safer one."""
         asked, trials, target = self.insists, self.trials, self.options.target_speedup
         mode, with_exits = (asked.infer_mode, asked.require_exit_distribution) if asked else ("cascade", True)
-        offers = self._ranked(self._all_offers(first, sweep))
+        offers = self._ranked(first, sweep, self._points(sweep))
         while offers:
             offer = offers[0]
             if not (asked or target) and offer.speedup < trials.best().speedup:

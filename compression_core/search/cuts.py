@@ -22,7 +22,7 @@ from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.surgery import with_first_layers
 from compression_core.pruning.uneven import Pruner
 from compression_core.search.divergence import divergence, divergence_of_harm
-from compression_core.search.frontier import FORK_TIME, Frontier
+from compression_core.search.frontier import Frontier
 from compression_core.serving.timing import sample_workload
 from compression_core.task import Feature
 
@@ -62,7 +62,6 @@ class Study:
             Sublayer(layer, attends=False): self.pruner.needs.masses(layer)
             for layer in whole
             if model.shape.neurons[layer] and not model.shape.fork_at(layer)
-            if self._times[Sublayer(layer, attends=False)] > FORK_TIME * self._layer_times[layer]  # or none could pay
         }
         probe, outputs = sample[: ceil(PROBE_TOKENS * len(sample) / self.tokens)], job.task.outputs
         logits, layers = job.signature.run(model, probe, 16), len(model.shape.heads)

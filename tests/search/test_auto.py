@@ -113,27 +113,15 @@ def test_the_cascade_command_makes_both_stages_from_one_model(trained, machine, 
     assert predict(capsys, tmp_path, "--text", "the film was great")[0]["label"] in ("negative", "positive")
 
 
-@pytest.mark.parametrize("ruined", [False, True])
-def test_auto_keeps_a_cascade_that_wins_with_the_better_first_stage(trained, machine, tmp_path, monkeypatch, ruined):
-    """Only the first stage may be cut, and some dev rows are too unlike the training text for it alone."""
+def test_auto_keeps_a_cascade_that_wins(trained, machine, tmp_path, monkeypatch):
+    """No cut is allowed, and some dev rows are too unlike the training text for the first stage alone."""
     monkeypatch.setattr(cascading.CascadeSearch, "_cut_without_distilling", lambda self: None)
-    trim = cascading.CascadeSearch._trim
-
-    def leaving_it_far_behind(self, first, model):
-        first.ratio *= Speed(5, 0.2)
-        return trim(self, first, model)
-
-    monkeypatch.setattr(cascading, "TRIM_GAIN", 100 if ruined else 1)
-    if not ruined:
-        monkeypatch.setattr(cascading.CascadeSearch, "_trim", leaving_it_far_behind)
     unlabelled = tmp_path / "dev.txt"
     texts = [row.split("\t")[0] for row in trained["dev_file"].read_text().splitlines()[1:]]
     unlabelled.write_text("\n".join([*texts, *sentences(150)]))
     options = trained | {"dev_file": unlabelled, "max_metric_drop": 5}
     report = compress("seq-cls", tmp_path / "out", strategy="auto", time_budget="250s", **options)
-    best, (unpruned, whole, trimmed, _) = report["best"], report["candidates"]
-    first = whole if ruined else trimmed
-    assert trimmed["speedup"] > whole["speedup"]
+    best, (unpruned, first, _) = report["best"], report["candidates"]
     assert best["stages"] == [first["name"], unpruned["name"]]
     assert max(best["drop"], best["expected_drop"]) <= 5 < first["drop"]
     assert best["speedup"] > 1.3 * unpruned["speedup"]
@@ -153,8 +141,8 @@ def test_a_tagger_gets_a_cascade_too_with_the_outputs_of_any_tagger(machine, tmp
     compress("token-cls", tmp_path / "model", model_name_or_path=bare, do_train=True, **data, **learning)
     out, options = tmp_path / "out", {"strategy": "auto", "time_budget": "120s", "max_metric_drop": 3}
     report = compress("token-cls", out, model_name_or_path=tmp_path / "model", **data, **options)
-    best, cascade, (unpruned, *firsts, _) = report["best"], report["cascade"], report["candidates"]
-    assert best["stages"] in ([first["name"], unpruned["name"]] for first in firsts)
+    best, cascade, (unpruned, first, _) = report["best"], report["cascade"], report["candidates"]
+    assert best["stages"] == [first["name"], unpruned["name"]]
     assert max(best["drop"], best["expected_drop"]) <= 3
     assert best["speedup"] > 1.3 * unpruned["speedup"]
     assert sum(cascade["eval_exit_distribution"]) > 301
@@ -166,7 +154,7 @@ def test_a_tagger_gets_a_cascade_too_with_the_outputs_of_any_tagger(machine, tmp
     ]
 
 
-@pytest.mark.parametrize("last_step", ["_make_first_stages", "_trim", "finish"])
+@pytest.mark.parametrize("last_step", ["_make_first_stage", "finish"])
 def test_a_search_that_was_stopped_goes_on_with_its_models_and_its_clock(
     trained, machine, tmp_path, monkeypatch, capsys, last_step
 ):

@@ -122,7 +122,7 @@ def test_time_that_no_last_stage_needs_goes_to_a_bolder_cut(monkeypatch):
     search = unlucky(monkeypatch, 600)
     gentle = search.trials.best()
     offer = SimpleNamespace(speedup=2)
-    search._all_offers, search._offers, search._ranked = (lambda *_: []), (lambda *_: []), (lambda *_: [offer])
+    search._points, search._offers, search._ranked = (lambda _: []), (lambda *_: []), (lambda *_: [offer])
     assert CascadeSearch._cut_a_last_stage(search, None, None)
     assert search.trials.best().speedup > 1.1 * gentle.speedup
     search.now = 600 - ENTRY
