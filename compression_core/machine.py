@@ -12,6 +12,8 @@ from typing import Any
 
 from compression_core.options import usable_cores
 
+_AVX512 = {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
+
 
 def _processor() -> dict[str, str]:
     with suppress(OSError):
@@ -38,13 +40,25 @@ def fair_threads(threads: int) -> int:
 def prepare_for_paddle(threads: int) -> None:
     """Set the variables that Paddle reads when it is imported, unless the user has set them.
 
-    Without them it uses one thread, and its MKL takes a path on AMD that is about half as fast.
+    Without them it uses one thread.
     """
     os.environ.setdefault("OMP_NUM_THREADS", str(fair_threads(threads)))
     # Paddle's idle threads would otherwise spin for 200 ms on the cores that ONNX Runtime is about to use.
     os.environ.setdefault("KMP_BLOCKTIME", "1")
+    use_widest_kernels()
+
+
+def use_widest_kernels() -> None:
+    """Tell Paddle's MKL and NumPy's OpenBLAS what an AMD CPU can do, before they are loaded.
+
+    MKL would take a path that is half or a quarter as fast, and OpenBLAS overlooks AVX-512 on the newest models.
+    """
     processor = _processor()
-    if processor.get("vendor_id") == "AuthenticAMD" and "avx2" in processor.get("flags", "").split():
+    flags = set(processor.get("flags", "").split()) if processor.get("vendor_id") == "AuthenticAMD" else set()
+    if flags >= _AVX512:
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7")
+        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+    elif "avx2" in flags:
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 
 

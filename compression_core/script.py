@@ -13,6 +13,7 @@ from typing import Any
 
 from compression_core.arguments import parse_options
 from compression_core.errors import CheckError, InputError
+from compression_core.machine import use_widest_kernels
 from compression_core.options import Options
 from compression_core.task import Task
 
@@ -64,6 +65,7 @@ def run_script(
 
     def job() -> None:
         parsed = parse_options(options, sys.argv[1:] if argv is None else argv, description)
+        use_widest_kernels()
         from compression_core.run import run  # after parsing, so that --help and slips answer at once
 
         run(build_task, parsed)

@@ -11,6 +11,7 @@ from typing import Any
 from compression_core.arguments import make_options
 from compression_core.cascade.options import CascadeOptions
 from compression_core.errors import InputError
+from compression_core.machine import use_widest_kernels
 from compression_core.options import Options, suggestion
 from compression_core.script import folder_package
 from slimline.cli import COMMANDS
@@ -22,6 +23,7 @@ def compress(task: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     `task` is `seq-cls`, `token-cls`, `qa`, `cascade`, or the path of a task's folder or script. The options are
     that script's flags. Bad input raises `InputError`.
     """
+    use_widest_kernels()
     from compression_core.run import run
 
     script = _find_script(task)
