@@ -17,7 +17,7 @@ from compression_core.serving.runtime import OnnxRunner, data_file
 MOST_BYTES = 2_000_000_000
 """Of weights in one file. Protobuf reads no more than 2 GiB, so beyond this they go in a file beside the graph."""
 
-_MOST_IN_MEMORY = 500_000_000  # the runtime holds on to a graph that it is given as bytes
+_MOST_IN_MEMORY = 200_000_000  # to open a graph from bytes takes four times its size, and from a file far less
 _PAGE = 1 << 16  # the runtime maps weights that start on one
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import math
 import time
@@ -35,7 +36,7 @@ _TICKS = 1000  # the schedule's steps, of equal time
 
 @team.shared
 def distil(model: Model, job: Job, teacher: OnnxGraph, batches: Iterator[Batch], seconds: float) -> Model:
-    """Return a copy trained for `seconds`. The teacher gives its logits, then each layer's output."""
+    """Train the model for `seconds`, and return it. The teacher gives its logits, then each layer's output."""
     losses = functools.partial(_losses, open_teacher(teacher, job), job)
     return train_by_the_clock(model, job, batches, losses, seconds, RATE_SHARE)
 
@@ -45,7 +46,7 @@ def open_teacher(graph: OnnxGraph, job: Job) -> Runner:
 
 
 def train_by_the_clock(
-    model: Model,
+    student: Model,
     job: Job,
     lessons: Iterator[Batch],
     losses: Callable[[Model, Batch], list[Tensor]],
@@ -53,8 +54,8 @@ def train_by_the_clock(
     rate_share: float,
     most_lessons: float = math.inf,
 ) -> Model:
-    """Return a copy that has learnt until the time or the lessons are used up. The first process hands them out."""
-    student, options = model.copy(), replace(job.options, warmup_steps=0)
+    """Train the model itself until the time or the lessons are used up. The first process hands them out."""
+    options = replace(job.options, warmup_steps=0)
     freeze_tables(student, True)
     set_training(student.network, False)
     _take_shortcuts(student, True)
@@ -75,6 +76,8 @@ def train_by_the_clock(
                 for loss in optimiser.in_precision(losses, student, lesson):
                     optimiser.learn(loss, 1 / count)
             optimiser.step(rate_share * learning_rate(options, tick, _TICKS), done + 1)
+    del optimiser
+    gc.collect()  # Paddle's optimiser refers to itself, and would keep twice the model's size in moments
     freeze_tables(student, False)
     _take_shortcuts(student, False)
     return student

@@ -43,7 +43,7 @@ def smallest(pruner: Pruner) -> Model:
 
 @team.shared
 def teach(model: Model, job: Job, teacher: OnnxGraph, text: Text, seconds: float) -> Model:
-    """Return a copy trained for at most `seconds`, on the teacher's answers to changed text and on the labels.
+    """Train the model for at most `seconds`, on the teacher's answers to changed text and on the labels.
 
     The teacher costs as much as the student does, and on unchanged training rows it would only repeat their labels.
     """
