@@ -276,7 +276,8 @@ class Search:
     def distil(self, trial: Trial, seconds: float) -> Trial:
         with self.stopwatch("distillation"):
             batches = self.text.batches(STEP_TOKENS)
-            model = distil(self.trials.model_of(trial), self.job, self.teacher_graph, batches, seconds)
+            student = self.trials.model_of(trial) if trial.pruned else self.trials.unpruned.copy()
+            model = distil(student, self.job, self.teacher_graph, batches, seconds)
         return self.try_model(model, f"{trial.candidate.name}, distilled for {seconds:.0f} s")
 
     def try_model(self, model: Model, how: str) -> Trial:
