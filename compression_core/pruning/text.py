@@ -9,6 +9,7 @@ import numpy as np
 
 from compression_core.batches import Batch, length, read_positions
 from compression_core.job import Job
+from compression_core.pruning.rewording import Rewording
 from compression_core.task import Feature
 
 POOL_TOKENS = 16_000
@@ -37,7 +38,7 @@ class Text:
             if self._random.random() < odds[np.searchsorted(edges, length(feature))]:
                 yield feature
 
-    def sample(self, tokens: int, least: int = 1) -> list[Feature]:
+    def sample(self, tokens: int, least: int = 1, reword: Rewording | None = None) -> list[Feature]:
         """Return the next features: at least `least`, then more until they hold `tokens` tokens."""
         drawn: list[Feature] = []
         while tokens > 0 or len(drawn) < least:
@@ -50,14 +51,16 @@ class Text:
         changed, free = self._random.random(len(words)) < shares, ~np.isin(words, markers)
         for like in (free & read, free & ~read):  # the start of a word gives way to the start of another
             words[changed & like] = self._random.choice(words[like], (changed & like).sum())
+        if reword is not None:
+            reword(words, [*map(len, rows)], free, self._random)
         rows = np.split(words, np.cumsum([*map(len, rows)])[:-1])
         pairs = zip(drawn, rows, strict=True)
         return [Feature(0, {**f.inputs, "input_ids": row.tolist()}, read=f.read) for f, row in pairs]
 
-    def batches(self, tokens: int) -> Iterator[Batch]:
+    def batches(self, tokens: int, reword: Rewording | None = None) -> Iterator[Batch]:
         """Yield batches of about `tokens` tokens in random order, each of features of like length."""
         while True:
-            groups = by_length(self.sample(POOL_TOKENS), tokens)
+            groups = by_length(self.sample(POOL_TOKENS, reword=reword), tokens)
             yield from (self.signature.collate(groups[index]) for index in self._random.permutation(len(groups)))
 
 

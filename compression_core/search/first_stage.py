@@ -18,9 +18,11 @@ from compression_core.batches import Batch, length, read_positions
 from compression_core.export.onnx_files import OnnxGraph
 from compression_core.job import Job
 from compression_core.losses import distillation_loss, task_loss
-from compression_core.models.model import Model
+from compression_core.models.families import WORD_TABLE
+from compression_core.models.model import Model, views_of
 from compression_core.pruning.budget import allot
 from compression_core.pruning.curvature import TEMPERATURE
+from compression_core.pruning.rewording import Rewording
 from compression_core.pruning.text import Text, by_length
 from compression_core.pruning.uneven import Pruner
 from compression_core.search.distillation import STEP_TOKENS, open_teacher, train_by_the_clock
@@ -43,7 +45,7 @@ def smallest(pruner: Pruner) -> Model:
 
 @team.shared
 def teach(model: Model, job: Job, teacher: OnnxGraph, text: Text, seconds: float) -> Model:
-    """Train the model for at most `seconds`, on the teacher's answers to changed text and on the labels.
+    """Train the model for at most `seconds`, on the teacher's answers to reworded text and on the labels.
 
     The teacher costs as much as the student does, and on unchanged training rows it would only repeat their labels.
     """
@@ -54,7 +56,8 @@ def teach(model: Model, job: Job, teacher: OnnxGraph, text: Text, seconds: float
 
     def lessons() -> Iterator[Batch]:
         known = _labelled_batches(job, LABELLED_EPOCHS * len(task.splits.train) * labelled)
-        for batch in text.batches(STEP_TOKENS):
+        tables = (table for name, table in views_of(model.network).items() if name.endswith(WORD_TABLE))
+        for batch in text.batches(STEP_TOKENS, next(map(Rewording, tables), None)):
             yield batch
             yield from itertools.islice(known, TAUGHT_EVERY - 1)
 
