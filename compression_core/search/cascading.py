@@ -106,6 +106,9 @@ class CascadeSearch(Search):
         sections.pop("cascade", None)
         if best in self.cascades:
             sections["cascade"] = self.cascades[best][1]
+            if singles := sections["cascade"].get("batch_1_ms"):
+                own, last, original = (singles[name]["mean"] for name in ("cascade", "last_stage", "original"))
+                self.trials.correct_latencies(best, own / original, last / original)
         return super()._hand_over(best, reason, final=final)
 
     def _cut_without_distilling(self) -> None:

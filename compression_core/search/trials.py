@@ -143,11 +143,22 @@ class Trials:
             before = best.ratio
             self._time(best, 0 if timed else seconds)
             timed.append(best)
+            change = replace(best.ratio / before, latency_ms=1.0) if best.parts else best.ratio / before
             for trial in self.all[1:]:  # these were timed beside each other
-                trial.ratio = trial.ratio if trial in timed else trial.ratio * (best.ratio / before)
+                trial.ratio = trial.ratio if trial in timed else trial.ratio * change
         for trial in best.parts or (best,):
             self._export_in_full(trial)
         return best
+
+    def correct_latencies(self, cascade: Trial, own: float, last_stage: float) -> None:
+        """Take a cascade's latency and its last stage's, over the original's, from a timing of more rows.
+
+        The few single rows of a short timing may all leave early, so they say little of it and nothing of other models.
+        """
+        factor = last_stage / cascade.parts[-1].ratio.latency_ms
+        for trial in self.all if cascade.parts[-1] is self.all[0] else self.all[1:]:
+            latency = own if trial is cascade else factor * trial.ratio.latency_ms
+            trial.ratio = replace(trial.ratio, latency_ms=latency)
 
     def _export_in_full(self, trial: Trial) -> None:
         if trial.plan is not None:

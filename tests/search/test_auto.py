@@ -145,6 +145,11 @@ def test_a_tagger_gets_a_cascade_too_with_the_outputs_of_any_tagger(machine, tmp
     assert best["stages"] == [first["name"], unpruned["name"]]
     assert max(best["drop"], best["expected_drop"]) <= 3
     assert best["speedup"] > 1.3 * unpruned["speedup"]
+    singles = {name: times["mean"] for name, times in cascade["batch_1_ms"].items()}
+    for row, name in (best, "cascade"), (unpruned, "last_stage"):
+        assert row["latency_ms"] / report["original"]["latency_ms"] == pytest.approx(
+            singles[name] / singles["original"]
+        )
     assert sum(cascade["eval_exit_distribution"]) > 301
     (chosen,) = (row for row in cascade["sweep"] if row["threshold"] == cascade["confidence_threshold"])
     assert chosen["score"] == pytest.approx(best["score"], abs=0.5)
