@@ -33,7 +33,8 @@ def cascade_graph(route: Route, folder: Path, *, with_exits: bool = True, tunabl
     graph.constants += _share_tables([*stages.values()])
     threshold = THRESHOLD_INPUT if tunable else graph.constant(np.float32(route.threshold))
     logits, places = _Writer(route, stages, threshold).write(graph, route.used, {name: name for name in inputs})
-    graph.nodes += [_copy(logits, answer.name), _copy(places, EXIT_OUTPUT)]
+    graph.copy(logits, answer.name)
+    graph.copy(places, EXIT_OUTPUT)
     if tunable:
         inputs[THRESHOLD_INPUT] = helper.make_tensor_value_info(THRESHOLD_INPUT, TensorProto.FLOAT, [])
     outputs = [answer, helper.make_tensor_value_info(EXIT_OUTPUT, TensorProto.INT64, ["batch"])]
@@ -53,7 +54,8 @@ class _Writer:
         """Write the `remaining` stages, and return the names of the logits and of each row's exit."""
         index, *later = remaining
         stage = self.stages[index]
-        graph.nodes += [_copy(inputs[given.name.removeprefix(_prefix(index))], given.name) for given in stage.input]
+        for given in stage.input:
+            graph.copy(inputs[given.name.removeprefix(_prefix(index))], given.name)
         graph.nodes += stage.node
         graph.constants += stage.initializer
         logits = graph("Div", stage.output[0].name, np.float32(self.route.temperatures[index]))
@@ -124,7 +126,3 @@ def _share_tables(stages: Sequence[onnx.GraphProto]) -> list[TensorProto]:
 
 def _prefix(index: int) -> str:
     return f"stage_{index}/"
-
-
-def _copy(source: str, target: str) -> onnx.NodeProto:
-    return helper.make_node("Identity", [source], [target])

@@ -22,7 +22,7 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 
 from compression_core.batches import Signature
 from compression_core.errors import CheckError
-from compression_core.export.onnx_builder import RUNTIME_DOMAIN, Builder
+from compression_core.export.onnx_builder import OPSET, Builder, make_model, token_inputs
 from compression_core.export.onnx_files import OnnxGraph
 from compression_core.export.onnx_plain import PlainStack
 from compression_core.export.onnx_stack import FastStack, StackWriter
@@ -30,9 +30,8 @@ from compression_core.export.paddle_graph import input_specs, save_traced
 from compression_core.models.encoder import additive_mask, find_encoder, real_positions
 from compression_core.models.families import WORD_TABLE
 from compression_core.models.model import Model, as_outputs, replace_sublayer, set_training, views_of
-from compression_core.quantization.plan import Codebook, Plan, Table
+from compression_core.quantization.plan import Plan, Table
 
-OPSET = 17
 _ENCODED = "encoded"
 
 
@@ -71,56 +70,24 @@ class OnnxWriter:
         graph = Builder("embeddings", large)
         for node in self.shell.node:
             if node.op_type == "Gather" and node.input[0] in tables:
-                rows = _integer_lookup(graph, tables[node.input[0]], node.input[1])
-                graph.nodes.append(helper.make_node("Identity", [rows], node.output))
+                graph.copy(graph.lookup(tables[node.input[0]], node.input[1]), node.output[0])
             else:
                 graph.nodes.append(node)
         graph.scope = "stack"
         writer = stack(graph, real)
-        graph.nodes.append(helper.make_node("Identity", [writer.write(embedded)], [_ENCODED]))
+        graph.copy(writer.write(embedded), _ENCODED)
         outputs = []
         for output, result, converted in zip(self.signature.outputs, results, self.shell.output[2:], strict=True):
-            graph.nodes.append(helper.make_node("Identity", [result], [output.name]))
+            graph.copy(result, output.name)
             axes = ["batch", "length"] if output.per_position else ["batch"]
             sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
             outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
         if with_states:
             outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in writer.states]
-        kind = TensorProto.INT32 if self.input_dtype == "int32" else TensorProto.INT64
-        inputs = [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in self.signature.inputs]
-        nodes = _in_running_order(graph.nodes, [output.name for output in outputs])
-        used = {name for node in nodes for name in node.input}
-        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
-        result = helper.make_model(
-            helper.make_graph(nodes, "slimline", inputs, outputs),
-            opset_imports=opsets,
-            ir_version=8,
-            producer_name="slimline",
-        )
-        small = used - large.keys()
-        result.graph.initializer.extend(c for c in (*self.shell.initializer, *graph.constants) if c.name in small)
-        return OnnxGraph(result, {name: array for name, array in large.items() if name in used})
-
-
-def _integer_lookup(graph: Builder, table: Table, ids: str) -> str:
-    codes = graph("Gather", table.codes, ids)
-    if isinstance(table, Codebook):
-        return graph("Gather", table.signed_book, graph("Cast", codes, to=TensorProto.INT32))
-    return graph("Mul", graph("Cast", codes, to=TensorProto.FLOAT), graph("Gather", table.steps, ids))
-
-
-def _in_running_order(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
-    """Return the nodes that `outputs` need, each after those that feed it."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    placed: dict[int, None] = {}
-    pending = [makers[name] for name in outputs]
-    while pending:
-        feeders = (makers[name] for name in nodes[pending[-1]].input if name in makers)
-        if waiting := [index for index in feeders if index not in placed]:
-            pending.extend(waiting)
-        else:
-            placed[pending.pop()] = None
-    return [nodes[index] for index in placed]
+        small = (constant for constant in (*self.shell.initializer, *graph.constants) if constant.name not in large)
+        frame = make_model(graph.nodes, token_inputs(self.signature.inputs, self.input_dtype), outputs, small)
+        used = {name for node in frame.graph.node for name in node.input}
+        return OnnxGraph(frame, {name: array for name, array in large.items() if name in used})
 
 
 class _Gap(nn.Layer):
@@ -170,15 +137,21 @@ def _convert_shell(network: nn.Layer, hidden_size: int, signature: Signature, in
         prefix = Path(folder) / "shell"
         save_traced(network, forward, specs, prefix)
         try:
-            converted = paddle2onnx.export(
-                f"{prefix}.json", f"{prefix}.pdiparams", opset_version=OPSET, auto_upgrade_opset=False,
-                enable_optimize=False, optimize_tool=None,
-            )  # fmt: skip
-            graph = onnx.load_from_string(converted).graph
+            graph = convert_saved(prefix)
         except Exception as error:
             raise CheckError(f"paddle2onnx cannot convert the model's embeddings or head: {error}") from error
     if len(graph.output) != len(signature.outputs) + 2:
         raise CheckError(f"the model has {len(graph.output) - 2} outputs, but its task names {len(signature.outputs)}")
+    return graph
+
+
+def convert_saved(prefix: Path) -> onnx.GraphProto:
+    """Return a saved Paddle graph as paddle2onnx converts it."""
+    converted = paddle2onnx.export(
+        f"{prefix}.json", f"{prefix}.pdiparams", opset_version=OPSET, auto_upgrade_opset=False,
+        enable_optimize=False, optimize_tool=None,
+    )  # fmt: skip
+    graph = onnx.load_from_string(converted).graph
     # paddle2onnx writes weights as nodes, which other tools, ONNX Runtime's quantiser among them, overlook.
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]

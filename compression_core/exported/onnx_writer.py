@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx
-import paddle2onnx
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from compression_core.batches import Signature
 from compression_core.errors import CheckError, InputError
-from compression_core.export.onnx_builder import RUNTIME_DOMAIN, Builder
-from compression_core.export.onnx_graph import OPSET
+from compression_core.export.onnx_builder import Builder, make_model, token_inputs
+from compression_core.export.onnx_graph import convert_saved
 from compression_core.exported.binding import Binding
 from compression_core.exported.graph import Graph
 from compression_core.exported.paddle_writer import PaddleWriter
-from compression_core.quantization.plan import SMALLEST_THRESHOLD, Codebook, Plan, Table
+from compression_core.quantization.plan import SMALLEST_THRESHOLD, Plan
 
 CHOSEN = "chosen_product"
 
@@ -30,9 +29,7 @@ def convert(graph: Graph, binding: Binding, signature: Signature, input_dtype: s
         prefix = Path(folder) / "float"
         PaddleWriter(graph).write_for_conversion(prefix, binding, input_dtype)
         try:
-            files = f"{prefix}.json", f"{prefix}.pdiparams"
-            converted = paddle2onnx.export(*files, None, OPSET, False, enable_optimize=False, optimize_tool=None)
-            body = onnx.load_from_string(converted).graph
+            body = convert_saved(prefix)
         except Exception:  # it logs the cause, and then fails on something else
             body = onnx.GraphProto()
     if not body.output:
@@ -40,22 +37,13 @@ def convert(graph: Graph, binding: Binding, signature: Signature, input_dtype: s
             f"paddle2onnx cannot convert {graph.prefix}, so it cannot be run on integer kernels; export it "
             "without unusual operators, or compress the model from its source"
         )
-    kind = TensorProto.INT32 if input_dtype == "int32" else TensorProto.INT64
-    nodes = []
+    nodes, outputs = list(body.node), []
     if "token_type_ids" in {*binding.roles.values()} - {*signature.inputs}:
         nodes.append(helper.make_node("Sub", ["input_ids", "input_ids"], ["token_type_ids"]))
-    for node in body.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            body.initializer.append(node.attribute[0].t)
-            body.initializer[-1].name = node.output[0]
-        else:
-            nodes.append(node)
-    outputs = []
     for output, converted in zip(signature.outputs, body.output, strict=True):
         nodes.append(helper.make_node("Identity", [converted.name], [output.name]))
         outputs.append(helper.make_value_info(output.name, converted.type))
-    inputs = [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in signature.inputs]
-    return _model(nodes, inputs, outputs, body.initializer)
+    return make_model(nodes, token_inputs(signature.inputs, input_dtype), outputs, body.initializer)
 
 
 class OnnxRewriter:
@@ -85,17 +73,17 @@ class OnnxRewriter:
             else:
                 builder.nodes.append(node)
                 continue
-            builder.nodes.append(helper.make_node("Identity", [result], node.output))
+            builder.copy(result, node.output[0])
         if one_at_a_time:
             inputs.append(helper.make_tensor_value_info(CHOSEN, TensorProto.INT64, []))
-        return _model(builder.nodes, inputs, self.body.output, [*self.body.initializer, *builder.constants])
+        return make_model(builder.nodes, inputs, self.body.output, [*self.body.initializer, *builder.constants])
 
     def watched(self, products: Mapping[str, Sequence[str]]) -> tuple[onnx.ModelProto, list[str]]:
         """Return the float graph that gives the products' inputs, and the product that each of them is for."""
         watched = [(name, tokens) for name, layers in products.items() for tokens, _ in self._uses[layers[0]]]
         copies = [helper.make_node("Identity", [tokens], [f"watched/{n}"]) for n, (_, tokens) in enumerate(watched)]
         outputs = [helper.make_tensor_value_info(copy.output[0], TensorProto.FLOAT, None) for copy in copies]
-        model = _model([*self.body.node, *copies], self.body.input, outputs, self.body.initializer)
+        model = make_model([*self.body.node, *copies], self.body.input, outputs, self.body.initializer)
         return model, [name for name, _ in watched]
 
     @cached_property
@@ -136,24 +124,12 @@ class OnnxRewriter:
 
 
 class _Integers(Builder):
-    """Writes integer products and lookups. What several of them share is written once."""
+    """Writes integer products. What several of them share is written once."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__("bytes" if not plan.inputs else "int8")
         self.plan = plan
-        self._stored: dict[int, str] = {}
         self._rounded: dict[tuple[str, str], tuple[str, str]] = {}
-
-    def shared(self, array: np.ndarray) -> str:
-        if id(array) not in self._stored:
-            self._stored[id(array)] = self.constant(array)
-        return self._stored[id(array)]
-
-    def lookup(self, table: Table, ids: str) -> str:
-        codes = self("Gather", self.shared(table.codes), ids)
-        if isinstance(table, Codebook):
-            return self("Gather", table.signed_book, self("Cast", codes, to=TensorProto.INT32))
-        return self("Mul", self("Cast", codes, to=TensorProto.FLOAT), self("Gather", self.shared(table.steps), ids))
 
     def linear(self, tokens: str, name: str, product: str) -> str:
         stored, bias, scaling = self.plan.weights[name], self.plan.biases[name], self.plan.inputs[product]
@@ -183,31 +159,3 @@ class _Integers(Builder):
         zeros = self("Expand", zero, self("Shape", flat))
         rounded = self("QuantizeLinear", self("Flatten", tokens, axis=-1), flat, zeros, axis=0)
         return self("Reshape", rounded, self("Shape", tokens)), step
-
-
-def _model(
-    nodes: Sequence[NodeProto],
-    inputs: Iterable[ValueInfoProto],
-    outputs: Iterable[ValueInfoProto],
-    constants: Iterable[TensorProto],
-) -> onnx.ModelProto:
-    """Return a model with only the nodes and constants that `outputs` need."""
-    outputs, kept = list(outputs), []
-    needed = {output.name for output in outputs}
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            kept.append(node)
-            needed |= _read_by(node)
-    model = helper.make_model(
-        helper.make_graph(kept[::-1], "slimline", list(inputs), outputs),
-        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)],
-        ir_version=8,
-        producer_name="slimline",
-    )
-    model.graph.initializer.extend(constant for constant in constants if constant.name in needed)
-    return model
-
-
-def _read_by(node: NodeProto) -> set[str]:
-    """Return the names that a node reads, those in the bodies of branches and loops included."""
-    return set(node.input).union(*(_read_by(inner) for attribute in node.attribute for inner in attribute.g.node))

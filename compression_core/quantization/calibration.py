@@ -1,40 +1,28 @@
-"""Watching the inputs of the stack's products, in memory that does not grow with the data."""
+"""Watching the inputs of a model's products, in memory that does not grow with the data."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
-import paddle
 
 from compression_core import team
 from compression_core.batches import Batch
-from compression_core.models.model import Model, evaluation_mode, hooked
-from compression_core.models.packing import Packing
-from compression_core.quantization.plan import Scaling, products
+from compression_core.quantization.plan import Scaling
+from compression_core.quantization.subject import Quantisable, See, subject_of
 from compression_core.quantization.thresholds import Extremes, Histogram, choose_scaling, min_max_scaling
 
 Factors = Mapping[str, np.ndarray] | None
 """A plan's smoothing factors. An input is watched as it is after them."""
 
 
-def observe(
-    model: Model, batches: Iterable[Batch], see: Callable[[str, np.ndarray, Packing], None], factors: Factors = None
-) -> None:
-    """Run the float model, and show `see` each product's name, its input [tokens, features] and their layout."""
-    linears, packings = products(model.shape), list[Packing]()
+def observe(model: Quantisable, batches: Iterable[Batch], see: See, factors: Factors = None) -> None:
+    def show(name: str, tokens: np.ndarray, counts: np.ndarray) -> None:
+        see(name, tokens * factors[name] if factors and name in factors else tokens, counts)
 
-    def show(name: str, tokens: paddle.Tensor, _: paddle.Tensor) -> None:
-        see(name, tokens.numpy() * factors[name] if factors and name in factors else tokens.numpy(), packings[-1])
-
-    hooks = {names[0]: functools.partial(show, name) for name, names in linears.items()}
-    watched = hooked(model.encoder, hooks)
-    with paddle.no_grad(), evaluation_mode(model.network), watched, model.stack_arguments(packings=packings):
-        for batch in batches:
-            model.forward(batch.inputs)
+    subject_of(model).watch(batches, show)
 
 
 class Ranges:
@@ -63,20 +51,20 @@ class Ranges:
         return min_max_scaling(Extremes(float((self.low * factors).min()), float((self.high * factors).max())))
 
 
-def feature_ranges(model: Model, batches: Iterable[Batch]) -> dict[str, Ranges]:
-    ranges = {name: Ranges() for name in products(model.shape)}
+def feature_ranges(model: Quantisable, batches: Iterable[Batch]) -> dict[str, Ranges]:
+    ranges = {name: Ranges() for name in subject_of(model).products}
     observe(model, batches, lambda name, tokens, _: ranges[name].add(tokens))
     return ranges
 
 
 def calibrate(
-    model: Model, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str], factors: Factors = None
+    model: Quantisable, batches: Callable[[], Iterable[Batch]], algorithms: Sequence[str], factors: Factors = None
 ) -> dict[str, dict[str, Scaling]]:
     """Return each algorithm's scaling of each product, from two passes that all algorithms share."""
-    extremes = {name: Extremes() for name in products(model.shape)}
+    extremes = {name: Extremes() for name in subject_of(model).products}
 
-    def see_examples(name: str, tokens: np.ndarray, packing: Packing) -> None:
-        extremes[name].add(np.split(tokens, np.cumsum(packing.counts_of(tokens))[:-1]))
+    def see_examples(name: str, tokens: np.ndarray, counts: np.ndarray) -> None:
+        extremes[name].add(np.split(tokens, np.cumsum(counts)[:-1]))
 
     observe(model, team.my_share(batches()), see_examples, factors)
     seen = {name: Histogram(_of_all_processes(found)) for name, found in extremes.items()}
@@ -95,7 +83,7 @@ def _of_all_processes(found: Extremes) -> Extremes:
     return Extremes(-below, high, summed_maxima, int(examples))
 
 
-def run_time_scalings(model: Model, batches: Iterable[Batch], factors: Factors = None) -> dict[str, Scaling]:
+def run_time_scalings(model: Quantisable, batches: Iterable[Batch], factors: Factors = None) -> dict[str, Scaling]:
     """Return scalings whose steps are taken at run time, each with zero where its tokens usually have it.
 
     GELU's output is hardly ever negative, and a norm's outliers lie on one side, so a zero point in
@@ -103,7 +91,7 @@ def run_time_scalings(model: Model, batches: Iterable[Batch], factors: Factors =
     """
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    def see(name: str, tokens: np.ndarray, _: Packing) -> None:
+    def see(name: str, tokens: np.ndarray, _: np.ndarray) -> None:
         below, above = np.maximum(-tokens.min(axis=1), 0), np.maximum(tokens.max(axis=1), 0)
         totals[name] += (below / np.maximum(below + above, 1e-12)).sum(), len(tokens)
 

@@ -19,6 +19,7 @@ from compression_core.quantization.plan import Plan, Scaling, products
 from compression_core.quantization.rounding import Moments, needs_moments, round_weights
 from compression_core.quantization.sensitivity import Harms, estimate_harms, spare_sensitive
 from compression_core.quantization.smoothing import smoothing_factors
+from compression_core.quantization.subject import Quantisable, subject_of, weight_of
 from compression_core.task import Feature
 from compression_core.terminal import progress, warn
 
@@ -52,29 +53,29 @@ def tolerated_error(options: Options) -> float:
     return ERROR_FOR_ONE_POINT * math.sqrt(max(options.max_metric_drop, 0.5))
 
 
-def rounded_weights(model: Model, job: Job, factors: Mapping[str, np.ndarray] | None = None) -> Plan:
-    """Return a plan with the integer weights and the bias of every linear layer of the stack, and no inputs.
+def rounded_weights(model: Quantisable, job: Job, factors: Mapping[str, np.ndarray] | None = None) -> Plan:
+    """Return a plan with the integer weights and the bias of every linear layer, and no inputs.
 
     `factors` replace the usual smoothing factors.
     """
-    options, linears = job.options, products(model.shape)
-    layers = dict(model.encoder.named_sublayers())
+    options, subject = job.options, subject_of(model)
     factors = factors_for(model, job) if factors is None else factors
     moments = _moments(model, job, factors) if needs_moments(options) else {}
     weights, biases = {}, {}
-    for product in progress(list(linears), "rounding") if moments else linears:
+    for product in progress(list(subject.products), "rounding") if moments else subject.products:
         seen = moments.pop(product, None)
-        for name in linears[product]:
-            weight = layers[name].weight.numpy() / (factors[product][:, None] if product in factors else 1)
-            weights[name], biases[name] = round_weights(weight, layers[name].bias.numpy(), seen, options)
+        for name in subject.products[product]:
+            weight, bias = subject.weight_and_bias(name)
+            weight = weight / factors[product][:, None] if product in factors else weight
+            weights[name], biases[name] = round_weights(weight, bias, seen, options)
     return Plan(weights=weights, biases=biases, factors=factors)
 
 
 @team.shared
-def _moments(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, Moments]:
+def _moments(model: Quantisable, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, Moments]:
     """A cell of the grid has far too few rows for these, so all cells share one larger sample."""
-    layers, with_gram = dict(model.encoder.named_sublayers()), job.options.round_type == "adaround"
-    moments = {name: Moments(layers[ns[0]].weight.shape[0], with_gram) for name, ns in products(model.shape).items()}
+    subject, with_gram = subject_of(model), job.options.round_type == "adaround"
+    moments = {name: Moments(len(weight_of(subject, name)), with_gram) for name in subject.products}
     sample = job.training_sample("rounding", tokens=ROUNDING_TOKENS, least=PROBE_EXAMPLES)
     batches = team.my_share(progress([batch for _, batch in job.signature.sorted_batches(sample, 16)], "calibration"))
     observe(model, batches, lambda name, tokens, _: moments[name].add(tokens), team.told(factors))
@@ -83,7 +84,7 @@ def _moments(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[
     return moments
 
 
-def factors_for(model: Model, job: Job) -> dict[str, np.ndarray]:
+def factors_for(model: Quantisable, job: Job) -> dict[str, np.ndarray]:
     return smoothing_factors(model, feature_ranges(model, probe_batches(job))) if job.options.smooth_outliers else {}
 
 
@@ -108,14 +109,20 @@ def quantise(
     model: Model, job: Job, runner_of: Callable[[Plan], Runner], *, with_grid: bool = True
 ) -> Iterator[Quantised]:
     """Yield the run-time plan, then the grid's. `runner_of` gives the model under a plan, as it is served."""
-    options, rounded, probe = job.options, rounded_weights(model, job), probe_batches(job)
-    choices: dict[str, Choice] = {RUN_TIME: run_time_scalings(model, probe, rounded.factors)}
-    if with_grid and options.activation_quantize_type == "abs_max":
-        choices |= dict.fromkeys(options.grid, choices[RUN_TIME])
-    elif with_grid:
-        choices |= _calibrated(model, job, rounded.factors)
+    rounded = rounded_weights(model, job)
+    choices = scaling_choices(model, job, rounded, with_grid=with_grid)
     harms = functools.partial(harms_of, model, job, rounded, choices)
     yield from spared_plans(job, products(model.shape), rounded, choices, harms, runner_of)
+
+
+def scaling_choices(model: Quantisable, job: Job, rounded: Plan, *, with_grid: bool = True) -> dict[str, Choice]:
+    """Return the run-time choice, then the grid's, before any product is spared."""
+    choices: dict[str, Choice] = {RUN_TIME: run_time_scalings(model, probe_batches(job), rounded.factors)}
+    if with_grid and job.options.activation_quantize_type == "abs_max":
+        choices |= dict.fromkeys(job.options.grid, choices[RUN_TIME])
+    elif with_grid:
+        choices |= _calibrated(model, job, rounded.factors)
+    return choices
 
 
 def harms_of(model: Model, job: Job, rounded: Plan, choices: Mapping[str, Choice]) -> Harms:
@@ -173,7 +180,7 @@ def spared_plans(
 
 
 @team.shared
-def _calibrated(model: Model, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, dict[str, Scaling]]:
+def _calibrated(model: Quantisable, job: Job, factors: Mapping[str, np.ndarray]) -> dict[str, dict[str, Scaling]]:
     factors = team.told(factors)
 
     @functools.cache

@@ -10,24 +10,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from compression_core.models.model import Model
 from compression_core.quantization.calibration import Ranges
-from compression_core.quantization.plan import products
+from compression_core.quantization.subject import Quantisable, subject_of, weight_of
 
-_AFTER_A_NORM = (".qkv", ".ffn_in")  # elsewhere most large values differ from token to token, and balancing does harm
 CAP = 20
 """Times the typical value. Up to here, a stored step rounds the inputs about as finely as the weights are."""
 
 WORTH_CAPPING = 2  # times the cap; a lesser outlier does less harm than the time of a pass over the neurons is worth
 
 
-def smoothing_factors(model: Model, ranges: Mapping[str, Ranges]) -> dict[str, np.ndarray]:
-    """Return, for each product that reads a norm, the factor of each feature of its input."""
-    layers = dict(model.encoder.named_sublayers())
+def smoothing_factors(model: Quantisable, ranges: Mapping[str, Ranges]) -> dict[str, np.ndarray]:
+    """Return, for each product that reads a norm, the factor of each feature of its input.
+
+    Elsewhere most large values differ from token to token, and balancing does harm.
+    """
+    subject = subject_of(model)
     return {
-        name: balance(ranges[name].largest, np.abs(np.hstack([layers[n].weight.numpy() for n in names])).max(axis=1))
-        for name, names in products(model.shape).items()
-        if name.endswith(_AFTER_A_NORM)
+        name: balance(ranges[name].largest, np.abs(weight_of(subject, name)).max(axis=1))
+        for name in filter(subject.reads_a_norm, subject.products)
     }
 
 
