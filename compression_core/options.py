@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from compression_core.errors import InputError
@@ -172,6 +173,12 @@ class Options:
     def changed(self) -> dict[str, Any]:
         """The options that are not at their defaults."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+    @property
+    def data_paths(self) -> dict[str, Path]:
+        """The data files that are given, by option."""
+        names = ("train_file", "dev_file", "test_file")
+        return {name: Path(getattr(self, name)).expanduser() for name in names if getattr(self, name)}
 
     @property
     def trains(self) -> bool:

@@ -16,18 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 from compression_core.batches import Signature
 from compression_core.cascade.lineup import Member, describe_lineup, open_lineup, with_all_inputs
-from compression_core.cascade.options import CascadeOptions
 from compression_core.cautions import warn_of_an_idle_regulariser, warn_of_idle_options
 from compression_core.errors import InputError
-from compression_core.exported.files import graph_files
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.machine import prepare_for_paddle, process_rank
 from compression_core.models.source import Source, open_source
 from compression_core.options import Options
-from compression_core.report.plan import describe_plan, show_plan, written_names
-from compression_core.results import MANIFEST, OutputFolder, make_folder, write_json
-from compression_core.sitting import Sitting, data_paths
+from compression_core.preflight import check_data, check_framework, check_paths, check_teacher, exported_prefix
+from compression_core.report.plan import describe_plan, show_plan
+from compression_core.results import OutputFolder, make_folder, write_json
+from compression_core.sitting import Sitting
 from compression_core.stopwatch import Stopwatch
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
@@ -42,7 +41,7 @@ LOG = "framework.log"
 def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str, Any]:
     """Run a task from its files to its report, and return the report, or a dry run's plan."""
     started = time.monotonic()
-    _check_paths(options)
+    check_paths(options)
     prepare_for_paddle(options.thread_count)
     with collected_warnings() as warnings, quietly(Path(options.output_dir)):
         source = open_source(
@@ -93,14 +92,9 @@ def carry_out(
     `started` is when the run began, if that was earlier. `code` has the folder of the task's source.
     """
     started = started or time.monotonic()
-    graph_prefix = _exported_prefix(job.options)
+    graph_prefix = exported_prefix(job.options)
     check_data(job, train_first)
-    habit = "drops tokens" if source.shape.gates else "has forked FFNs" if source.shape.forks else ""
-    if habit and job.options.compresses and {"auto", "dynabert"} & {*job.options.stages}:
-        raise InputError(
-            f"{source.name} {habit}, so it cannot be the teacher in auto or dynabert; "
-            "start from the model that it was made from, or use prune, ptq or qat"
-        )
+    check_teacher(source, job.options)
     warn_of_idle_options(job.options, train_first)
     warn_of_an_idle_regulariser(job.options, False)
     cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
@@ -108,7 +102,7 @@ def carry_out(
     if _announce(plan, job.options):
         return plan
     if graph_prefix:
-        _check_framework(job.options)
+        check_framework(job.options)
         from compression_core.exported.graph import load_graph
         from compression_core.exported.run import open_exported, run_exported
 
@@ -118,7 +112,7 @@ def carry_out(
         opened = open_exported(graph, source, job, judge)  # a refusal leaves an earlier run's files alone
         return sitting.hold(functools.partial(run_exported, opened, source, judge, warnings))
     sitting = Sitting(job, source.fingerprint() + data_digest, warnings, started, code, resumes, train_first)
-    _check_framework(job.options)
+    check_framework(job.options)
     sitting.fetch(source)
     from compression_core.models.framework import on_device
     from compression_core.pipeline import assist, run_cut_pipeline, run_pipeline
@@ -146,7 +140,7 @@ def _run_named_stages(
     plan = describe_plan(job, members[-1].source, trains) | {"cascade": describe_lineup(members)}
     if _announce(plan, job.options):
         return plan
-    _check_framework(job.options)
+    check_framework(job.options)
     from compression_core.cascade.named import run_named_stages
     from compression_core.models.framework import on_device
     from compression_core.models.loading import load_model
@@ -186,74 +180,5 @@ def quietly(output_dir: Path) -> Iterator[None]:
                     shutil.copyfile(log, output_dir / LOG)
 
 
-def check_data(job: Job, train_first: bool) -> None:
-    """Check that the splits are enough for what the run will do."""
-    options, splits = job.options, job.task.splits
-    stages = options.stages if options.compresses else ()
-    trains = train_first or options.trains
-    if (trains or options.reads_training_text or options.prune_embeddings) and not len(splits.train):
-        raise InputError("this run needs training text; give --train_file, with or without labels")
-    if trains and not job.steps_per_epoch:
-        raise InputError(
-            f"{splits.train.source} has {len(splits.train)} rows, fewer than one batch, and "
-            "--dataloader_drop_last would leave none; lower --per_device_train_batch_size"
-        )
-    if "qat" in stages and not splits.train.labelled:
-        raise InputError(f"{splits.train.source} has no labels, which qat needs; add them, or use --strategy ptq")
-    for split in (splits.train, splits.dev) if train_first else ():
-        if not split.labelled:
-            raise InputError(
-                f"{split.source} has no labels, which fine-tuning needs; add them, or name a fine-tuned model"
-            )
-
-
 def _judge(job: Job) -> Judge:
     return Judge(job.task.evaluator, job.signature, job.task.splits.dev, job.metric)
-
-
-def _exported_prefix(options: Options) -> Path | None:
-    """Return the prefix of the graph that the run is to quantise, if its files exist and are safe from the run."""
-    if not options.input_infer_model_path:
-        return None
-    prefix, output = Path(options.input_infer_model_path).expanduser(), Path(options.output_dir).resolve()
-    replaced = [output] if (output / MANIFEST).exists() else [output / name for name in written_names(options, False)]
-    if any(file.resolve().is_relative_to(path) for file in graph_files(prefix) for path in replaced):
-        raise InputError(f"this run would replace the exported model {prefix}; choose another --output_dir")
-    return prefix
-
-
-def _check_paths(options: Options) -> None:
-    if not options.model_name_or_path:
-        raise InputError("--model_name_or_path is required: name a model or a checkpoint folder")
-    for name, path in data_paths(options).items():
-        if not path.exists():
-            raise InputError(f"{path}: no such file; check --{name}")
-    stages = options.stage_names if isinstance(options, CascadeOptions) else ()
-    for model in stages or (options.model_name_or_path,):
-        _check_source_is_safe(Path(model).expanduser().resolve(), options)
-
-
-def _check_source_is_safe(source: Path, options: Options) -> None:
-    output, export = Path(options.output_dir).resolve(), Path(options.export_model_dir).resolve()
-    for name, target in (("output_dir", output), ("export_model_dir", export if options.do_export else output)):
-        if source.is_dir() and target.is_relative_to(source):
-            raise InputError(f"--{name} lies in the model's folder {source}, which is never written to; choose another")
-    replaced = [output / name for name in written_names(options, train_first=True)]
-    replaced += [folder for folder in (output, export if options.do_export else output) if (folder / MANIFEST).exists()]
-    if source.is_dir() and any(source.is_relative_to(path) for path in replaced):
-        raise InputError(f"this run would replace the model's folder {source}; choose another --output_dir")
-    if options.do_export and export in (output, output / "best"):
-        raise InputError("--export_model_dir must be a folder of its own, not --output_dir or its best/")
-
-
-def _check_framework(options: Options) -> None:
-    try:
-        import paddle  # noqa: F401
-    except ImportError as error:
-        remedy = (
-            "install libgomp (libgomp1 on Debian and Ubuntu)" if "gomp" in str(error) else "install requirements.txt"
-        )
-        raise InputError(f"Paddle cannot be imported ({error}); {remedy}") from None
-    from compression_core.models.framework import training_device
-
-    training_device(options)

@@ -15,7 +15,6 @@ from compression_core.job import Job
 from compression_core.journal import RESUME_FOLDER, journalled
 from compression_core.machine import process_count, process_rank
 from compression_core.models.source import Source
-from compression_core.options import Options
 from compression_core.report.plan import written_names
 from compression_core.report.table import show_report
 from compression_core.results import OutputFolder, export_folder, make_folder
@@ -82,7 +81,7 @@ def fingerprint(job: Job, model_digest: str) -> str:
     settings = {name: value for name, value in options.changed.items() if "output_dir" not in name}
     described = [settings, job.task.settings, model_digest, process_count()]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
-    for path in data_paths(options).values():
+    for path in options.data_paths.values():
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
             if file.is_file():
                 with file.open("rb") as content:
@@ -92,8 +91,3 @@ def fingerprint(job: Job, model_digest: str) -> str:
         for row in each_row(split.sample(None if options.dataset else _SAMPLED_ROWS, 0).rows):
             digest.update(repr(row).encode())
     return digest.hexdigest()
-
-
-def data_paths(options: Options) -> dict[str, Path]:
-    names = ("train_file", "dev_file", "test_file")
-    return {name: Path(getattr(options, name)).expanduser() for name in names if getattr(options, name)}

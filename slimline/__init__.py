@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compression_core.errors import InputError
-    from compression_core.vocabulary.live import cut_embeddings
     from slimline.arguments import CompressionArguments, PdArgumentParser
+    from slimline.live_vocabulary import cut_embeddings
     from slimline.task_scripts import compress
     from slimline.trainer import Trainer
 
@@ -17,7 +17,7 @@ __all__ = ["CompressionArguments", "InputError", "PdArgumentParser", "Trainer", 
 _WITHOUT_PADDLE = {
     "InputError": "compression_core.errors",
     "compress": "slimline.task_scripts",
-    "cut_embeddings": "compression_core.vocabulary.live",
+    "cut_embeddings": "slimline.live_vocabulary",
 }
 _WITH_PADDLE = {
     "CompressionArguments": "slimline.arguments",

@@ -18,7 +18,8 @@ from compression_core.judging import Judge
 from compression_core.machine import process_count
 from compression_core.models.framework import copying_kernels, on_device, seeded
 from compression_core.options import Options, suggestion
-from compression_core.run import carry_out, check_data, quietly
+from compression_core.preflight import check_data
+from compression_core.run import carry_out, quietly
 from compression_core.terminal import collected_warnings, warn
 from slimline.built_in_scores import BUILT_IN
 from slimline.collation import check_dataset

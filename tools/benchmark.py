@@ -45,8 +45,8 @@ def benchmark(arguments: Namespace) -> None:
     from compression_core.machine import prepare_for_paddle
 
     prepare_for_paddle(arguments.threads)
-    from compression_core.benchmarking.comparison import compare
     from compression_core.terminal import noise_to
+    from slimline.benchmarking.comparison import compare
 
     with tempfile.TemporaryDirectory() as scratch, noise_to(Path(scratch) / "framework.log"):
         compare(arguments, TASKS, Path(scratch))

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from compression_core.batches import length
-from compression_core.benchmarking.profile import kernel_times
 from compression_core.export.onnx_stack import body_scope
 from compression_core.job import Job
 from compression_core.judging import Judge
@@ -23,6 +22,7 @@ from compression_core.pruning.surgery import with_first_layers
 from compression_core.pruning.uneven import Pruner
 from compression_core.search.divergence import divergence, divergence_of_harm
 from compression_core.search.frontier import Frontier
+from compression_core.serving.profile import kernel_times
 from compression_core.serving.timing import sample_workload
 from compression_core.task import Feature
 

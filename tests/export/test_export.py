@@ -11,7 +11,6 @@ from onnx import numpy_helper
 from paddle.static import InputSpec
 from tiny import tiny_model
 
-from compression_core.benchmarking.profile import milliseconds_by_operator
 from compression_core.errors import CheckError
 from compression_core.export import paddle_graph
 from compression_core.export.exporter import Exporter
@@ -23,6 +22,7 @@ from compression_core.quantization.embeddings import integer_tables
 from compression_core.quantization.layers import apply_plan
 from compression_core.quantization.plan import Plan
 from compression_core.quantization.ptq import quantise
+from compression_core.serving.profile import milliseconds_by_operator
 from compression_core.serving.runtime import OnnxRunner
 
 HEADS = ["SequenceClassification", "TokenClassification", "QuestionAnswering"]

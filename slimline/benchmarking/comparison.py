@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.batches import Batch
-from compression_core.benchmarking.baselines import Entrant, baselines, onnx_entrant
-from compression_core.benchmarking.openvino_peer import openvino_peers
-from compression_core.benchmarking.profile import milliseconds_by_operator
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION
 from compression_core.judging import Judge
@@ -17,9 +14,12 @@ from compression_core.machine import describe_hardware, describe_versions
 from compression_core.report.table import show_table
 from compression_core.results import make_folder, write_json
 from compression_core.serving.folder import Served, open_served
+from compression_core.serving.profile import milliseconds_by_operator
 from compression_core.serving.timing import sample_workload, time_models
 from compression_core.task import Split
 from compression_core.terminal import progress, say
+from slimline.benchmarking.baselines import Entrant, baselines, onnx_entrant
+from slimline.benchmarking.openvino_peer import openvino_peers
 
 CALIBRATION_ROWS = 64
 _SHOWN_OPERATORS = 8

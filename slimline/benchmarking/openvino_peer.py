@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from compression_core.batches import Arrays, Batch
-from compression_core.benchmarking.baselines import Entrant
 from compression_core.errors import InputError
 from compression_core.terminal import say
+from slimline.benchmarking.baselines import Entrant
 
 
 def openvino_peers(

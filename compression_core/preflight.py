@@ -1,0 +1,92 @@
+"""What a run refuses before it does any work, or touches the output folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from compression_core.cascade.options import CascadeOptions
+from compression_core.errors import InputError
+from compression_core.exported.files import graph_files
+from compression_core.job import Job
+from compression_core.models.source import Source
+from compression_core.options import Options
+from compression_core.report.plan import written_names
+from compression_core.results import MANIFEST
+
+
+def check_data(job: Job, train_first: bool) -> None:
+    """Check that the splits are enough for what the run will do."""
+    options, splits = job.options, job.task.splits
+    stages = options.stages if options.compresses else ()
+    trains = train_first or options.trains
+    if (trains or options.reads_training_text or options.prune_embeddings) and not len(splits.train):
+        raise InputError("this run needs training text; give --train_file, with or without labels")
+    if trains and not job.steps_per_epoch:
+        raise InputError(
+            f"{splits.train.source} has {len(splits.train)} rows, fewer than one batch, and "
+            "--dataloader_drop_last would leave none; lower --per_device_train_batch_size"
+        )
+    if "qat" in stages and not splits.train.labelled:
+        raise InputError(f"{splits.train.source} has no labels, which qat needs; add them, or use --strategy ptq")
+    for split in (splits.train, splits.dev) if train_first else ():
+        if not split.labelled:
+            raise InputError(
+                f"{split.source} has no labels, which fine-tuning needs; add them, or name a fine-tuned model"
+            )
+
+
+def check_teacher(source: Source, options: Options) -> None:
+    habit = "drops tokens" if source.shape.gates else "has forked FFNs" if source.shape.forks else ""
+    if habit and options.compresses and {"auto", "dynabert"} & {*options.stages}:
+        raise InputError(
+            f"{source.name} {habit}, so it cannot be the teacher in auto or dynabert; "
+            "start from the model that it was made from, or use prune, ptq or qat"
+        )
+
+
+def exported_prefix(options: Options) -> Path | None:
+    """Return the prefix of the graph that the run is to quantise, if its files exist and are safe from the run."""
+    if not options.input_infer_model_path:
+        return None
+    prefix, output = Path(options.input_infer_model_path).expanduser(), Path(options.output_dir).resolve()
+    replaced = [output] if (output / MANIFEST).exists() else [output / name for name in written_names(options, False)]
+    if any(file.resolve().is_relative_to(path) for file in graph_files(prefix) for path in replaced):
+        raise InputError(f"this run would replace the exported model {prefix}; choose another --output_dir")
+    return prefix
+
+
+def check_paths(options: Options) -> None:
+    if not options.model_name_or_path:
+        raise InputError("--model_name_or_path is required: name a model or a checkpoint folder")
+    for name, path in options.data_paths.items():
+        if not path.exists():
+            raise InputError(f"{path}: no such file; check --{name}")
+    stages = options.stage_names if isinstance(options, CascadeOptions) else ()
+    for model in stages or (options.model_name_or_path,):
+        _check_source_is_safe(Path(model).expanduser().resolve(), options)
+
+
+def _check_source_is_safe(source: Path, options: Options) -> None:
+    output, export = Path(options.output_dir).resolve(), Path(options.export_model_dir).resolve()
+    for name, target in (("output_dir", output), ("export_model_dir", export if options.do_export else output)):
+        if source.is_dir() and target.is_relative_to(source):
+            raise InputError(f"--{name} lies in the model's folder {source}, which is never written to; choose another")
+    replaced = [output / name for name in written_names(options, train_first=True)]
+    replaced += [folder for folder in (output, export if options.do_export else output) if (folder / MANIFEST).exists()]
+    if source.is_dir() and any(source.is_relative_to(path) for path in replaced):
+        raise InputError(f"this run would replace the model's folder {source}; choose another --output_dir")
+    if options.do_export and export in (output, output / "best"):
+        raise InputError("--export_model_dir must be a folder of its own, not --output_dir or its best/")
+
+
+def check_framework(options: Options) -> None:
+    try:
+        import paddle  # noqa: F401
+    except ImportError as error:
+        remedy = (
+            "install libgomp (libgomp1 on Debian and Ubuntu)" if "gomp" in str(error) else "install requirements.txt"
+        )
+        raise InputError(f"Paddle cannot be imported ({error}); {remedy}") from None
+    from compression_core.models.framework import training_device
+
+    training_device(options)
