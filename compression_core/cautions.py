@@ -20,6 +20,9 @@ _READ_BY = {
     ("qat",): "use_pact moving_rate",
     ("embeddings", "auto"): "embedding_quantize_type",
 }
+_STEPS = "max_steps num_train_epochs warmup_steps save_steps per_device_train_batch_size"
+_TRAINING = f"{_STEPS} learning_rate lr_scheduler_type warmup_ratio weight_decay max_grad_norm"
+_ALWAYS_TOLD = "fp16 bf16 gradient_accumulation_steps"
 
 
 def warn_of_idle_options(options: Options, train_first: bool = False) -> None:
@@ -29,11 +32,12 @@ def warn_of_idle_options(options: Options, train_first: bool = False) -> None:
     for readers, names in _READ_BY.items():
         for name in () if {*readers} & {*stages} else sorted(changed & {*names.split()}):
             warn(f"--{name} has no effect without {' or '.join(readers)} in --strategy")
-    if "auto" in stages and not options.do_train and changed & {"max_steps", "num_train_epochs"}:
-        warn("auto trains by --time_budget: --max_steps and --num_train_epochs reach only fine-tuning")
-    if not (train_first or options.trains or "auto" in stages):
-        for name in sorted(changed & {"fp16", "bf16", "gradient_accumulation_steps"}):
-            warn(f"--{name} has no effect, since this run trains nothing")
+    # A trainer has no model's name, and its own `train` reads the training options too.
+    training = f"{_TRAINING} {_ALWAYS_TOLD}" if options.model_name_or_path else _ALWAYS_TOLD
+    if "auto" in stages and not (train_first or options.do_train) and (idle := _flags(changed, _STEPS)):
+        warn(f"auto trains by --time_budget, in batches of its own size; only fine-tuning would read {idle}")
+    if not (train_first or options.trains or "auto" in stages) and (idle := _flags(changed, training)):
+        warn(f"this run trains nothing, so it has no use for {idle}")
     if "max_vocab_size" in changed and not options.prune_embeddings:
         warn("--max_vocab_size has no effect without --prune_embeddings")
     if "qat" in stages and "ptq" not in stages and changed & {"round_type", "bias_correction"}:
@@ -45,6 +49,10 @@ def warn_of_idle_options(options: Options, train_first: bool = False) -> None:
         warn(f"--moving_rate has no effect with --activation_quantize_type {options.activation_quantize_type}")
     if "ptq" in stages and options.activation_quantize_type == "abs_max":
         warn("--activation_quantize_type abs_max stores no thresholds, so every cell of the grid is the same model")
+
+
+def _flags(changed: set[str], names: str) -> str:
+    return ", ".join(f"--{name}" for name in names.split() if name in changed)
 
 
 def warn_of_an_idle_regulariser(options: Options, first_stage_trains: bool) -> None:

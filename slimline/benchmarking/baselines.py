@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from compression_core.batches import Batch, Runner
+from compression_core.formats import read_versioned
 from compression_core.serving.runtime import data_file, graph_size, open_graph
 from compression_core.terminal import say
 
@@ -24,14 +25,23 @@ def onnx_entrant(name: str, graph: Path, threads: int) -> Entrant:
     return Entrant(name, open_graph(graph, threads), graph_size(graph), graph)
 
 
+def float_name(run: Path) -> str:
+    """Return what a run's `model.onnx` is. The original of a cut vocabulary lies elsewhere, and reads other ids."""
+    original = read_versioned(run / "report.json").get("original", {})
+    return "original" if original.get("path", "model.onnx") == "model.onnx" else "cut model"
+
+
 def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path) -> list[Entrant]:
     """Return the baselines of the run in the folder `run`, starting with the one that speed-ups refer to."""
-    entrants = [onnx_entrant("original, ONNX Runtime", run / "model.onnx", threads)]
+    name = float_name(run)
+    if name != "original":
+        say("the run cut the vocabulary, so the baselines start from the cut model; its report has the cut's loss")
+    entrants = [onnx_entrant(f"{name}, ONNX Runtime", run / "model.onnx", threads)]
     if find_spec("paddle") and (run / "model.pdiparams").is_file():
         from compression_core.export.paddle_graph import predictor_runner
 
         runner = predictor_runner(run / "model", input_dtype, threads, onednn=True)
-        entrants.append(Entrant("original, Paddle Inference", runner, (run / "model.pdiparams").stat().st_size))
+        entrants.append(Entrant(f"{name}, Paddle Inference", runner, (run / "model.pdiparams").stat().st_size))
     else:
         say("Paddle or the original's Paddle graph is not here, so that baseline is left out")
     if not (find_spec("onnx") and find_spec("ml_dtypes")):

@@ -13,7 +13,7 @@ import numpy as np
 from compression_core.batches import Arrays, Batch
 from compression_core.errors import InputError
 from compression_core.terminal import say
-from slimline.benchmarking.baselines import Entrant
+from slimline.benchmarking.baselines import Entrant, float_name
 
 
 def openvino_peers(
@@ -46,4 +46,4 @@ def openvino_peers(
     integers = nncf.quantize(
         model.clone(), samples, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(calibration)
     )
-    return [entrant("original, OpenVINO", model), entrant("OpenVINO, NNCF INT8", integers)]
+    return [entrant(f"{float_name(original.parent)}, OpenVINO", model), entrant("OpenVINO, NNCF INT8", integers)]

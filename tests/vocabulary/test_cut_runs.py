@@ -4,7 +4,7 @@ import json
 
 import pytest
 from jobs import sentences, write_sentiment
-from runs import QUICK_GRID, compress, predict, status_of
+from runs import QUICK_GRID, compress, predict, status_of, tool
 from tiny import write_checkpoint
 
 from compression_core.models.source import open_source
@@ -46,6 +46,11 @@ def test_the_cut_of_a_trained_model_counts_against_the_floor(inputs, tmp_path, c
     assert source.tokenizer.token_to_id("london") is None  # it is only in dev
     (answer,) = predict(capsys, out, "--text", "the film was good")
     assert answer["label"] in ("negative", "positive")
+
+    assert tool("benchmark", out, "--dev_file", inputs["dev_file"], "--rounds", 1) == 0
+    shown = capsys.readouterr().out
+    assert "cut model, ONNX Runtime" in shown
+    assert "original, " not in shown
 
 
 def test_a_model_that_is_fine_tuned_in_the_run_is_cut_first(inputs, tmp_path, capsys):
