@@ -15,7 +15,7 @@ from compression_core.errors import InputError
 from compression_core.journal import Journal
 from compression_core.machine import process_count
 from compression_core.options import Options, suggestion
-from compression_core.task import Feature, Task
+from compression_core.task import IGNORED, Feature, Task
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,16 @@ class Job:
         order = self._order(purpose)
         for start in range(0, len(order), 16):
             yield from self._encode(order[start : start + 16])
+
+    def targets_vary(self) -> bool:
+        """Tell whether the training rows hold two different targets for some output, or any that we cannot read."""
+        seen: dict[str, set[float]] = {output.name: set() for output in self.task.outputs if output.kind != "position"}
+        for feature in self._features("variety") if seen else ():
+            for name, values in seen.items():
+                values |= {*np.ravel(feature.targets.get(name, (0, 1))).tolist()} - {IGNORED}
+                if len(values) > 1:
+                    return True
+        return not seen
 
     def endless_features(self) -> Iterator[Feature]:
         """Yield all the training features in random order, again and again."""

@@ -33,6 +33,8 @@ def check_data(job: Job, train_first: bool) -> None:
             raise InputError(
                 f"{split.source} has no labels, which fine-tuning needs; add them, or name a fine-tuned model"
             )
+    if (train_first or "qat" in stages) and not job.targets_vary():
+        raise InputError(f"{splits.train.source} has a single class or value; training needs examples of at least two")
 
 
 def check_teacher(source: Source, options: Options) -> None:

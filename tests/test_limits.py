@@ -1,5 +1,6 @@
 """Input beyond the stated limits, broken input, and sizes beyond what one ONNX file holds."""
 
+import itertools
 import json
 import tracemalloc
 
@@ -12,10 +13,12 @@ from runs import compress, predict, status_of, tool
 from safetensors.numpy import load_file, save_file
 from tiny import write_checkpoint
 
+from compression_core import InputError
 from compression_core.data.json_rows import MAX_NESTING
 from compression_core.data.labels import MAX_LABELS
 from compression_core.data.text import MAX_ROW_CHARACTERS
 from compression_core.export import onnx_files
+from compression_core.models.source import open_source
 
 HEADS = {"seq-cls": "SequenceClassification", "token-cls": "TokenClassification", "qa": "QuestionAnswering"}
 
@@ -26,6 +29,10 @@ def long_text():
 
 def nested(levels):
     return '{"text": "good", "label": 1, "more": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}\n"
+
+
+def flagged(place):
+    return json.dumps({"text": "good", "labels": [int(n == place) for n in range(MAX_LABELS + 1)]})
 
 
 def dry_run(tmp_path, task, path, *, trained=True):
@@ -45,6 +52,13 @@ FAULTS = [
     ("seq-cls", "a.csv", lambda: "text,label\n" + "".join(f"a,c{n}\n" for n in range(MAX_LABELS + 1)), "over 20,000"),
     ("token-cls", "a.txt", lambda: "".join(f"a B-c{n}\n\n" for n in range(MAX_LABELS + 1)), "over 20,000"),
     ("seq-cls", "a.csv", lambda: "text,label\n" + "good,yes\n" * 9, "a single class"),
+    ("token-cls", "a.txt", lambda: "tom O\nsaw O\n\n" * 9, "a single class"),
+    ("seq-cls", "a.jsonl", lambda: json.dumps({"text": long_text()}) + '\n{"text": "a"}', "row 1: longer than"),
+    ("token-cls", "a.json", lambda: json.dumps([{"tokens": ["a" * 1000] * 10_000}]), "row 1: longer than"),
+    ("seq-cls", "a.csv", lambda: ("1," * 500_000 + "1\n") * 20, "over 5,000 columns"),
+    ("seq-cls", "a.jsonl", lambda: "".join(f'{{"k{n}": 1}}\n' for n in range(5001)) + "{", "over 5,000 different keys"),
+    ("seq-cls", "a.jsonl", lambda: "\n".join(map(flagged, (0, 1))), "over 20,000"),
+    ("qa", "a.tsv", lambda: 'question\tcontext\tanswers\na\tb\t["a", ' + "[" * 5000 + "]" * 5001, "nested too deep"),
     ("seq-cls", "a.csv", lambda: "text,label\n", "has no examples"),
 ]
 
@@ -58,13 +72,31 @@ def test_bad_data_is_refused_by_its_cause(tmp_path, capsys, task, name, content,
     assert name in error
 
 
-def test_a_small_parquet_file_is_not_unpacked_to_a_huge_row(tmp_path, capsys):
-    parquet.write_table(pyarrow.table({"text": [5 * long_text()]}), tmp_path / "a.parquet", compression="zstd")
+@pytest.mark.parametrize("short", [0, 30])
+def test_a_small_parquet_file_is_not_unpacked_to_a_huge_row(tmp_path, capsys, short):
+    table = pyarrow.table({"text": [*["good"] * short, 5 * long_text()]})
+    parquet.write_table(table, tmp_path / "a.parquet", compression="zstd")
     tracemalloc.start()
     status, peak = dry_run(tmp_path, "seq-cls", tmp_path / "a.parquet"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (status, peak < 4 * MAX_ROW_CHARACTERS) == (2, True)
-    assert "from row 1: longer than" in capsys.readouterr().err
+    assert f"from row {short + 1}: longer than" in capsys.readouterr().err
+
+
+def test_a_label_that_first_comes_after_very_many_combinations_is_a_class(tmp_path):
+    triples = itertools.islice(itertools.combinations([f"c{n}" for n in range(70)], 3), 50_100)
+    rows = [*triples, *[("late", f"c{n}") for n in range(9)]]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": "good", "labels": row}) for row in rows))
+    assert dry_run(tmp_path, "seq-cls", tmp_path / "a.jsonl", trained=False) == 0
+    assert "late" in json.loads((tmp_path / "out/plan.json").read_text())["train"]["label_counts"]
+
+
+def test_a_trained_head_is_not_trained_on_a_single_class(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("text,label\n" + "good,positive\n" * 9)
+    options = {"model_name_or_path": write_checkpoint(tmp_path / "model"), "train_file": tmp_path / "a.csv"}
+    for more, status in [({"do_train": True}, 2), ({"strategy": "qat"}, 2), ({"strategy": "ptq"}, 0)]:
+        assert status_of("seq-cls", output_dir=tmp_path / "out", dry_run=True, **options, **more) == status
+        assert ("a single class" in capsys.readouterr().err) == bool(status)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +134,32 @@ def test_weights_that_are_not_numbers_and_a_strangers_tokenizer_are_named(tmp_pa
         (model / "vocab.txt").write_text(tokens)
         assert status_of("seq-cls", output_dir=tmp_path / "out", **options) == 2
         assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("factor", "said"), [(0, "nothing but zeros"), (1e38, "its weights are corrupt")])
+def test_weights_that_are_blank_or_huge_are_named(tmp_path, capsys, factor, said):
+    model = write_checkpoint(tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights |= {name: np.sign(array) * np.float32(factor) for name, array in weights.items() if "layer.1." in name}
+    save_file(weights, model / "model.safetensors")
+    data = write_sentiment(tmp_path / "a.tsv", 20)
+    status_of("seq-cls", model_name_or_path=model, dev_file=data, do_eval=True, output_dir=tmp_path / "out")
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "said"),
+    [
+        ("config.json", {"id2label": ["a", "b"]}, "an entry of the wrong form"),
+        ("config.json", {"stack": {"heads": [1]}}, "an entry of the wrong form"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"0": {}}}, "not a readable tokenizer"),
+    ],
+)
+def test_a_models_damaged_settings_are_named(tmp_path, name, damage, said):
+    file = write_checkpoint(tmp_path / "model") / name
+    file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | damage))
+    with pytest.raises(InputError, match=said):
+        open_source(str(file.parent))
 
 
 def test_weights_too_large_for_one_file_lie_beside_the_graph_and_are_served(tmp_path, monkeypatch, capsys):

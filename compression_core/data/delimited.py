@@ -6,7 +6,7 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -21,7 +21,7 @@ Lines = Iterable[tuple[int, str]]
 
 _SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma"}  # the rarest in prose first
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-_SAMPLE_LINES = 300
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 300, 2 * MAX_ROW_CHARACTERS
 _MAX_LINES_A_ROW = 2000
 _FENCE = re.compile(r"```\w*\s*")
 
@@ -72,7 +72,7 @@ class Layout:
 def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
     """Return the layout of a text file. `names` are column names that the caller expects."""
     known = COMMON_NAMES | {column_key(name) for name in names if not name.isdecimal()}
-    sample = list(islice(_lines(path, 1), _SAMPLE_LINES))
+    sample = _sample(path)
     separators = list(_SEPARATORS)
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?', sample[0][1])):  # Excel's hint
         separators, sample = [declared[1]], sample[1:]
@@ -80,7 +80,9 @@ def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
         raise InputError(f"{path} has no rows; name a file with examples in it")
     # The second reading is for quotes that open a text and close, by chance, many rows later.
     readings = [
-        (separator, list(_records(sample, separator, quoted))) for separator in separators for quoted in (True, False)
+        (separator, _trimmed(_records(sample, separator, quoted)))
+        for separator in separators
+        for quoted in (True, False)
     ]
     separator, records = max(readings, key=lambda reading: _fit(reading[1], known))
     if not _is_table(path, separator, records, known):
@@ -90,20 +92,34 @@ def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
     named = named_header(rows, known)
     first = _first_row(records) if named is None else named
     width = _usual_width(records[first:])[0] if named is None else len(rows[first])
+    if width > MAX_COLUMNS:
+        raise InputError(f"{path} has over {MAX_COLUMNS:,} columns; save one example a row")
     has_header = named is not None or stands_out(rows[first], rows[first + 1 :])
     if first:
         count = f"{first} rows" if first > 1 else "a row"
         warn(f"{path}: passed over {count} above the table, starting {rows[0][0][:40]!r}")
     if has_header and named is None:
         warn(f"{path}, row {records[first].number}: taken for column names: {', '.join(rows[first])}")
-    if width > MAX_COLUMNS:
-        raise InputError(f"{path} has over {MAX_COLUMNS:,} columns; save one example a row")
     while width > 1 and not any("".join(cells[width - 1 : width]).strip() for cells in rows[first:]):
         width -= 1  # a separator at the end of every row
     header = rows[first] if has_header else None
     start = records[first].number + has_header
     columns = _column_names(header or [""] * width, width)
     return Layout(path, separator, _is_quoted(path, start, separator, width), start, columns, header)
+
+
+def _sample(path: Path) -> list[tuple[int, str]]:
+    sample, room = [], _SAMPLE_CHARACTERS
+    for entry in islice(_lines(path, 1), _SAMPLE_LINES):
+        sample.append(entry)
+        if (room := room - len(entry[1])) < 0:
+            break
+    return sample
+
+
+def _trimmed(records: Iterable[Record]) -> list[Record]:
+    """Keep just enough cells to show that a row has too many."""
+    return [replace(record, cells=record.cells[: MAX_COLUMNS + 1]) for record in records]
 
 
 def _first_row(records: Sequence[Record]) -> int:

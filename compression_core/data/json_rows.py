@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines, read_start, read_text
+from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines, read_start, read_text, too_long
 from compression_core.errors import InputError
 
 MAX_NESTING = 100
@@ -32,6 +32,8 @@ def parse_json(text: str, path: Path, row: int = 1) -> Any:
         if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
             raise RecursionError
     except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and text.find("\n") > MAX_ROW_CHARACTERS:  # JSON Lines, taken for a document
+            raise too_long(f"{path}, row {row}", MAX_ROW_CHARACTERS) from None
         raise InputError(
             f"{path}, row {row + error.lineno - 1}: not valid JSON ({error.msg}, at column {error.colno}, "
             f"near {text[max(0, error.pos - 20) : error.pos + 20]!r}); fix it there"

@@ -70,10 +70,10 @@ def new_labels(counts: Mapping[str, int], listed: LabelList | None, source: str)
         raise InputError(
             f"{source} has a single class ({shown(list(counts))}); training needs examples of at least two"
         )
+    if len(listed.labels if listed else spellings) > MAX_LABELS:
+        raise InputError(f"{source} has over {MAX_LABELS:,} different labels; check --label_column")
     if listed is not None:
         return listed.labels
-    if len(spellings) > MAX_LABELS:
-        raise InputError(f"{source} has over {MAX_LABELS:,} different labels; check --label_column")
     numbers = sorted((key for key in spellings if parse_number(key) is not None), key=float)
     # Among numbers, "n/a" is a gap and not a class. It is left out, so its row is reported as unknown.
     if len(numbers) > 1 and all(map(is_placeholder, spellings.keys() - set(numbers))):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,10 +11,12 @@ from typing import Any
 from compression_core.data.dataset_path import card_class_names
 from compression_core.data.delimited import MAX_COLUMNS, find_layout
 from compression_core.data.headers import column_key
-from compression_core.data.json_rows import is_json, json_rows
+from compression_core.data.json_rows import is_json, json_rows, parse_json
 from compression_core.data.text import MAX_ROW_CHARACTERS, check_file, too_long
 from compression_core.errors import InputError
 from compression_core.options import suggestion
+
+_TIGHT = 100  # times; text packs to a tenth at best
 
 NumberedRows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -81,9 +82,12 @@ def read_table(path: str | Path, names: Collection[str] = ()) -> Table:
 
 def _json_table(path: Path) -> Table:
     records = json_rows(path)
-    columns = tuple({key: None for _, record in records() for key in record})
-    if len(columns) > MAX_COLUMNS:
-        raise InputError(f"{path} has over {MAX_COLUMNS:,} different keys; write one object for each example")
+    keys: dict[str, None] = {}
+    for _, record in records():
+        keys |= dict.fromkeys(record)
+        if len(keys) > MAX_COLUMNS:
+            raise InputError(f"{path} has over {MAX_COLUMNS:,} different keys; write one object for each example")
+    columns = tuple(keys)
     if not columns:
         raise InputError(f"{path} has no rows; name a file with examples in it")
 
@@ -96,9 +100,15 @@ def _json_table(path: Path) -> Table:
 
 
 def not_too_long(path: Path, number: int, row: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    if sum(len(cell) for cell in row.values() if isinstance(cell, str | list)) > MAX_ROW_CHARACTERS:
+    if sum(map(_characters, row.values())) > MAX_ROW_CHARACTERS:
         raise too_long(f"{path}, row {number}", MAX_ROW_CHARACTERS)
     return number, row
+
+
+def _characters(cell: Any) -> int:
+    if isinstance(cell, list | dict):
+        return len(cell) + sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, str) else 0
 
 
 def _parquet_table(path: Path) -> Table:
@@ -114,14 +124,7 @@ def _parquet_table(path: Path) -> Table:
     def rows() -> NumberedRows:
         try:
             with parquet.ParquetFile(path) as file:
-                first = 1
-                for group in map(file.metadata.row_group, range(file.num_row_groups)):
-                    # A small file can unpack to any size. UTF-8 takes up to four bytes a character.
-                    if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):
-                        raise too_long(f"{path}, from row {first}", MAX_ROW_CHARACTERS)
-                    first += group.num_rows
-                records = (row for batch in file.iter_batches(batch_size=1000) for row in batch.to_pylist())
-                yield from (not_too_long(path, *numbered) for numbered in enumerate(records, 1))
+                yield from _parquet_rows(file, path)
         except (pyarrow.ArrowException, OSError) as error:
             raise damaged(error) from None
 
@@ -129,9 +132,25 @@ def _parquet_table(path: Path) -> Table:
         schema = parquet.read_schema(path)
     except (pyarrow.ArrowException, OSError) as error:
         raise damaged(error) from None
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    card = parse_json((schema.metadata or {}).get(b"huggingface", b"{}").decode(errors="replace"), path)
+    features = card.get("info", {}).get("features", {})
     class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
     return Table(path, tuple(schema.names), rows, class_names=class_names)
+
+
+def _parquet_rows(file: Any, path: Path) -> NumberedRows:
+    """A small file can unpack to any size, so a group that is packed unusually tight is read a row at a time."""
+    number, most_bytes = 1, 4 * MAX_ROW_CHARACTERS  # UTF-8 takes up to four bytes a character
+    for index, group in enumerate(map(file.metadata.row_group, range(file.num_row_groups))):
+        if group.total_byte_size > most_bytes * max(group.num_rows, 1):
+            raise too_long(f"{path}, from row {number}", MAX_ROW_CHARACTERS)
+        packed = sum(group.column(place).total_compressed_size for place in range(group.num_columns))
+        size = 1 if group.total_byte_size > max(MAX_ROW_CHARACTERS, _TIGHT * packed) else 200
+        for batch in file.iter_batches(batch_size=size, row_groups=[index], use_threads=False):
+            if batch.nbytes > most_bytes * len(batch):
+                raise too_long(f"{path}, from row {number}", MAX_ROW_CHARACTERS)
+            yield from (not_too_long(path, *numbered) for numbered in enumerate(batch.to_pylist(), number))
+            number += len(batch)
 
 
 def _class_names(feature: Any) -> tuple[str, ...]:

@@ -93,6 +93,11 @@ class Parity:
         for output, ours, theirs, slack in zip(outputs, *matrices, strict=True):
             if ours.shape != theirs.shape:
                 raise CheckError(f"{what} gives logits of shape {ours.shape}, not {theirs.shape}")
+            if not np.isfinite(theirs).all():
+                raise CheckError(
+                    f"{what} cannot be checked, since the model itself gives NaN or infinite logits: its weights are "
+                    "corrupt, or training diverged and needs a lower --learning_rate"
+                )
             differences = np.abs(ours - theirs)
             close = (differences - slack).max() <= TOLERANCE * (1 + np.abs(theirs).max())
             if rounding_noise is not None and np.isfinite(differences).all():

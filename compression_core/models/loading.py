@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -142,6 +143,9 @@ def _check(
                 f"{file}: {name} holds NaN or infinite values, so the file is corrupt or its training diverged; "
                 "copy it again, or use an earlier checkpoint"
             )
+    stack = (name for name in weights if re.search(r"encoder\.layers\..*(proj|linear\d|norm\d)\.weight$", name))
+    if blank := [name for name in stack if not weights[name].any()]:
+        warn(f"{file}: nothing but zeros in {_listed(blank, 2)}, so the file may be corrupt; copy it again")
 
 
 def _listed(names: Collection[str], most: int = 6) -> str:

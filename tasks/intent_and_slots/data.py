@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.data.chunks import TagSet, translate_tags
-from compression_core.data.labels import LabelMatcher
+from compression_core.data.labels import MAX_LABELS, LabelMatcher
 from compression_core.data.store import column_values, store_rows
 from compression_core.data.tables import read_table
 from compression_core.data.text import read_lines
@@ -42,6 +42,8 @@ class Reader:
         for number, row in _parallel_rows(path):
             for tag in row["tags"]:
                 places.setdefault(tag, f"{path.with_name(SLOTS)}, row {number}")
+                if len(places) > MAX_LABELS:
+                    raise InputError(f"{places[tag]}: over {MAX_LABELS:,} different tags; check that it holds tags")
         standard = translate_tags(places, self.slots, self.tags)
         matcher = LabelMatcher(self.intents, remedy=self.remedy)
 

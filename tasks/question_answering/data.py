@@ -235,6 +235,8 @@ def _gold_answers(table: Table, column: str, noun: str) -> Callable[[Row, str], 
             return parse_answers(record[column], record.get(start))
         except ValueError as error:
             raise InputError(f'{table.path}, {place}: {error}; give its "text" and "answer_start"') from None
+        except RecursionError:
+            raise InputError(f"{table.path}, {place}: the answers are nested too deep; flatten them") from None
 
     def golds(record: Row, place: str) -> list[Gold]:
         if is_impossible(record):

@@ -11,7 +11,7 @@ from typing import Any
 
 from compression_core.data.abbreviations import match_abbreviations
 from compression_core.data.label_lists import LabelList, lists_beside
-from compression_core.data.labels import label_key, list_for
+from compression_core.data.labels import MAX_LABELS, label_key, list_for
 from compression_core.data.tables import Table, read_table
 from compression_core.errors import InputError
 from compression_core.terminal import warn
@@ -20,7 +20,7 @@ from . import targets
 from .columns import KNOWN_NAMES, Columns, choose_columns
 from .targets import MULTI_LABEL, Cell
 
-_MAX_DISTINCT_CELLS = 50_000  # enough to tell what a label column holds, in bounded memory
+_MANY_CELLS, _RARE = 50_000, 5  # enough to tell what a label column holds, in bounded memory
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
 
 
@@ -75,11 +75,18 @@ def survey(
     examples = Examples(table, columns)
     if columns.label is None and not columns.flags:
         return examples
+    rare: Counter[str] | None = None  # once the cells are many, a new one is kept only for a label that is still rare
     for number, row in table:
         cell = examples.cell(row, number)
+        if rare is not None and cell not in examples.cells:
+            rare.update(parts := targets.parts_of(cell))
+            if all(rare[part] > _RARE for part in parts):
+                continue
         examples.cells[cell] += 1
         examples.first_rows.setdefault(cell, number)
-        if len(examples.cells) >= _MAX_DISTINCT_CELLS:
+        if rare is None and len(examples.cells) >= _MANY_CELLS:
+            rare = targets.count_labels(examples.cells, several=True)
+        if rare is not None and len(rare) > MAX_LABELS:  # these are numbers, or too many
             break
     else:
         if examples.cells[cell] == 1 and _TOTAL.fullmatch(str(row[table.columns[0]]).strip()):
