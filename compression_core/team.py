@@ -61,7 +61,9 @@ def assembled(fingerprint: str) -> Iterator[None]:
     if not distributed.is_initialized():
         # Paddle's default server crashes the first process if another disconnects just as it shuts down.
         paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})
+        device = paddle.get_device()
         distributed.init_parallel_env()
+        paddle.set_device(device)  # under NCCL, that call switches to the GPU
     _team.store, _team.leaving = paddle.base.core.create_or_get_global_tcp_store(), threading.Event()
     watcher = threading.Thread(target=_watch, args=(_team.leaving,), daemon=True)
     watcher.start()

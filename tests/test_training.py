@@ -7,7 +7,9 @@ from jobs import make_job
 from tiny import tiny_model
 
 from compression_core.errors import CheckError, InputError
+from compression_core.models.framework import training_device
 from compression_core.models.model import weights_of
+from compression_core.options import Options
 from compression_core.training import fine_tune, train
 
 
@@ -50,6 +52,31 @@ def test_accumulated_batches_make_one_step(model):
 def test_without_a_gpu_the_message_says_what_to_install(model, options):
     with pytest.raises(InputError, match=f"--{next(iter(options))}.* needs a GPU.*paddlepaddle-gpu"):
         run(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "outcome"),
+    [
+        (None, {"fp16": True}, "gpu"),
+        (None, {"bf16": True}, "compute capability 8.0"),
+        ("gloo", {}, "cpu"),
+        ("gloo", {"device": "gpu"}, "gloo joins only CPUs"),
+        ("auto", {}, "gpu"),
+        ("auto", {"device": "cpu"}, "need PADDLE_DISTRI_BACKEND=gloo"),
+    ],
+)
+def test_the_device_suits_the_gpu_and_the_launcher(monkeypatch, backend, options, outcome):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda: (7, 5))
+    if backend:
+        monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+        monkeypatch.setenv("PADDLE_DISTRI_BACKEND", backend)
+    if outcome in ("cpu", "gpu"):
+        assert training_device(Options(output_dir="out", **options)) == outcome
+    else:
+        with pytest.raises(InputError, match=outcome):
+            training_device(Options(output_dir="out", **options))
 
 
 @pytest.mark.skipif(not paddle.is_compiled_with_cuda(), reason="needs paddlepaddle-gpu and a GPU")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import paddle
 from paddle import nn
 
 from compression_core.errors import InputError
+from compression_core.machine import process_count
 from compression_core.options import Options
 
 
@@ -30,10 +32,18 @@ def training_device(options: Options) -> str:
     found = built and paddle.device.cuda.device_count() > 0
     lack = "Paddle finds none; check the driver and CUDA_VISIBLE_DEVICES" if built else "this Paddle is built for CPUs"
     lack += "" if built else "; install paddlepaddle-gpu in its place"
+    over_gloo = os.environ.get("PADDLE_DISTRI_BACKEND") == "gloo"
+    if found and process_count() > 1 and over_gloo:
+        found, lack = False, "gloo joins only CPUs; start the launcher without PADDLE_DISTRI_BACKEND"
+    elif found and process_count() > 1 and options.device == "cpu":
+        raise InputError("several processes on CPUs need PADDLE_DISTRI_BACKEND=gloo; set it, or give --device gpu")
     if options.device == "gpu" and not found:
         raise InputError(f"--device gpu needs a GPU, but {lack}, or give --device cpu")
     if options.half_precision and not found:
         raise InputError(f"--{options.half_precision} needs a GPU, but {lack}, or leave the option out")
+    least = 8 if options.bf16 else 7  # on an older GPU, Paddle would quietly train in float32
+    if options.half_precision and paddle.device.cuda.get_device_capability()[0] < least:
+        raise InputError(f"--{options.half_precision} needs a GPU of compute capability {least}.0; leave it out")
     return options.device or ("gpu" if found else "cpu")
 
 
