@@ -11,12 +11,12 @@ import pickle
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from compression_core.errors import InputError
-from compression_core.formats import FORMAT_VERSION, read_versioned
+from compression_core.formats import FORMAT_VERSION, NewerFormatError, read_versioned
 from compression_core.results import OutputFolder, write_json
 from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say, warn
@@ -87,11 +87,15 @@ class _FolderJournal(Journal):
 
     def open(self) -> None:
         """Take over an earlier try's notes, up to the first whose files have changed. Later ones were built on it."""
-        path, index = self.folder.path, {}
+        path = self.folder.path
         if not (path / RESUME_FOLDER / _INDEX).exists():
             return
-        with suppress(InputError):
+        try:
             index = read_versioned(path / RESUME_FOLDER / _INDEX)
+        except NewerFormatError:
+            raise
+        except InputError:
+            index = {}
         if index.get("key") != self.key:
             warn(f"{path / RESUME_FOLDER} is damaged, or the code has changed since, so the run starts again")
             return

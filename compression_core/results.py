@@ -35,6 +35,11 @@ def write_json(path: Path, content: Any, *, durably: bool = False) -> None:
         staged.unlink(missing_ok=True)
 
 
+def write_tokenizer(folder: Path, tokenizer: Any) -> None:
+    """Write `tokenizer.json`. The library's own `save` would hide a full disk in a bare exception."""
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+
+
 def make_folder(path: Path, option: str = "--output_dir") -> None:
     """Create `path` if need be, and make sure that it can be written to."""
     try:
@@ -58,7 +63,7 @@ class OutputFolder:
 
     def _look(self) -> None:
         path, option, overwrite = self.path, self.option, self._overwrite
-        stored = read_versioned(path / MANIFEST) if (path / MANIFEST).is_file() else {}
+        stored = _read_manifest(path / MANIFEST) if (path / MANIFEST).is_file() else {}
         self.files: set[str] = set(stored.get("files", ()))
         self._another_run = bool(self.files) and stored.get("fingerprint") != self.fingerprint
         ours = {Path(name).parts[0] for name in self.files}
@@ -147,6 +152,14 @@ class OutputFolder:
     def _save_manifest(self) -> None:
         content = {"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, "files": sorted(self.files)}
         write_json(self.path / MANIFEST, content, durably=True)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    remedy = "delete it, and pass --overwrite_output_dir"
+    stored = read_versioned(path, remedy)
+    if not (isinstance(files := stored.get("files"), list) and all(isinstance(name, str) and name for name in files)):
+        raise InputError(f"{path}: its list of files is damaged; {remedy}")
+    return stored
 
 
 def _opening_order(name: str) -> tuple[int, str]:

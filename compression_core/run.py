@@ -24,8 +24,8 @@ from compression_core.machine import prepare_for_paddle, process_rank
 from compression_core.models.source import Source, open_source
 from compression_core.options import Options
 from compression_core.preflight import check_data, check_framework, check_paths, check_teacher, exported_prefix
-from compression_core.report.plan import describe_plan, show_plan
-from compression_core.results import OutputFolder, make_folder, write_json
+from compression_core.report.plan import describe_plan, save_plan, show_plan
+from compression_core.results import OutputFolder
 from compression_core.sitting import Sitting
 from compression_core.stopwatch import Stopwatch
 from compression_core.task import Task
@@ -107,7 +107,8 @@ def carry_out(
         from compression_core.exported.run import open_exported, run_exported
 
         graph = load_graph(graph_prefix)
-        sitting = Sitting(job, graph.fingerprint() + source.name + data_digest, warnings, started, code, resumes)
+        made_from = graph.fingerprint() + source.fingerprint(with_weights=False)
+        sitting = Sitting(job, made_from + data_digest, warnings, started, code, resumes)
         judge = judge or _judge(job)
         opened = open_exported(graph, source, job, judge)  # a refusal leaves an earlier run's files alone
         return sitting.hold(functools.partial(run_exported, opened, source, judge, warnings))
@@ -158,8 +159,7 @@ def _announce(plan: dict[str, Any], options: Options) -> bool:
     """Show the plan. If that is all that the run is for, save it too, and return True."""
     show_plan(plan, in_full=options.dry_run)
     if options.dry_run and not process_rank():
-        make_folder(Path(options.output_dir))
-        write_json(Path(options.output_dir) / "plan.json", plan)
+        save_plan(plan, options)
     return options.dry_run
 
 

@@ -14,14 +14,12 @@ from compression_core.data.store import each_row
 from compression_core.job import Job
 from compression_core.journal import RESUME_FOLDER, journalled
 from compression_core.machine import process_count, process_rank
-from compression_core.models.source import Source
+from compression_core.models.source import Source, refuse_strays
 from compression_core.report.plan import written_names
 from compression_core.report.table import show_report
 from compression_core.results import OutputFolder, export_folder, make_folder
 from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import warn
-
-_SAMPLED_ROWS = 1000
 
 Report = dict[str, Any]
 
@@ -45,6 +43,8 @@ class Sitting:
         if options.do_export:
             make_folder(export_folder(options).path, "--export_model_dir")
         names = [*written_names(options, train_first), RESUME_FOLDER]
+        if "config.json" in names:  # the folder becomes a checkpoint
+            refuse_strays(Path(options.output_dir), names)
         self.folder = OutputFolder(Path(options.output_dir), self.fingerprint, names, options.overwrite_output_dir)
         make_folder(self.folder.path)
 
@@ -88,6 +88,6 @@ def fingerprint(job: Job, model_digest: str) -> str:
                     digest.update(hashlib.file_digest(content, "sha256").digest())
     for split in filter(None, (splits.train, splits.dev, splits.test)) if options.model_name_or_path else ():
         # Rows also depend on the files beside the data, such as a list of labels.
-        for row in each_row(split.sample(None if options.dataset else _SAMPLED_ROWS, 0).rows):
+        for row in each_row(split.rows):
             digest.update(repr(row).encode())
     return digest.hexdigest()

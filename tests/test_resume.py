@@ -6,16 +6,18 @@ import random
 import shutil
 import signal
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from jobs import sentences, write_sentiment
+from jobs import make_job, sentences, write_sentiment
 from runs import assert_same_models, compress, started, status_of
-from tiny import write_checkpoint
+from tiny import tiny_model, write_checkpoint
 
-from compression_core import InputError, journal, results, roster
+from compression_core import InputError, Split, journal, results, roster
 from compression_core.optimiser import Optimiser
+from compression_core.sitting import fingerprint
 from compression_core.stopwatch import Stopwatch
 
 BASE = "width_mult_0.75"
@@ -152,6 +154,25 @@ def test_only_files_that_are_as_they_were_are_taken_over(unfinished, tmp_path, d
     assert any("changed" in warning for warning in report["warnings"]) == bool(damaged)
     assert report["original"]["score"] == 100
     assert report["seconds"]["export"] > 0
+
+
+def test_a_later_releases_notes_are_refused_and_kept(unfinished, tmp_path, capsys):
+    index = tmp_path / "out/resume/index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
+    before = sorted(index.parent.iterdir())
+    assert status_of("seq-cls", **unfinished) == 2
+    assert "index.json: format_version 2 is newer" in capsys.readouterr().err
+    assert sorted(index.parent.iterdir()) == before
+
+
+def test_any_row_that_comes_from_a_file_beside_the_data_tells_runs_apart(tmp_path):
+    job, rows = make_job(tiny_model(tmp_path), model_name_or_path="model"), sentences(20_000)
+
+    def digest(rows):
+        splits = replace(job.task.splits, train=Split("train", rows))
+        return fingerprint(replace(job, task=replace(job.task, splits=splits)), "")
+
+    assert len({digest([*rows[:at], "changed", *rows[at + 1 :]]) for at in range(5)}) == 5
 
 
 def test_notes_are_only_for_the_code_that_wrote_them_and_can_run_none(tmp_path):

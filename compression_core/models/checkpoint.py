@@ -12,6 +12,7 @@ from compression_core.models.config import DEFAULTS, FORMAT_VERSION, SIZES, read
 from compression_core.models.families import WORD_TABLE
 from compression_core.models.model import Model, weights_of
 from compression_core.models.weights import PADDLE_WEIGHTS, read_arrays
+from compression_core.results import write_tokenizer
 
 
 def save_checkpoint(model: Model, folder: Path) -> None:
@@ -37,7 +38,7 @@ def save_checkpoint(model: Model, folder: Path) -> None:
     with (folder / PADDLE_WEIGHTS).open("wb") as file:
         pickle.dump(weights, file, protocol=4)  # Paddle's own format, so `paddle.load` reads it too
     if source.tokenizer is not None:
-        source.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+        write_tokenizer(folder, source.tokenizer)
 
 
 def restore_checkpoint(like: Model, folder: Path) -> Model:

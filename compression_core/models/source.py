@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,10 @@ from compression_core.models.weights import read_arrays, weight_files
 from compression_core.terminal import warn
 
 _SPARE_ROWS = 512  # tables are often padded to a round size
+_READ_FIRST = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,14 +70,14 @@ class Source:
                 f"{self.max_length} tokens; lower it"
             )
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, with_weights: bool = True) -> str:
         """Return a digest that changes with the config, the tokenizer or the weights."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True, default=str).encode())
         if self.tokenizer is not None:
             digest.update(self.tokenizer.to_str().encode())
         if known := self.weights_digest or (self.location and self.location.revision):
             digest.update(known.encode())
-        else:
+        elif with_weights:
             for path in self.weight_files():
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -105,7 +109,21 @@ def open_source(
             f"{name}: the tokenizer has {tokens:,} tokens, but the embedding table {rows:,}; "
             "check that it is the tokenizer that the model was trained with"
         )
-    return describe(name, family, config, tokenizer, pad_token, location)
+    try:
+        return describe(name, family, config, tokenizer, pad_token, location)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{replacement or name}: the config has an entry of the wrong form ({error!r}); restore it"
+        ) from error
+
+
+def refuse_strays(folder: Path, written: Collection[str]) -> None:
+    """Stop if a model that is saved in `folder`, as the files `written`, would be read with another's files."""
+    if strays := [name for name in _READ_FIRST if name not in written and (folder / name).exists()]:
+        raise InputError(
+            f"{folder} holds another model's {strays[0]}, which would be read with the one that is saved there; "
+            "remove it, or choose another --output_dir"
+        )
 
 
 def describe(

@@ -48,11 +48,13 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, str | None]:
         )
     try:
         tokenizer = readers[path.name](path, settings)
+        _add_tokens(tokenizer, path, settings)
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise InputError(f"{path} is not a readable tokenizer ({error}); copy or download it again") from error
-    _add_tokens(tokenizer, path, settings)
+        raise InputError(
+            f"{path} is not a readable tokenizer ({error}); copy it, and the files beside it, again"
+        ) from error
     return finished(tokenizer, str(path), settings), _text(settings.get("pad_token"))
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from compression_core.cascade.lineup import CASCADE_FOLDER, stage_folder
 from compression_core.cascade.options import CascadeOptions
-from compression_core.formats import FORMAT_VERSION
+from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.job import Job
 from compression_core.models.source import Source
 from compression_core.options import RUN_TIME, SEARCH_FOLDER, Options, width_folder
+from compression_core.results import make_folder, write_json
 from compression_core.terminal import say
 from compression_core.vocabulary.cut import Cut
 from compression_core.vocabulary.folder import CUT_FOLDER, UNCUT_FOLDER
@@ -53,6 +55,15 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
                 "label_counts": counts,
             }
     return plan
+
+
+def save_plan(plan: dict[str, Any], options: Options) -> None:
+    """Write `plan.json`, in place of an earlier plan but not of the user's own file."""
+    path = Path(options.output_dir) / "plan.json"
+    make_folder(path.parent)
+    if path.exists() and not options.overwrite_output_dir:
+        read_versioned(path, "choose another --output_dir, or pass --overwrite_output_dir to replace it")
+    write_json(path, plan)
 
 
 def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:

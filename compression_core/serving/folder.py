@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from tokenizers import Tokenizer
 
 from compression_core.batches import Runner, Signature
@@ -17,7 +18,7 @@ from compression_core.cascade.routing import Route
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.job import Job
-from compression_core.results import write_json
+from compression_core.results import write_json, write_tokenizer
 from compression_core.script import folder_package
 from compression_core.serving.runtime import LEAST_RUNTIME
 from compression_core.task import Answer, Evaluator, Output, Row
@@ -26,7 +27,7 @@ from compression_core.task import Answer, Evaluator, Output, Row
 def write_served(folder: Path, job: Job, tokenizer: Tokenizer | None, route: Route | None = None) -> None:
     """Write the config and the tokenizer that go with the folder's graph."""
     if tokenizer is not None:
-        tokenizer.save(str(folder / "tokenizer.json"))
+        write_tokenizer(folder, tokenizer)
     config = {
         "format_version": FORMAT_VERSION,
         **job.task.settings,
@@ -73,11 +74,21 @@ class Served:
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise InputError(f"{path}: cannot be read ({error}); copy the whole folder again") from None
         module = importlib.import_module(f"{folder_package(self.task_folder)}.evaluator")
-        return module.Evaluator(self.config, tokenizer)
+        try:
+            return module.Evaluator(self.config, tokenizer)
+        except KeyError as error:
+            raise InputError(f"{self.folder / 'config.json'}: has no {error}; copy the whole folder again") from error
 
     def answers(self, runner: Runner, rows: Sequence[Row], batch_size: int) -> list[Answer]:
         features = self.evaluator.encode(rows)
-        return self.evaluator.decode(rows, features, self.signature.run(runner, features, batch_size))
+        try:
+            logits = self.signature.run(runner, features, batch_size)
+        except InvalidArgument as error:
+            raise InputError(
+                f"{self.graph} cannot take what the tokenizer and the config beside it give ({str(error).strip()}); "
+                "copy the whole folder again"
+            ) from None
+        return self.evaluator.decode(rows, features, logits)
 
 
 def open_served(folder: Path, tasks: Path, task_folder: Path | None = None) -> Served:

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from compression_core.errors import InputError
+from compression_core.models.source import refuse_strays
 from compression_core.models.weights import PADDLE_WEIGHTS
-from compression_core.results import make_folder
+from compression_core.results import MANIFEST, make_folder
 
 CUT_FOLDER, UNCUT_FOLDER = "pretrained_model", "uncut"
 """Within a run's folder: the cut checkpoint, and the export of the trained model that it was cut from."""
 
 FILES = (PADDLE_WEIGHTS, "vocab.txt", "tokenizer.json", "tokenizer_config.json", "config.json")
-_OVERRIDING = ("model.safetensors", "model.safetensors.index.json", "added_tokens.json", "special_tokens_map.json")
 
 
 def check_folder(path: Path, *, overwrite: bool, source: Path | None = None) -> None:
@@ -27,11 +27,9 @@ def check_folder(path: Path, *, overwrite: bool, source: Path | None = None) -> 
         raise InputError(f"--output_dir lies in the model's folder {source}, which is never written to; choose another")
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file; give --output_dir the name of a folder")
-    if strays := [name for name in _OVERRIDING if (path / name).exists()]:
-        raise InputError(
-            f"{path} holds another model's {strays[0]}, which would be read with the cut model; "
-            "remove it, or choose another --output_dir"
-        )
+    refuse_strays(path, FILES)
+    if (path / MANIFEST).exists() and not overwrite:
+        raise InputError(f"{path} holds a run; choose another --output_dir, or pass --overwrite_output_dir")
     if (found := [name for name in FILES if (path / name).exists()]) and not overwrite:
         raise InputError(
             f"{path} already holds {', '.join(found)}; choose another --output_dir, "

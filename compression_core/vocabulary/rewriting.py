@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from compression_core.models.tokenizer import special_tokens
-from compression_core.results import write_json
+from compression_core.results import write_json, write_tokenizer
 from compression_core.vocabulary.pieces import Pieces, steps_of
 
 
@@ -42,7 +42,7 @@ def cut_tokenizer(pieces: Pieces, kept: Sequence[int]) -> Tokenizer:
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
     """Write `tokenizer.json`, `vocab.txt` and `tokenizer_config.json`, which starts from `settings`."""
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    write_tokenizer(folder, tokenizer)
     tokens = (tokenizer.id_to_token(index) for index in range(tokenizer.get_vocab_size()))
     lines = (token.replace("\n", "\\n").replace("\r", "\\r") + "\n" for token in tokens)
     (folder / "vocab.txt").write_bytes("".join(lines).encode("utf-8"))

@@ -11,7 +11,7 @@ from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.loading import load_model
 from compression_core.models.source import Source
-from compression_core.results import OutputFolder
+from compression_core.results import OutputFolder, write_tokenizer
 from compression_core.serving.timing import Speed
 from compression_core.stages import Stages
 from compression_core.stopwatch import Stopwatch
@@ -50,5 +50,5 @@ def save_uncut(source: Source, job: Job, folder: OutputFolder, stopwatch: Stopwa
     exporter = stages.exporter(load_model(source, job.task.head, job.options.seed))
     stages.save_original(exporter, "uncut", Path(UNCUT_FOLDER))
     with folder.writing(UNCUT_FOLDER) as staged:
-        source.tokenizer.save(str(staged / "tokenizer.json"), pretty=False)
+        write_tokenizer(staged, source.tokenizer)
     return Uncut(stages.original, job, judge)

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from compression_core.batches import Batch, Runner
+from compression_core.errors import InputError
 from compression_core.formats import read_versioned
 from compression_core.serving.runtime import data_file, graph_size, open_graph
 from compression_core.terminal import say
@@ -40,7 +41,12 @@ def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads
     if find_spec("paddle") and (run / "model.pdiparams").is_file():
         from compression_core.export.paddle_graph import predictor_runner
 
-        runner = predictor_runner(run / "model", input_dtype, threads, onednn=True)
+        try:
+            runner = predictor_runner(run / "model", input_dtype, threads, onednn=True)
+        except Exception:  # Paddle's C++ errors arrive as many kinds
+            raise InputError(
+                f"Paddle cannot load {run / 'model.pdiparams'}; restore it, or give --no_baselines"
+            ) from None
         entrants.append(Entrant(f"{name}, Paddle Inference", runner, (run / "model.pdiparams").stat().st_size))
     else:
         say("Paddle or the original's Paddle graph is not here, so that baseline is left out")
