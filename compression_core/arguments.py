@@ -12,16 +12,22 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from compression_core.errors import InputError
-from compression_core.options import Options, suggestion, usable_cores
+from compression_core.options import CLASSIC_STRATEGY, Options, suggestion, usable_cores
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _ASK_FOR_COMPRESSION = {
     *("strategy", "max_metric_drop", "width_mult_list", "algo_list", "batch_size_list", "batch_num_list"),
-    *("weight_quantize_type", "weight_limit", "max_logit_error", "activation_quantize_type", "round_type"),
+    *("weight_quantize_type", "max_class_drop", "max_logit_error", "activation_quantize_type", "round_type"),
     *("bias_correction", "input_infer_model_path", "onnx_format", "use_pact", "moving_rate"),
     *("embedding_quantize_type", "smooth_outliers", "keep_flops", "time_budget", "target_speedup"),
+}
+# Without --strategy, the first group that holds one of the given options chooses it.
+_IMPLIED_STRATEGIES = {
+    "ptq": {"input_infer_model_path"},
+    CLASSIC_STRATEGY: {"width_mult_list", "algo_list", "batch_size_list", "batch_num_list", "use_pact", "moving_rate"},
+    "prune+ptq": {"keep_flops"},
 }
 # PaddleNLP's options that have one setting here, which a command line may spell out, and why.
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -100,6 +106,9 @@ def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOption
             converted[name] = typed
     if converted.keys() & _ASK_FOR_COMPRESSION:
         converted.setdefault("do_compress", True)
+    implied = [strategy for strategy, names in _IMPLIED_STRATEGIES.items() if converted.keys() & names]
+    if implied and kind.strategy == Options.strategy:  # a command with a default of its own keeps it
+        converted.setdefault("strategy", implied[0])
     return kind(**converted)
 
 

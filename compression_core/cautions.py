@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from compression_core.cascade.options import CascadeOptions
 from compression_core.job import Job
-from compression_core.machine import saturates
 from compression_core.options import Options
 from compression_core.terminal import warn
 
@@ -15,7 +14,7 @@ _READ_BY = {
     ("prune",): "keep_flops",
     ("dynabert",): "width_mult_list",
     ("ptq",): "algo_list batch_size_list batch_num_list",
-    ("ptq", "qat", "auto"): "weight_quantize_type weight_limit smooth_outliers onnx_format "
+    ("ptq", "qat", "auto"): "weight_quantize_type smooth_outliers onnx_format "
     "activation_quantize_type round_type bias_correction max_logit_error",
     ("qat",): "use_pact moving_rate",
     ("embeddings", "auto"): "embedding_quantize_type",
@@ -42,8 +41,6 @@ def warn_of_idle_options(options: Options, train_first: bool = False) -> None:
         warn("--max_vocab_size has no effect without --prune_embeddings")
     if "qat" in stages and "ptq" not in stages and changed & {"round_type", "bias_correction"}:
         warn("qat rounds by itself: --round_type and --bias_correction reach only the untrained model in dynamic/")
-    if options.weight_limit > 63 and {"ptq", "qat", "auto"} & {*stages} and saturates():
-        warn("this CPU has no VNNI, so products saturate under --weight_limit 127 and scores here will be too low")
     averaged = options.activation_quantize_type in (None, "moving_average_abs_max")
     if "qat" in stages and "moving_rate" in changed and not averaged:
         warn(f"--moving_rate has no effect with --activation_quantize_type {options.activation_quantize_type}")

@@ -68,11 +68,6 @@ def release_memory() -> None:
         trim(0)
 
 
-def saturates() -> bool:
-    """Return whether this is an x86 CPU without VNNI, on which products with 8-bit weights overflow."""
-    return "avx2" in _processor().get("flags", "").split() and not describe_hardware()["vnni"]
-
-
 def describe_hardware() -> dict[str, Any]:
     processor = _processor()
     return {

@@ -19,6 +19,7 @@ STAGES = ("auto", "prune", "dynabert", "ptq", "qat", "embeddings")
 ALGORITHMS = ("abs_max", "min_max", "avg", "mse", "emd", "hist", "KL")
 RUN_TIME = "dynamic"  # the PTQ candidate whose activation scales are taken at run time
 SEARCH_FOLDER = "auto"
+CLASSIC_STRATEGY = "dynabert+ptq"  # PaddleNLP's default
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
 
 
@@ -43,6 +44,8 @@ class Options:
     """The options that every task takes. A task with more of its own subclasses this."""
 
     model_name_or_path: str = option("", "a Hugging Face or PaddleNLP name, or a checkpoint folder")
+    model_revision: str | None = option(None, "the model's branch, tag or commit on the Hugging Face hub")
+    model_subfolder: str | None = option(None, "the folder inside the model's that holds its files")
     output_dir: str = option("", "where best/, report.json and each stage's files go")
     overwrite_output_dir: bool = option(False, "remove what another run wrote to output_dir")
     dry_run: bool = option(False, "read the data and the model's config, write plan.json and stop")
@@ -60,14 +63,18 @@ class Options:
     label_column: str | None = option(None, "the label column, by name or number from 1")
     max_train_samples: int | None = option(None, "train on a seeded random sample", least=1)
     max_eval_samples: int | None = option(None, "score on a seeded random sample", least=1)
-    max_seq_length: int = option(128, "the most tokens in one sequence", least=4)
+    # A run fills this in once it has opened the model, so a task always sees a number.
+    max_seq_length: int = option(None, "the most tokens in one sequence; unset, the model's own limit", least=4)
     do_lower_case: bool = option(False, "lower-case the text, whatever the tokenizer does")
     config: str | None = option(None, "a config.json to use in place of the model's own")
 
-    strategy: str = option("dynabert+ptq", f"stages, joined by + or spaces: {', '.join(STAGES)}")
+    strategy: str = option("auto", f"stages, joined by + or spaces: {', '.join(STAGES)}")
     metric: str | None = option(None, "the score that candidates are judged by; the task has a default")
     max_metric_drop: float = option(1.0, "points of score (0 to 100) that may be lost", least=0, most=100)
-    time_budget: str = option("30m", "wall time for auto, as in 90s, 30m or 2h")
+    max_class_drop: float = option(
+        0.2, "the share of any one class's F1 that may be lost; 1 turns the check off", least=0, most=1
+    )
+    time_budget: str = option("30m", "wall time for the whole of an auto run, as in 90s, 30m or 2h")
     target_speedup: float | None = option(None, "for auto: the best score at this speed, in place of a floor", least=1)
     serve_batch_size: int = option(32, "the batch size at which candidates are scored and timed", least=1)
     threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
@@ -86,9 +93,6 @@ class Options:
         "channel_wise_abs_max",
         "a weight scale per output channel, or one per tensor",
         choices=("channel_wise_abs_max", "abs_max"),
-    )
-    weight_limit: int = option(
-        63, "the largest integer weight; 127 gives wrong results on x86 CPUs without VNNI", choices=(63, 127)
     )
     max_logit_error: float | None = option(
         None,

@@ -46,10 +46,15 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
     with collected_warnings() as warnings, quietly(Path(options.output_dir)):
         source = open_source(
             options.model_name_or_path,
+            revision=options.model_revision,
+            subfolder=options.model_subfolder,
             config_file=options.config,
             lower_case=options.do_lower_case,
             with_weights=not options.input_infer_model_path,
         )
+        if "max_seq_length" not in options.changed:  # a task's own default is its window, which the model may shorten
+            length = min(options.max_seq_length or source.default_length, source.default_length)
+            options = replace(options, max_seq_length=length)
         source.check_length(options.max_seq_length)
         task = build_task(options, source)
         task = replace(task, program=task.program or f"python {shlex.quote(inspect.getfile(build_task))}")

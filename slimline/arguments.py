@@ -11,17 +11,18 @@ from typing import Any, Optional
 import paddle
 from paddlenlp import trainer
 
-from compression_core.options import Options
+from compression_core.options import CLASSIC_STRATEGY, Options
 from compression_core.terminal import say
 
 SCRIPT_OPTIONS = frozenset(
     {"model_name_or_path", "export_model_dir", "dataset", "train_file", "dev_file", "test_file"}
     | {"text_columns", "label_column", "max_train_samples", "max_eval_samples", "max_seq_length"}
-    | {"do_lower_case", "config", "max_vocab_size"}
+    | {"do_lower_case", "config", "max_vocab_size", "model_revision", "model_subfolder"}
 )
 """A trainer is handed its model and data, so these are left to the user's own dataclasses."""
 
 _OURS = {declared.name: declared for declared in fields(Options) if declared.name not in SCRIPT_OPTIONS}
+_DEFAULTS = {name: declared.default for name, declared in _OURS.items()} | {"strategy": CLASSIC_STRATEGY}
 _TRAINING = {declared.name: declared for declared in fields(trainer.TrainingArguments)}
 
 _COMPRESSION = [name for name in _OURS if name not in _TRAINING]
@@ -48,7 +49,7 @@ def _field(name: str, hint: Any, default: Any, text: str) -> tuple[str, Any, Any
 def _derived_fields() -> list[tuple[str, Any, Any]]:
     hints = typing.get_type_hints(Options)
     return [
-        _field(name, hints[name], declared.default, declared.metadata["help"])
+        _field(name, hints[name], _DEFAULTS[name], declared.metadata["help"])
         for name, declared in _OURS.items()
         if name not in _TRAINING or _TRAINING[name].default not in (declared.default, dataclasses.MISSING)
     ]
@@ -86,7 +87,7 @@ class CompressionArguments(_Derived):
     def _resolved(self, name: str) -> Any:
         if (value := getattr(self, name)) is not None:
             return value
-        default = _OURS[name].default
+        default = _DEFAULTS[name]
         return list(default) if isinstance(default, tuple) else default
 
 

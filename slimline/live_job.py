@@ -63,7 +63,7 @@ def make_job(trainer: Any, live: LiveModel, training_set: Any, options: Options,
         # A task's folder makes only a tokenizer's inputs, so it could not serve a model that takes more.
         "task": built_in.folder if built_in and set(model.source.input_names) <= _TOKENIZER_INPUTS else CUSTOM,
         "id2label": {str(index): label for index, label in enumerate(model.head.labels)},
-        "max_seq_length": min(max(options.max_seq_length, *map(length, features)), model.source.max_length),
+        "max_seq_length": max(model.source.default_length, *map(length, features)),
         **(built_in.settings(trainer, model, features, options) if built_in else {}),
     }
     rows: list[Row] = [{"features": [feature]} for feature in features]

@@ -8,7 +8,7 @@ from typing import Any
 
 from compression_core.arguments import make_options
 from compression_core.errors import InputError
-from compression_core.options import Options
+from compression_core.options import CLASSIC_STRATEGY, Options
 from compression_core.terminal import warn
 from slimline.arguments import SCRIPT_OPTIONS
 
@@ -22,6 +22,7 @@ def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
     names = {declared.name for declared in fields(kind)} - SCRIPT_OPTIONS - _FOR_THE_CALLER
     values = {name: getattr(args, name, None) for name in names}
     values = {name: value.value if isinstance(value, Enum) else value for name, value in values.items()}
+    values["strategy"] = values["strategy"] or CLASSIC_STRATEGY
     options = make_options(kind, values | {"do_compress": True} | overrides)
     if args.prune_embeddings:
         warn("--prune_embeddings is for your script, which calls cut_embeddings before it tokenises, not compress()")

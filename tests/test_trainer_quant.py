@@ -31,7 +31,7 @@ def test_stages_one_by_one_give_what_one_run_does(tmp_path):
     folders = classifier_trainer(tmp_path, max_logit_error=9).quant(base, "ptq")
     assert folders == [str(base / "dynamic"), str(base / "abs_max4_1")]
     # A new trainer with other options knows of the plan only what is stored beside the export.
-    classifier_trainer(tmp_path, weight_limit=127).quant(f"{folders[1]}/int8", "embeddings")
+    classifier_trainer(tmp_path, weight_quantize_type="abs_max").quant(f"{folders[1]}/int8", "embeddings")
 
     scales = [json.loads((run / "width_mult_0.5/abs_max4_1/int8.scales").read_text()) for run in (out, whole)]
     thresholds = [[how["threshold"] for how in found["inputs"].values()] for found in scales]

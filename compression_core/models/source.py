@@ -54,6 +54,11 @@ class Source:
     location: Location | None = field(default=None, repr=False)
     weights_digest: str | None = field(default=None, repr=False)  # of a live network
 
+    @property
+    def default_length(self) -> int:
+        """The most tokens in one sequence, where the user does not say."""
+        return self.max_length
+
     def weight_files(self) -> list[Path]:
         """Return the files that hold the weights, after downloading them if need be."""
         if self.folder is None:
@@ -85,7 +90,13 @@ class Source:
 
 
 def open_source(
-    name_or_path: str, *, config_file: str | None = None, lower_case: bool = False, with_weights: bool = True
+    name_or_path: str,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    config_file: str | None = None,
+    lower_case: bool = False,
+    with_weights: bool = True,
 ) -> Source:
     """Read a model's config and tokenizer, from a folder, the Hugging Face hub or PaddleNLP's."""
     name = str(name_or_path)

@@ -9,6 +9,9 @@ import numpy as np
 
 from compression_core.models.shape import StackShape
 
+WEIGHT_LIMIT = 63
+"""The largest integer weight. An x86 CPU without VNNI sums pairs of products in 16 bits, which 127 would overflow."""
+
 SMALLEST_THRESHOLD = 1e-8
 """Stands in for a threshold of zero, whose step could not be divided by."""
 

@@ -23,7 +23,7 @@ from compression_core.options import Options
 from compression_core.quantization.calibration import calibrate
 from compression_core.quantization.fake import Bound, MovingAverage, RecentRange, fake_quantise
 from compression_core.quantization.layouts import token_steps
-from compression_core.quantization.plan import Integers, Plan, Scaling, products, to_integers
+from compression_core.quantization.plan import WEIGHT_LIMIT, Integers, Plan, Scaling, products, to_integers
 from compression_core.quantization.ptq import factors_for, probe_batches
 from compression_core.quantization.rounding import weight_axis
 from compression_core.terminal import say
@@ -80,7 +80,7 @@ class RoundedLinear(nn.Layer):
         super().__init__()
         self.register_buffer("factors", None if factors is None else paddle.to_tensor(factors), persistable=False)
         self.linear, self.rounder, self.observed = linear, rounder, observed
-        self.limit, self.axis = options.weight_limit, weight_axis(options)
+        self.limit, self.axis = WEIGHT_LIMIT, weight_axis(options)
         self.bound = Bound(float(self._smoothed().abs().max())) if options.use_pact else None
 
     def forward(self, tokens: Tensor) -> Tensor:

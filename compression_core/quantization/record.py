@@ -7,7 +7,7 @@ from pathlib import Path
 
 from compression_core.formats import FORMAT_VERSION
 from compression_core.options import Options
-from compression_core.quantization.plan import Plan
+from compression_core.quantization.plan import WEIGHT_LIMIT, Plan
 from compression_core.results import write_json
 
 
@@ -20,7 +20,7 @@ def write_record(prefix: Path, plan: Plan, options: Options, error: float) -> No
     content = {
         "format_version": FORMAT_VERSION,
         "weight_quantize_type": options.weight_quantize_type,
-        "weight_limit": options.weight_limit,
+        "weight_limit": WEIGHT_LIMIT,
         "logit_error": error,
         "smoothed": sorted(plan.factors),
         "inputs": {product: asdict(scaling) for product, scaling in plan.inputs.items()},

@@ -7,7 +7,7 @@ import numpy as np
 from compression_core import team
 from compression_core.options import Options
 from compression_core.quantization.adaround import adaround
-from compression_core.quantization.plan import Integers, to_integers
+from compression_core.quantization.plan import WEIGHT_LIMIT, Integers, to_integers
 
 
 class Moments:
@@ -52,10 +52,10 @@ def round_weights(
     weight: np.ndarray, bias: np.ndarray, moments: Moments | None, options: Options
 ) -> tuple[Integers, np.ndarray]:
     """Return the integers of `weight` [in, out], and the bias that goes with them."""
-    stored = to_integers(weight, options.weight_limit, weight_axis(options))
+    stored = to_integers(weight, WEIGHT_LIMIT, weight_axis(options))
     if options.round_type == "adaround":
         assert moments is not None
-        stored = adaround(weight, stored, moments.gram, options.weight_limit)
+        stored = adaround(weight, stored, moments.gram, WEIGHT_LIMIT)
     if options.bias_correction:
         assert moments is not None
         return correct_bias(weight, bias, stored, moments.mean)

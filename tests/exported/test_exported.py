@@ -14,7 +14,6 @@ from tiny import vocabulary, write_checkpoint
 
 from compression_core.export.paddle_graph import predictor_runner
 from compression_core.exported.graph import load_graph
-from compression_core.machine import saturates
 from compression_core.models.framework import seeded
 
 IDS = np.array([[2, 31, 36, 17, 3]])
@@ -94,17 +93,16 @@ def test_a_strangers_graph_is_quantised_and_served(inputs, tmp_path, capsys, lay
 @pytest.mark.parametrize(
     "option",
     [
-        {"round_type": "adaround"}, {"bias_correction": True}, {"weight_limit": 127},
+        {"round_type": "adaround"}, {"bias_correction": True},
         {"weight_quantize_type": "abs_max"}, {"activation_quantize_type": "abs_max"},
     ],
     ids=lambda option: next(iter(option)),
 )  # fmt: skip
 def test_each_option_reaches_a_graph(inputs, tmp_path, option):
     plain, changed = (compress("seq-cls", tmp_path / str(len(extra)), **inputs | extra) for extra in ({}, option))
-    error, overflows = changed["candidates"][1]["logit_error"], "weight_limit" in option and saturates()
+    error = changed["candidates"][1]["logit_error"]
     assert error != plain["candidates"][1]["logit_error"]
-    assert any("saturate" in warning for warning in changed["warnings"]) == overflows
-    assert error < 0.2 or overflows
+    assert error < 0.2
 
 
 def test_a_graph_is_scored_against_labels(inputs, tmp_path):

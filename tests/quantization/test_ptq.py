@@ -83,7 +83,7 @@ def test_a_product_that_only_a_stored_threshold_hurts_takes_run_time_scales(mode
 
 @pytest.mark.parametrize(
     ("options", "largest", "steps"),
-    [({}, 63, 64), ({"weight_limit": 127}, 127, 64), ({"weight_quantize_type": "abs_max"}, 63, 1)],
+    [({}, 63, 64), ({"weight_quantize_type": "abs_max"}, 63, 1)],
 )
 def test_the_weight_options(model, options, largest, steps):
     stored = plans(model, max_logit_error=10.0, **GRID, **options)["dynamic"].plan.weights["layers.0.linear1"]

@@ -88,7 +88,7 @@ def test_each_observer_and_rate_gives_its_own_thresholds(model):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"activation_quantize_type": "abs_max"}, {"weight_quantize_type": "abs_max", "weight_limit": 127}],
+    [{}, {"activation_quantize_type": "abs_max"}, {"weight_quantize_type": "abs_max"}],
 )
 def test_the_plan_rounds_as_training_did(model, options):
     job = make_job(model, **options)
