@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 
 from compression_core.cascade.routing import Route
 from compression_core.judging import Verdict
+from compression_core.rescaling import Rescalings
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed, Workload, time_models
 
 SPEED_TIE, SIZE_TIE = 0.05, 0.001
 ROUNDS = 5
+UNOPTIMISED = "unoptimised"  # the work of a candidate that runs as the original does
 _ENOUGH_SECONDS = 120
 _TIMED_TOGETHER = 8  # bounds the memory of the sessions that are open at once
 
@@ -32,6 +35,11 @@ class Candidate:
     work: Hashable = field(default_factory=object)
     rounding_noise: float | None = None  # how far two runtimes may differ, where activations are rounded
     route: Route | None = None  # of a cascade
+    rescalings: Rescalings = ()  # that its logits get in `best/`, and had when they were scored
+    lost_classes: tuple[str, ...] = ()
+    joined: Verdict | None = None  # a tagger's, on joined rows
+    joined_score: float = math.inf  # the original's score, less what this loses on those
+    joined_divergence: float = 0.0
 
     @property
     def score(self) -> float:
@@ -39,7 +47,7 @@ class Candidate:
 
 
 def within(floor: float, candidate: Candidate) -> bool:
-    return candidate.score >= floor - 1e-9
+    return min(candidate.score, candidate.joined_score) >= floor - 1e-9 and not candidate.lost_classes
 
 
 def choose(
@@ -48,14 +56,12 @@ def choose(
     floor: float,
     distances: Mapping[str, float] | None = None,
 ) -> Candidate:
-    """Return the fastest candidate within the floor, or the best scorer if there is none.
+    """Return the fastest candidate within the floor, or else the fastest.
 
     Of those within 5% in speed the smallest wins, and of those within 0.1% in size the one closest to the original,
     by `distances` or else by the logits' error.
     """
-    eligible = [candidate for candidate in candidates if within(floor, candidate)]
-    if not eligible:
-        eligible = [c for c in candidates if within(max(other.score for other in candidates), c)] or [*candidates]
+    eligible = [candidate for candidate in candidates if within(floor, candidate)] or candidates
     fastest = max(speeds[candidate.name].throughput for candidate in eligible)
     quick = [c for c in eligible if speeds[c.name].throughput >= (1 - SPEED_TIE) * fastest]
     smallest = min(candidate.size_bytes for candidate in quick)

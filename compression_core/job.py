@@ -5,17 +5,32 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from compression_core.batches import Batch, Signature, as_one_step, length
 from compression_core.errors import InputError
+from compression_core.joining import can_join, joined, runs_of
 from compression_core.journal import Journal
 from compression_core.machine import process_count
 from compression_core.options import Options, suggestion
 from compression_core.task import IGNORED, Feature, Task
+
+JOINED_SHARE = 1 / 3  # of the tokens that a tagger is fitted to
+NEIGHBOURS = 16
+PADDED_TOKENS = 2048  # in a batch to fit on; attention's memory grows with the square of the longest row
+
+
+def in_groups(features: Sequence[Feature], size: int, padded_tokens: int) -> list[list[Feature]]:
+    """Return the features, shortest first, in groups of at most `size` that pad to at most so many tokens."""
+    groups: list[list[Feature]] = []
+    for feature in sorted(features, key=length):
+        if not groups or len(groups[-1]) >= min(size, padded_tokens // length(feature)):
+            groups.append([])
+        groups[-1].append(feature)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -65,15 +80,43 @@ class Job:
         for turn in itertools.count():
             yield from self._features(f"turn {turn}")
 
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a row that the served model takes."""
+        return self.task.settings.get("max_seq_length") or self.options.max_seq_length or 0
+
+    def with_joined_rows(self, features: Iterable[Feature]) -> Iterator[Feature]:
+        """Yield the features and, for a tagger, runs of neighbouring training rows among them, each joined into one."""
+        features = iter(features)
+        first = list(itertools.islice(features, NEIGHBOURS))
+        joins = self.max_length and can_join(self.task.outputs, first)
+        long_rows, owed = map(joined, runs_of(self._neighbours(), self.max_length)), 0.0
+        for feature in itertools.chain(first, features):
+            yield feature
+            owed += JOINED_SHARE / (1 - JOINED_SHARE) * length(feature)
+            if joins and owed > 0:
+                yield (row := next(long_rows))
+                owed -= length(row)
+
+    def _neighbours(self) -> Iterator[Feature]:
+        """Yield training features without end, a few rows at a time in the file's order, as in a document."""
+        count = len(self.task.splits.train)
+        for start in itertools.cycle(self._order("neighbours")):
+            yield from self._encode(np.arange(start, min(start + NEIGHBOURS, count)))
+
     def training_sample(self, purpose: str, *, tokens: int, least: int) -> list[Feature]:
         """Return random training features: at least `least`, then more until they hold `tokens` tokens."""
         sample: list[Feature] = []
-        for feature in self._features(purpose):
+        for feature in self.with_joined_rows(self._features(purpose)):
             if tokens <= 0 and len(sample) >= least:
                 break
             sample.append(feature)
             tokens -= length(feature)
         return sample
+
+    def fitting_batches(self, sample: Sequence[Feature], size: int) -> list[Batch]:
+        """Return batches of at most `size` features of like length, and of fewer where they are long."""
+        return [self.signature.collate(group) for group in in_groups(sample, size, PADDED_TOKENS)]
 
     def calibration_batches(self, size: int, count: int) -> Iterator[Batch]:
         """Yield `count` random batches of training data, or all of it for 0. A short last batch is kept."""

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from compression_core.batches import Logits, Runner, Signature, length
-from compression_core.task import Answer, Evaluator, Split
+from compression_core.joining import can_join, run_joined, runs_of
+from compression_core.options import Options
+from compression_core.rescaling import Rescalings, rescaled
+from compression_core.task import Answer, Evaluator, Feature, Split
 
 RESAMPLES = 1000
+CLASS_RESAMPLES, CLEARLY = 200, 0.9  # a class's loss is clear if this share of the resamples shows one
+UNSEEN_ROWS = 3  # the rule of three: what no row of n shows may still hold for 3 in n, at 95%
+JOINED_TOKENS = 16_000
 
 
 @dataclass(frozen=True)
@@ -30,16 +37,37 @@ class Judge:
 
     def __init__(self, evaluator: Evaluator, signature: Signature, split: Split, metric: str) -> None:
         self.evaluator, self.signature, self.metric = evaluator, signature, metric
-        self.rows = split.take()
+        self.rows, self.labelled = split.take(), split.labelled
         self.features = evaluator.encode(self.rows)
         self.references = evaluator.references(self.rows) if split.labelled else None
+
+    @property
+    def compared(self) -> list[Feature]:
+        """The features whose logits a verdict holds."""
+        return self.features
 
     @property
     def mean_length(self) -> float:
         return sum(map(length, self.features)) / len(self.features)
 
     def __call__(self, runner: Runner, batch_size: int) -> Verdict:
-        logits = self.signature.run(runner, self.features, batch_size)
+        return self._verdict(self.signature.run(runner, self.features, batch_size))
+
+    def rescaled(self, verdict: Verdict, rescalings: Rescalings, runner: Runner) -> Verdict:
+        """Return the verdict on the same `runner` once its logits are rescaled."""
+        return self._verdict([rescaled(outputs, rescalings) for outputs in verdict.logits])
+
+    def on_joined_rows(self, max_length: int, seed: int) -> Judge | None:
+        """Return a judge of a sample of the same rows that runs them joined, if they can be."""
+        if not can_join(self.signature.outputs, self.features):
+            return None
+        windows = np.bincount([feature.example for feature in self.features])
+        runs = [run for run in runs_of((f for f in self.features if windows[f.example] == 1), max_length) if run[1:]]
+        order = np.random.default_rng(seed).permutation(len(runs))
+        fits = np.cumsum([sum(map(length, runs[index])) for index in order]) <= max(JOINED_TOKENS, 2 * max_length)
+        return _JoinedJudge(self, [runs[index] for index in order[fits]]) if runs else None
+
+    def _verdict(self, logits: Logits) -> Verdict:
         answers = self.evaluator.decode(self.rows, self.features, logits)
         if self.references is None:
             self.references = answers
@@ -51,15 +79,51 @@ class Judge:
         """Return the score of one model's answers when another's count as right."""
         return float(self.evaluator.scores(self.evaluator.tally(answers, others))[self.metric])
 
-    def drop_interval(self, original: Verdict, candidate: Verdict, seed: int) -> tuple[float, float] | None:
-        """Return a 95% interval for the points lost, by resampling the same examples for both models."""
+    def resampled_drops(self, original: Verdict, candidate: Verdict, seed: int) -> tuple[float, float] | None:
+        """Return the middle 95% of the points lost, by resampling the same examples for both models."""
         if original.tallies is None or candidate.tallies is None:
             return None
-        random, count = np.random.default_rng(seed), len(original.tallies)
-        drops = []
-        for _ in range(RESAMPLES):
-            rows = random.integers(count, size=count)
-            before, after = (self.evaluator.scores(t[rows]) for t in (original.tallies, candidate.tallies))
-            drops.append(before[self.metric] - after[self.metric])
-        low, high = np.nanpercentile(drops, [2.5, 97.5])
+        scores, pairs = self.evaluator.scores, _resampled(original.tallies, candidate.tallies, RESAMPLES, seed)
+        low, high = np.nanpercentile([scores(a)[self.metric] - scores(b)[self.metric] for a, b in pairs], [2.5, 97.5])
         return float(low), float(high)
+
+    def drop_interval(self, original: Verdict, candidate: Verdict, seed: int) -> tuple[float, float] | None:
+        """Return a 95% interval for the points lost. Resampling sees no doubt where few or no answers have changed."""
+        if (resampled := self.resampled_drops(original, candidate, seed)) is None:
+            return None
+        drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / len(self.rows), 1)
+        return max(min(resampled[0], drop - unseen), min(original.score - 100, drop)), max(resampled[1], drop + unseen)
+
+    def lost_classes(self, before: np.ndarray | None, after: np.ndarray | None, options: Options) -> tuple[str, ...]:
+        """Return the classes that lose more than `max_class_drop` of their score between two tallies, and not by luck.
+
+        Any class may lose as many points as the whole score may.
+        """
+        by_class = getattr(self.evaluator, "class_scores", None)
+        if by_class is None or before is None or after is None:
+            return ()
+        left, share, points = by_class(after), options.max_class_drop, options.max_metric_drop
+        lost = [name for name, score in by_class(before).items() if score - left[name] > max(share * score, points)]
+        pairs = [(by_class(a), by_class(b)) for a, b in _resampled(before, after, CLASS_RESAMPLES * bool(lost), 0)]
+        return tuple(name for name in lost if np.mean([a.get(name, 0) > b.get(name, 0) for a, b in pairs]) >= CLEARLY)
+
+
+class _JoinedJudge(Judge):
+    """Runs each run of features as one row, and scores its parts as the rows that they were."""
+
+    def __init__(self, judge: Judge, runs: list[list[Feature]]) -> None:
+        self.evaluator, self.signature, self.metric, self._runs = judge.evaluator, judge.signature, judge.metric, runs
+        features = [feature for run in runs for feature in run]
+        self.rows = [judge.rows[feature.example] for feature in features]
+        self.features = [replace(feature, example=index) for index, feature in enumerate(features)]
+        self.references = self.evaluator.references(self.rows) if judge.labelled else None
+
+    def __call__(self, runner: Runner, batch_size: int) -> Verdict:
+        return self._verdict(run_joined(self.signature, runner, self._runs))
+
+
+def _resampled(first: np.ndarray, second: np.ndarray, count: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    random = np.random.default_rng(seed)
+    for _ in range(count):
+        rows = random.integers(len(first), size=len(first))
+        yield first[rows], second[rows]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from compression_core import team
+from compression_core.candidates import UNOPTIMISED
 from compression_core.cautions import warn_of_a_doubtful_baseline
 from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
@@ -81,7 +82,9 @@ def run_pipeline(
     if uncut and train_first and stages.original.score >= uncut.original.score:
         uncut = None  # fine-tuning has made up for the cut, and its result sets the higher floor
     if uncut:
-        stages.candidates.append(replace(stages.original, work="unoptimised"))
+        stages.uncut = uncut.original.verdict
+        lost = stages.lost_classes(stages.original.verdict.tallies)
+        stages.candidates.append(replace(stages.original, work=UNOPTIMISED, lost_classes=lost))
     warn_of_a_doubtful_baseline(job, (uncut or stages).original.score, train_first)
     if options.do_export:
         with stopwatch("export"):

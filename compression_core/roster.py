@@ -7,14 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.batches import relative_error
+import numpy as np
+
+from compression_core.batches import Runner, relative_error
 from compression_core.candidates import Candidate
 from compression_core.export.exporter import Saved
 from compression_core.export.parity import Parity
 from compression_core.job import Job
 from compression_core.judging import Judge, Verdict
 from compression_core.quantization.plan import Plan
+from compression_core.rescaling import describe_probabilities, fit_rescalings
 from compression_core.results import OutputFolder
+from compression_core.search.divergence import divergence
 from compression_core.serving.runtime import graph_size
 from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say
@@ -27,6 +31,8 @@ class Roster:
         self.job, self.judge, self.folder, self.stopwatch = job, judge, folder, stopwatch
         self.parity = Parity(job.signature, judge.features)
         self.candidates: list[Candidate] = []
+        self.joined = judge.on_joined_rows(job.max_length, job.options.seed) if job.options.compresses else None
+        self.uncut: Verdict | None = None  # of the model that sets the floor, if `original` is a cut of its vocabulary
 
     def enter(
         self,
@@ -47,20 +53,49 @@ class Roster:
         else:
             with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
                 saved = write(staged / prefix.name)
-            with self.stopwatch("scoring"):
-                verdict = self.judge(saved.runner, self.job.options.serve_batch_size)
             path, details = prefix.with_suffix(".onnx"), {**details, "parity": saved.differences}
-            size = graph_size(self.folder.path / path)
-            candidate = Candidate(
-                baseline or str(prefix), path, size, verdict, 0.0, details, work, saved.rounding_noise
-            )
-            if not baseline:
-                drift = relative_error(verdict.logits, self.original.verdict.logits, self.job.task.outputs)
-                candidate = replace(candidate, verdict=replace(verdict, logits=[]), logit_error=drift)
+            size, batch_size = graph_size(self.folder.path / path), self.job.options.serve_batch_size
+            with self.stopwatch("scoring"):
+                verdict = self.judge(saved.runner, batch_size)
+                joined = self.joined(saved.runner, batch_size) if self.joined else None
+                name = baseline or str(prefix)
+                candidate = Candidate(
+                    name, path, size, verdict, 0.0, details, work, saved.rounding_noise, joined=joined
+                )
+                if not baseline:
+                    candidate = self._beside_the_original(candidate, saved.runner)
+                    verdict = replace(candidate.verdict, logits=verdict.logits)
             if once and not (baseline and verdict.tallies is None):  # the user's own score takes its scale from this
                 self.job.journal.keep(str(prefix), [candidate, verdict], self.folder.written)
         self._admit(candidate, baseline=bool(baseline))
         return verdict
+
+    def _beside_the_original(self, candidate: Candidate, runner: Runner) -> Candidate:
+        """Return the candidate as it would be served, with how it differs from the original, and without its logits."""
+        original, verdict, outputs = self.original, candidate.verdict, self.job.task.outputs
+        beside = original.verdict.logits, self.judge.compared, outputs
+        drift = relative_error(verdict.logits, original.verdict.logits, outputs)
+        if any(rescalings := fit_rescalings(verdict.logits, *beside)):
+            verdict = self.judge.rescaled(verdict, rescalings, runner)
+        if self.joined and (joined := candidate.joined) and original.joined:
+            candidate = replace(
+                candidate,
+                joined=replace(joined, logits=[]),
+                joined_score=original.score - original.joined.score + joined.score,
+                joined_divergence=divergence(joined.logits, original.joined.logits, self.joined.features, outputs),
+            )
+        return replace(
+            candidate,
+            verdict=replace(verdict, logits=[]),
+            logit_error=drift,
+            details={**candidate.details, "probabilities": describe_probabilities(verdict.logits, *beside)},
+            rescalings=rescalings,
+            lost_classes=self.lost_classes(verdict.tallies),
+        )
+
+    def lost_classes(self, tallies: np.ndarray | None) -> tuple[str, ...]:
+        """Return the classes that a model with these tallies on dev loses too much of."""
+        return self.judge.lost_classes((self.uncut or self.original.verdict).tallies, tallies, self.job.options)
 
     def recall(self, prefixes: Iterable[Path]) -> bool:
         """Enter these candidates as an earlier try left them, if it finished them all."""
@@ -70,13 +105,16 @@ class Roster:
         return all(notes)
 
     def _admit(self, candidate: Candidate, *, baseline: bool = False) -> None:
-        say(f"{candidate.name}: {self.job.metric} {candidate.score:.2f}, {candidate.size_bytes / 1e6:.1f} MB")
+        joined = f" ({candidate.joined.score:.2f} on joined rows)" if candidate.joined else ""
+        say(f"{candidate.name}: {self.job.metric} {candidate.score:.2f}{joined}, {candidate.size_bytes / 1e6:.1f} MB")
         if not baseline:
             self.candidates.append(candidate)
             return
         self.original = candidate
         if self.judge.references is None:
             self.judge.references = candidate.verdict.answers
+        if self.joined and self.joined.references is None and candidate.joined:
+            self.joined.references = candidate.joined.answers
 
 
 def describe_products(names: list[str], plan: Plan) -> dict[str, list[str]]:

@@ -14,6 +14,8 @@ from compression_core.batches import Runner
 from compression_core.errors import InputError
 from compression_core.job import Job
 from compression_core.judging import Judge, Verdict
+from compression_core.rescaling import Rescalings, rescaled
+from compression_core.task import Feature
 from compression_core.terminal import say, unmuted
 from slimline.live_model import LiveModel
 
@@ -60,7 +62,7 @@ class CustomJudge(Judge):
         self.signature, self.metric = job.signature, job.metric
         self.features = job.task.evaluator.encode(job.task.splits.dev.take())
         self._evaluate, self._trainer, self._live = evaluate, trainer, live
-        self._allowed_drop = job.options.max_metric_drop
+        self._allowed_drop, self._batch_size = job.options.max_metric_drop, job.options.serve_batch_size
         self._loader = trainer.get_eval_dataloader(trainer.eval_dataset)
         self._scale: int | None = None
 
@@ -74,9 +76,18 @@ class CustomJudge(Judge):
                 f"custom_evaluate gives the original {value:.6g}, so its scores are {reading}: "
                 f"--max_metric_drop {self._allowed_drop:g} lets it fall by {self._allowed_drop / self._scale:g}"
             )
-        sample = self.features[:: math.ceil(len(self.features) / _COMPARED_FEATURES)]
         score = value * self._scale
-        return Verdict(score, {self.metric: score}, self.signature.run(runner, sample, batch_size), [], None)
+        return Verdict(score, {self.metric: score}, self.signature.run(runner, self.compared, batch_size), [], None)
+
+    @property
+    def compared(self) -> list[Feature]:
+        return self.features[:: math.ceil(len(self.features) / _COMPARED_FEATURES)]
+
+    def rescaled(self, verdict: Verdict, rescalings: Rescalings, runner: Runner) -> Verdict:
+        return self(lambda inputs: rescaled(runner(inputs), rescalings), self._batch_size)
+
+    def on_joined_rows(self, max_length: int, seed: int) -> None:
+        """Return None, since the user's function reads its own batches."""
 
     def agreement(self, answers: Any, others: Any) -> Any:
         """Return None, since the user's function gives no answers to compare."""

@@ -54,9 +54,9 @@ def _logged(task, log, options):
     sys.exit(status_of(task, **options))
 
 
-def compress(task, output_dir, **options):
+def compress(task, output_dir, status=0, **options):
     """Run a task's script, and return its report."""
-    assert status_of(task, output_dir=output_dir, **options) == 0
+    assert status_of(task, output_dir=output_dir, **options) == status
     return json.loads((output_dir / "report.json").read_text(encoding="utf-8"))
 
 

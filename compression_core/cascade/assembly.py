@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from compression_core.batches import length
 from compression_core.candidates import Candidate
 from compression_core.cascade.graph import cascade_graph
 from compression_core.cascade.measurement import measure_sweep, single_rows
+from compression_core.cascade.options import CascadeOptions
 from compression_core.cascade.routing import Route, expected_acceleration
 from compression_core.cascade.sweep import Point, Sweep, log_loss
 from compression_core.export.exporter import Saved
@@ -21,11 +23,13 @@ from compression_core.judging import Verdict
 from compression_core.models.shape import StackShape
 from compression_core.pruning.budget import Traffic
 from compression_core.pruning.sublayers import Sublayer, sublayers
+from compression_core.rescaling import VALUES_A_KNOT, Rescaling, fit_rescalings
 from compression_core.roster import Roster
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.serving.timing import Speed
 from compression_core.terminal import warn
 
+CASCADE_LOSES = "the cascade is not within the floor, so best/ is a single model"
 TIMED_POINTS = 5
 TIMED_TOKENS = 4000, 24_000  # the least and the most
 PASSES = {True: 400, False: 200}
@@ -74,10 +78,25 @@ class Cascade:
     mode: str = "cascade"
     with_exits: bool = True
 
-    @property
+    @functools.cached_property
     def route(self) -> Route:
-        paths = tuple(stage.candidate.path for stage in self.stages)
-        return Route(paths, self.sweep.temperatures, self.point.threshold, self.mode, self.sweep.unread)
+        """A threshold that the run chose was tested on dev, so no longer row than dev's leaves by it."""
+        paths, options = tuple(stage.candidate.path for stage in self.stages), self.roster.job.options
+        route = Route(paths, self.sweep.temperatures, self.point.threshold, self.mode, self.sweep.unread)
+        places, given = (
+            route.places(self.sweep.confidences),
+            isinstance(options, CascadeOptions) and options.fixed_route,
+        )
+        rescalings = tuple(self._rescaling(stage, places == index) for index, stage in enumerate(self.stages))
+        longest = None if given else max(map(length, self.roster.judge.features))
+        return replace(route, rescalings=rescalings, longest=longest)
+
+    def _rescaling(self, stage: Stage, answered: np.ndarray) -> Rescaling | None:
+        """Fit a stage's logits to the original's on the dev rows that it answers or, if those are few, on all."""
+        rows = np.flatnonzero(answered | (answered.sum() < VALUES_A_KNOT))
+        parts = stage.verdict.logits, self.roster.original.verdict.logits, self.roster.judge.features
+        found, expected, features = ([part[row] for row in rows] for part in parts)
+        return fit_rescalings(found, expected, features, self.roster.job.task.outputs)[0]  # type: ignore[arg-type]
 
     def enter(self, prefix: Path) -> Verdict:
         """Save the cascade, check it against its stages' own files, and score it."""

@@ -58,15 +58,21 @@ class _Writer:
             graph.copy(inputs[given.name.removeprefix(_prefix(index))], given.name)
         graph.nodes += stage.node
         graph.constants += stage.initializer
-        logits = graph("Div", stage.output[0].name, np.float32(self.route.temperatures[index]))
+        logits = raw = stage.output[0].name
+        if self.route.rescalings and (rescaling := self.route.rescalings[index]):
+            logits = rescaling.write(graph, raw)
         places = graph("Expand", np.int64(index), graph("Shape", inputs["input_ids"], end=1))
         if not later:
             return logits, places
-        confidence = graph("ReduceMax", graph("Softmax", logits, axis=-1), axes=[-1], keepdims=0)
+        softened = graph("Softmax", graph("Div", raw, np.float32(self.route.temperatures[index])), axis=-1)
+        confidence = graph("ReduceMax", softened, axes=[-1], keepdims=0)
         if tags := len(stage.output[0].type.tensor_type.shape.dim) > 2:
             confidence = _mean_over_tokens(graph, confidence, inputs, self.route.unread)
-        undecided = graph("Not", graph("Greater", confidence, self.threshold))
-        rows = graph("Reshape", graph("NonZero", undecided), [-1])
+        decided = graph("Greater", confidence, self.threshold)
+        if self.route.longest:
+            lengths = graph("ReduceSum", graph("Cast", inputs["attention_mask"], to=TensorProto.INT64), [1], keepdims=0)
+            decided = graph("And", decided, graph("LessOrEqual", lengths, np.int64(self.route.longest)))
+        rows = graph("Reshape", graph("NonZero", graph("Not", decided)), [-1])
         onward, settled = Builder(f"after_{index}"), Builder(f"settled_{index}")
         found = self.write(onward, later, _narrowed(onward, inputs, rows))
         if tags:  # back to the length of the whole batch

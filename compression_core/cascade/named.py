@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from compression_core.candidates import within
-from compression_core.cascade.assembly import Cascade, Stage
+from compression_core.candidates import choose, within
+from compression_core.cascade.assembly import CASCADE_LOSES, Cascade, Stage
 from compression_core.cascade.difficulty import HARD, derive_difficulty, regularised, with_training_rows
 from compression_core.cascade.lineup import CASCADE_FOLDER, Member, stage_folder
 from compression_core.cascade.options import CascadeOptions
@@ -59,27 +59,32 @@ def run_named_stages(
     *early, last = ordered = [stages[index] for index in range(len(members))]
     roster.candidates = [stage.candidate for stage in ordered]
     sweep = Sweep(judge, roster.original.verdict, [stage.verdict for stage in early], options.seed)
-    point = _choose(sweep, last, roster.original.score, options)
+    point = _choose(sweep, last, roster, options)
     cascade = Cascade(roster, ordered, sweep, point, options.infer_mode, options.require_exit_distribution)
     verdict = cascade.enter(Path(CASCADE_FOLDER, "model"))
     winner = roster.candidates[-1]
     in_paddle = functools.partial(predictor_runner, input_dtype=options.input_dtype, threads=options.thread_count)
     conclusion = Conclusion(roster, members[-1].source.tokenizer, in_paddle, warnings)
     speeds = conclusion.time(roster.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
+    if not within(conclusion.floor, winner):
+        return conclusion.hand_over(
+            speeds, choose(roster.candidates, speeds, conclusion.floor), shortfall=CASCADE_LOSES
+        )
     section = cascade.describe(verdict) | makers[0].notes
     conclusion.sections["cascade"] = cascade.measured(
         section, winner, roster.original, speeds[last.candidate.name], SWEEP_SECONDS
     )
-    return conclusion.hand_over(speeds, winner, met=within(conclusion.floor, winner))
+    return conclusion.hand_over(speeds, winner)
 
 
-def _choose(sweep: Sweep, last: Stage, original: float, options: CascadeOptions) -> Point:
+def _choose(sweep: Sweep, last: Stage, roster: Roster, options: CascadeOptions) -> Point:
     """Return the user's threshold, or the lowest that is within the floor on dev and should be on new data."""
     if options.confidence_threshold is not None:
         return sweep.at(options.confidence_threshold)
-    allowed, lost = options.max_metric_drop + 1e-9, max(original - last.verdict.score, 0)
+    original, allowed = roster.original.score, options.max_metric_drop + 1e-9
+    lost = max(original - last.verdict.score, 0)
     safe = [p for p in sweep.points if max(lost + p.risk, original - sweep.score(p, last.verdict)) <= allowed]
-    return safe[-1] if safe else sweep.points[0]
+    return next((p for p in safe[::-1] if not roster.lost_classes(sweep.tallies(p, last.verdict))), sweep.points[0])
 
 
 class StageMaker:

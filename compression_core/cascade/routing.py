@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from compression_core.batches import Arrays, Runner
+from compression_core.rescaling import Rescalings, rescaled
 
 
 def confidence(logits: np.ndarray, temperature: float) -> np.ndarray:
@@ -55,10 +56,12 @@ class Route:
     """Saved stages, and the rule between them."""
 
     paths: tuple[Path, ...]
-    temperatures: tuple[float, ...]  # that each stage's logits are divided by; the last one's is 1
+    temperatures: tuple[float, ...]  # that each stage's logits are divided by for its confidence; the last one's is 1
     threshold: float
     mode: str = "cascade"
     unread: tuple[int, ...] = ()  # the ids of tokens whose tags are no part of an answer
+    rescalings: Rescalings = ()  # what takes each stage's logits to the original's scale
+    longest: int | None = None  # the most tokens of a row that may leave early
 
     @property
     def used(self) -> Sequence[int]:
@@ -81,8 +84,9 @@ class Route:
             row_confidences(unpadded(part) if part.ndim > 2 else [*part], ids, by, self.unread)
             for part, by in zip(logits[:-1], self.temperatures, strict=False)
         ]
-        calibrated = [part / np.float32(by) for part, by in zip(logits, self.temperatures, strict=True)]
-        return by_exit(calibrated, self.places(confidences))
+        short = np.array([*map(len, ids)]) <= (self.longest or np.inf)
+        places = self.places([values * short for values in confidences])
+        return by_exit(rescaled(logits, self.rescalings or (None,) * len(logits)), places)
 
     def reference(self, opened: Callable[[Path], Runner]) -> Runner:
         """Return what the cascade should give, worked out the slow way: every stage runs on every row."""

@@ -98,10 +98,12 @@ class Sweep:
         risk = drop + DOUBTS * doubt
         return Point(threshold, places, max([risk, *(p.risk for p in self.points if p.threshold > threshold)]))
 
+    def tallies(self, point: Point, last: Verdict) -> np.ndarray:
+        """Return the tallies on dev when `last` takes the rows that are left."""
+        return by_exit([np.asarray(verdict.tallies) for verdict in (*self.early, last)], self._by_row(point.places))
+
     def score(self, point: Point, last: Verdict) -> float:
-        """Return the dev score when `last` takes the rows that are left."""
-        tallies = [np.asarray(verdict.tallies) for verdict in (*self.early, last)]
-        return self._score(by_exit(tallies, self._by_row(point.places)))
+        return self._score(self.tallies(point, last))
 
     def _by_row(self, places: np.ndarray) -> np.ndarray:
         """A long row has several features, and counts as leaving with its first. A short tail is often far surer."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,18 @@ class Builder:
 def token_inputs(names: Iterable[str], input_dtype: str) -> list[ValueInfoProto]:
     kind = TensorProto.INT32 if input_dtype == "int32" else TensorProto.INT64
     return [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in names]
+
+
+def renamed(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> list[NodeProto]:
+    """Return the nodes with some of the values that they read and give under other names."""
+    result = []
+    for node in nodes:
+        if names.keys() & {*node.input, *node.output}:
+            node = copy.deepcopy(node)
+            for values in (node.input, node.output):
+                values[:] = [names.get(name, name) for name in values]
+        result.append(node)
+    return result
 
 
 def make_model(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
+from compression_core.export.onnx_builder import Builder
 from compression_core.serving.runtime import OnnxRunner, data_file
 
 MOST_BYTES = 2_000_000_000
@@ -68,14 +69,24 @@ class OnnxGraph:
         path.write_bytes(model.SerializeToString())
 
 
-def copy_graph(source: Path, target: Path) -> None:
-    """Copy a saved graph under another name, with its weights if those are apart."""
-    if not data_file(source).exists():
+def copy_graph(source: Path, target: Path, endings: Mapping[str, Callable[[Builder, str], str]]) -> None:
+    """Copy a saved graph under another name, with its weights if those are apart.
+
+    Each of `endings` writes nodes that one output, by name, is to pass through.
+    """
+    if not (endings or data_file(source).exists()):
         shutil.copyfile(source, target)
         return
-    shutil.copyfile(data_file(source), data_file(target))
-    model = onnx.load(source, load_external_data=False)
+    model, graph = onnx.load(source, load_external_data=False), Builder("ending")
+    if data_file(source).exists():
+        shutil.copyfile(data_file(source), data_file(target))
     for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = data_file(target).name
+    for name, ending in endings.items():
+        maker = next(node for node in model.graph.node if name in node.output)
+        maker.output[0] = f"{name}/raw"
+        graph.copy(ending(graph, maker.output[0]), name)
+    model.graph.node.extend(graph.nodes)
+    model.graph.initializer.extend(graph.constants)
     target.write_bytes(model.SerializeToString())

@@ -24,6 +24,7 @@ from compression_core.batches import Signature
 from compression_core.errors import CheckError
 from compression_core.export.onnx_builder import OPSET, Builder, make_model, token_inputs
 from compression_core.export.onnx_files import OnnxGraph
+from compression_core.export.onnx_padding import accept_left_padding
 from compression_core.export.onnx_plain import PlainStack
 from compression_core.export.onnx_stack import FastStack, StackWriter
 from compression_core.export.paddle_graph import input_specs, save_traced
@@ -82,6 +83,7 @@ class OnnxWriter:
             axes = ["batch", "length"] if output.per_position else ["batch"]
             sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
             outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
+        accept_left_padding(graph, self.signature)
         if with_states:
             outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in writer.states]
         small = (constant for constant in (*self.shell.initializer, *graph.constants) if constant.name not in large)

@@ -35,7 +35,23 @@ def save_paddle_graph(
     model = model.copy(share_weights=True)
     model.encoder.first_only = model.head.reads == "first" and not whole
     network = model.network
-    save_traced(network, lambda inputs: as_outputs(network(**inputs)), input_specs(signature, input_dtype), prefix)
+
+    def forward(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """Rows that are padded on the left are rolled to their first real token, as in the ONNX graph."""
+        mask = inputs["attention_mask"]
+        shifts = paddle.argmax(mask, axis=1, keepdim=True)
+        results = as_outputs(network(**{name: _rolled(values, shifts, mask) for name, values in inputs.items()}))
+        pairs = zip(signature.outputs, results, strict=True)
+        return tuple(_rolled(values, -shifts, mask) if output.per_position else values for output, values in pairs)
+
+    save_traced(network, forward, input_specs(signature, input_dtype), prefix)
+
+
+def _rolled(values: Tensor, shifts: Tensor, mask: Tensor) -> Tensor:
+    """Return `values` [batch, length, ...] with each row moved to the left, and round, by its shift."""
+    ones = paddle.ones_like(mask)
+    rows, positions, size = paddle.cumsum(ones, axis=0) - 1, paddle.cumsum(ones, axis=1) - 1, ones.sum(1, keepdim=True)
+    return paddle.gather_nd(values, paddle.stack([rows, (positions + shifts + size) % size], axis=2))
 
 
 def save_traced(network: nn.Layer, forward: Forward, specs: Sequence[InputSpec], prefix: Path) -> None:

@@ -15,6 +15,7 @@ from compression_core.batches import Signature
 from compression_core.errors import CheckError, InputError
 from compression_core.export.onnx_builder import Builder, make_model, token_inputs
 from compression_core.export.onnx_graph import convert_saved
+from compression_core.export.onnx_padding import accept_left_padding
 from compression_core.exported.binding import Binding
 from compression_core.exported.graph import Graph
 from compression_core.exported.paddle_writer import PaddleWriter
@@ -37,13 +38,16 @@ def convert(graph: Graph, binding: Binding, signature: Signature, input_dtype: s
             f"paddle2onnx cannot convert {graph.prefix}, so it cannot be run on integer kernels; export it "
             "without unusual operators, or compress the model from its source"
         )
-    nodes, outputs = list(body.node), []
+    whole, outputs = Builder("converted"), []
+    whole.nodes += body.node
     if "token_type_ids" in {*binding.roles.values()} - {*signature.inputs}:
-        nodes.append(helper.make_node("Sub", ["input_ids", "input_ids"], ["token_type_ids"]))
+        whole.copy(whole("Sub", "input_ids", "input_ids"), "token_type_ids")
     for output, converted in zip(signature.outputs, body.output, strict=True):
-        nodes.append(helper.make_node("Identity", [converted.name], [output.name]))
+        whole.copy(converted.name, output.name)
         outputs.append(helper.make_value_info(output.name, converted.type))
-    return make_model(nodes, token_inputs(signature.inputs, input_dtype), outputs, body.initializer)
+    accept_left_padding(whole, signature)
+    inputs = token_inputs(signature.inputs, input_dtype)
+    return make_model(whole.nodes, inputs, outputs, [*body.initializer, *whole.constants])
 
 
 class OnnxRewriter:

@@ -65,14 +65,14 @@ def _supernet(teacher: Model, job: Job) -> Model:
     if team.told(resumed or widest.shape == teacher.shape):
         return widest
     sample = job.training_sample("refit", tokens=REFIT_TOKENS, least=IMPORTANCE_EXAMPLES)
-    batches = [batch for _, batch in job.signature.sorted_batches(sample, 16)]
+    batches = job.fitting_batches(sample, 16)
     return refit(widest, teacher, read_pages(teacher, team.my_share(progress(batches, "refit"))))
 
 
 def by_importance(model: Model, job: Job) -> Model:
     """Return the model reordered by importance on a bounded sample of training data."""
     sample = job.training_sample("importance", tokens=IMPORTANCE_TOKENS, least=IMPORTANCE_EXAMPLES)
-    batches = [batch for _, batch in job.signature.sorted_batches(sample, 8)]
+    batches = job.fitting_batches(sample, 8)
     if job.task.splits.train.labelled:
         loss = functools.partial(task_loss, job.task)
     else:

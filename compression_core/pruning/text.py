@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from compression_core.batches import Batch, length, read_positions
-from compression_core.job import Job
+from compression_core.job import Job, in_groups
 from compression_core.pruning.rewording import Rewording
+from compression_core.subwords import find_subwords, with_every_word_read
 from compression_core.task import Feature
 
 POOL_TOKENS = 16_000
@@ -21,15 +23,18 @@ MOST_FAVOUR = 4  # how much more or less often a length may be drawn than it occ
 class Text:
     """A model has learnt its training rows by heart, so they alone would not show how it treats new text."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer | None = None) -> None:
         self.signature, self._random = job.signature, np.random.default_rng(job.options.seed)
-        self._features = self._as_long_as_dev(job)
+        dev = job.task.evaluator.encode(job.task.splits.dev.sample(SURVEYED_ROWS, job.options.seed).take())
+        self.subwords = find_subwords(tokenizer, job.task.outputs, dev)
+        self._features = job.with_joined_rows(self._as_long_as_dev(job, dev))
+        if any(output.kind == "token" for output in job.task.outputs):
+            self._features = (with_every_word_read(feature, self.subwords) for feature in self._features)
 
-    def _as_long_as_dev(self, job: Job) -> Iterator[Feature]:
+    def _as_long_as_dev(self, job: Job, dev: Sequence[Feature]) -> Iterator[Feature]:
         """Yield training features, passing over some so that their lengths are spread as the dev file's are."""
         features = job.endless_features()
         seen = list(itertools.islice(features, SURVEYED_ROWS))
-        dev = job.task.evaluator.encode(job.task.splits.dev.sample(SURVEYED_ROWS, job.options.seed).take())
         edges = np.quantile([*map(length, dev)], np.arange(1, 6) / 6)
         have, want = (np.bincount(np.searchsorted(edges, [*map(length, f)]), minlength=6) / len(f) for f in (seen, dev))
         odds = np.clip(want / np.maximum(have, 1e-9), 1 / MOST_FAVOUR, MOST_FAVOUR)
@@ -69,4 +74,5 @@ def by_length(features: Sequence[Feature], tokens: int) -> list[list[Feature]]:
     ordered = sorted(features, key=length)
     ends = np.cumsum([*map(length, ordered)])
     numbers = (ends - 1) * max(round(ends[-1] / tokens), 1) // ends[-1]
-    return [[ordered[index] for index in np.flatnonzero(numbers == number)] for number in np.unique(numbers)]
+    groups = ([ordered[index] for index in np.flatnonzero(numbers == number)] for number in np.unique(numbers))
+    return [part for group in groups for part in in_groups(group, len(group), 2 * tokens)]

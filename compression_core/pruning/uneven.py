@@ -88,6 +88,6 @@ class Pruner:
 @team.shared
 def prune(model: Model, job: Job) -> Model:
     """Return a refitted copy with at most `keep_flops` of the stack's operations."""
-    pruner = Pruner(model, job, Text(job).sample(TOKENS, LEAST_EXAMPLES))
+    pruner = Pruner(model, job, Text(job, model.source.tokenizer).sample(TOKENS, LEAST_EXAMPLES))
     costs = {place: pruner.traffic.unit_cost(place, model.shape) for place in pruner.ladders}
     return pruner.prune(allot(pruner.ladders, costs, job.options.keep_flops * pruner.traffic.operations(model.shape)))

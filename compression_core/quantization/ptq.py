@@ -77,7 +77,7 @@ def _moments(model: Quantisable, job: Job, factors: Mapping[str, np.ndarray]) ->
     subject, with_gram = subject_of(model), job.options.round_type == "adaround"
     moments = {name: Moments(len(weight_of(subject, name)), with_gram) for name in subject.products}
     sample = job.training_sample("rounding", tokens=ROUNDING_TOKENS, least=PROBE_EXAMPLES)
-    batches = team.my_share(progress([batch for _, batch in job.signature.sorted_batches(sample, 16)], "calibration"))
+    batches = team.my_share(progress(job.fitting_batches(sample, 16), "calibration"))
     observe(model, batches, lambda name, tokens, _: moments[name].add(tokens), team.told(factors))
     for found in moments.values():
         found.pool()
@@ -95,7 +95,7 @@ def probe_features(job: Job) -> list[Feature]:
 
 
 def probe_batches(job: Job) -> list[Batch]:
-    return [batch for _, batch in job.signature.sorted_batches(probe_features(job), 8)]
+    return job.fitting_batches(probe_features(job), 8)
 
 
 def error_meter(job: Job, runner_of: Callable[[Plan], Runner]) -> Callable[[Plan], float]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from compression_core.report.standing import describe_standing, standing, target_of
+from compression_core.report.standing import describe_shift, describe_standing, standing, target_of
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 700, 20, 320  # the plot's area
 _PANEL = 170  # the bottom of each of a sweep's plots
@@ -65,6 +65,7 @@ def render_page(report: dict[str, Any]) -> str:
         legend={model["standing"]: describe_standing(model["standing"], report) for model in models},
         floor=floor,
         sweep=_sweep_axes(report["cascade"], floor) if "cascade" in report else None,
+        describe_shift=describe_shift,
         log2=math.log2,
         target=target,
         x=_axis([1, target or 1, *(model["speedup"] for model in models)], _LEFT, _RIGHT),

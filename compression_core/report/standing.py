@@ -16,6 +16,10 @@ def standing(model: dict[str, Any], report: dict[str, Any]) -> str:
     allowed = report["options"]["max_metric_drop"] + 1e-9
     if model["drop"] > allowed:
         return "loses"
+    if model.get("joined_drop", 0) > allowed:
+        return "loses_joined"
+    if model.get("lost_classes"):
+        return "loses_class"
     return "doubtful" if model.get("expected_drop", 0) > allowed else "eligible"
 
 
@@ -25,5 +29,19 @@ def describe_standing(kind: str, report: dict[str, Any]) -> str:
         "eligible": "fast enough" if target_of(report) else "within the floor",
         "slow": "slower than the target",
         "loses": f"loses more than {allowed:g}",
+        "loses_joined": f"loses more than {allowed:g} on joined rows",
+        "loses_class": "loses too much of a class",
         "doubtful": f"may lose more than {allowed:g} on new data",
     }[kind]
+
+
+def describe_shift(probabilities: dict[str, Any]) -> str:
+    """Say how far the probabilities of the original's answers have moved."""
+    shares = [
+        f"{row['share']:.0%} of the answers are above {row['threshold']:g}, against {row['original']:.0%}"
+        for row in probabilities["above"]
+    ]
+    return (
+        f"Probabilities are {probabilities['mean_change']:.3f} from the original's on average, and within "
+        f"{probabilities['p95_change']:.3f} for 95% of the answers; {'; '.join(shares)}."
+    )

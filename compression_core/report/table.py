@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compression_core.report.standing import describe_standing, standing, target_of
+from compression_core.report.standing import describe_shift, describe_standing, standing, target_of
 from compression_core.terminal import say
 
-MARKS = {"eligible": " ", "loses": "x", "doubtful": "?", "slow": "x"}
+MARKS = {"eligible": " ", "loses": "x", "loses_joined": "j", "loses_class": "c", "doubtful": "?", "slow": "x"}
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -80,29 +80,40 @@ def _show_cascade(cascade: dict[str, Any]) -> None:
 
 
 def _show_winner(report: dict[str, Any], folder: Path) -> None:
-    best, allowed = report["best"], report["options"]["max_metric_drop"]
-    interval = best["drop_interval"]
-    say(
-        f"{folder / 'best'} is {best['name']}: {best['speedup']:.2f}x as fast as the original and "
-        f"{report['original']['size_bytes'] / best['size_bytes']:.1f}x smaller, with a drop of {best['drop']:.2f}"
-        + (f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})." if interval else ".")
-    )
+    best, interval = report["best"], report["best"]["drop_interval"]
+    if best["path"] != report["original"]["path"]:
+        say(
+            f"{folder / 'best'} is {best['name']}: {best['speedup']:.2f}x as fast as the original and "
+            f"{report['original']['size_bytes'] / best['size_bytes']:.1f}x smaller, with a drop of {best['drop']:.2f}"
+            + (f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})." if interval else ".")
+        )
+    if "joined_drop" in best:
+        say(f"On dev rows that are joined into long ones, its drop is {best['joined_drop']:.2f}.")
+    if probabilities := best.get("probabilities"):
+        say(describe_shift(probabilities))
     if search := report.get("search"):
         say(search["outcome"])
-    if not best["met"] and target_of(report):
-        say(f"NOT MET: no candidate is {target_of(report):g}x as fast, so best/ is the fastest.")
-        say("Try a longer --time_budget, or a lower --target_speedup.")
-    elif not best["met"] and "cascade" in report:
-        fixed = report["options"]["confidence_threshold"] is not None or report["options"]["infer_mode"] != "cascade"
-        say(f"NOT MET: the cascade loses more than {allowed:g}, or may on new data.")
-        idea = "Leave out --confidence_threshold and --infer_mode" if fixed else "Try a lower --max_logit_error"
-        say(f"{idea}, or allow more with --max_metric_drop.")
-    elif not best["met"]:
-        strategy = report["options"]["strategy"]
-        ideas = ["a wider --width_mult_list or more --max_steps"] if "dynabert" in strategy else []
-        ideas += ["a higher --keep_flops"] if "prune" in strategy else []
-        ideas.append("a lower --max_logit_error" if "ptq" in strategy else "--strategy ptq")
-        if report.get("vocabulary", {}).get("drop", 0) > 0:
-            ideas.insert(0, "a larger --max_vocab_size")
-        say(f"NOT MET: no candidate is within {allowed:g} of the original, so best/ is the best scorer.")
-        say(f"Try {', or '.join(ideas)}, or allow more with --max_metric_drop.")
+    if shortfall := report.get("shortfall"):
+        say(f"NOT MET: {shortfall}.")
+        say(f"Try {', or '.join(_remedies(report))}.")
+
+
+def _remedies(report: dict[str, Any]) -> list[str]:
+    options, strategy = report["options"], report["options"]["strategy"].split("+")
+    if target_of(report):
+        return ["a longer --time_budget", "a lower --target_speedup"]
+    fixed = options.get("confidence_threshold") is not None or options.get("infer_mode", "cascade") != "cascade"
+    quantises = bool({"auto", "ptq", "qat"} & {*strategy})
+    ideas = {
+        "a larger --max_vocab_size": report.get("vocabulary", {}).get("drop", 0) > 0,
+        "leaving out --confidence_threshold and --infer_mode": fixed,
+        "a longer --time_budget": "auto" in strategy,
+        "more dev rows": "auto" in strategy,
+        "a wider --width_mult_list or more --max_steps": "dynabert" in strategy,
+        "a higher --keep_flops": "prune" in strategy,
+        "a lower --max_logit_error": "ptq" in strategy,
+        "--strategy ptq": not quantises,
+        "a higher --max_class_drop": any(model.get("lost_classes") for model in report["candidates"]),
+        "a higher --max_metric_drop": True,
+    }
+    return [idea for idea, apt in ideas.items() if apt]

@@ -42,9 +42,9 @@ class _Survey:
 class Search:
     def __init__(self, stages: Stages, conclusion: Conclusion, model: Model) -> None:
         self.stages, self.job, self.options = stages, stages.job, stages.job.options
-        self.trials, self.text, self.stopwatch = Trials(stages, conclusion, model), Text(stages.job), stages.stopwatch
-        started = self.stopwatch.started + self.stopwatch.seconds.get("fine_tuning", 0)
-        self.clock = Clock(started, self.options.budget_seconds)
+        self.trials, self.stopwatch = Trials(stages, conclusion, model), stages.stopwatch
+        self.text = Text(stages.job, model.source.tokenizer)
+        self.clock = Clock(self.stopwatch.started, self.options.budget_seconds)
         self.logit_error: float | None = tolerated_error(self.options)
         splits, seconds = self.job.task.splits, self.stopwatch.seconds
         self.clock.rates["entry"] = seconds["export"] + seconds["scoring"]
@@ -309,6 +309,8 @@ class Search:
                 f" {trials.conclusion.original.score - near.candidate.score:.2f} on dev and may lose"
                 f" {trials.expected_drop(near):.2f} on new data."
             )
+            if lost := near.candidate.lost_classes:
+                outcome += f" It loses too much of {', '.join(lost)}."
         summary = {"budget_seconds": self.clock.budget, "seconds": round(self.clock.spent, 1), "outcome": outcome}
         report = trials.hand_over(best, summary, final=final)
         self.handed = best

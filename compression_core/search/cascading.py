@@ -21,7 +21,7 @@ from compression_core.pruning.uneven import Pruner
 from compression_core.quantization.plan import Plan
 from compression_core.search.auto import AIM, NO_TIME, Search
 from compression_core.search.divergence import divergence
-from compression_core.search.first_stage import WORK, smallest, teach, unread_tokens
+from compression_core.search.first_stage import WORK, smallest, teach
 from compression_core.search.trials import Trial
 from compression_core.stages import Stages, describe_sizes
 from compression_core.terminal import say
@@ -82,7 +82,7 @@ class CascadeSearch(Search):
         first = first or self._make_first_stage()
         self._note()
         judge, original = self.stages.judge, self.stages.original.verdict
-        sweep = Sweep(judge, original, [_stage(first).verdict], self.options.seed, unread_tokens(self.job))
+        sweep = Sweep(judge, original, [_stage(first).verdict], self.options.seed, self._unread())
         while self._cut_a_last_stage(first, sweep):
             pass
         self._enter_cascade(first, sweep)
@@ -110,6 +110,13 @@ class CascadeSearch(Search):
                 own, last, original = (singles[name]["mean"] for name in ("cascade", "last_stage", "original"))
                 self.trials.correct_latencies(best, own / original, last / original)
         return super()._hand_over(best, reason, final=final)
+
+    def _unread(self) -> tuple[int, ...]:
+        """Return the ids of a tagger's special tokens and later sub-words, where doubt calls for no other stage."""
+        if not self.job.task.outputs[0].per_position:
+            return ()
+        ids, subwords = self.stages.judge.features[0].inputs["input_ids"], self.text.subwords
+        return ids[0], ids[-1], *(np.flatnonzero(subwords.continues).tolist() if subwords else ())
 
     def _cut_without_distilling(self) -> None:
         """Find the floor roughly, in half the time that is left at most. The rest is worth more to the first stage."""
@@ -151,8 +158,12 @@ class CascadeSearch(Search):
             share = float(np.mean(point.places[sweep.owners] > 0)) if last.divergence else 0
             moved = share * divergence(ours, theirs, features, self.job.task.outputs) if share else 0
             speedup = 1 / (1 / first.speedup + self._onward(point) / last.speedup)
-            expected = self.trials.drop_for(moved) + point.risk
-            offers.append(_Offer(last, point, speedup, moved, expected, sweep.score(point, verdict)))
+            # A tagger's long rows are left to the last stage alone.
+            expected = max(
+                self.trials.drop_for(moved) + point.risk, self.trials.drop_for(last.candidate.joined_divergence)
+            )
+            score = min(sweep.score(point, verdict), last.candidate.joined_score)
+            offers.append(_Offer(last, point, speedup, moved, expected, score))
         return offers
 
     def _onward(self, point: Point) -> float:
@@ -168,6 +179,7 @@ class CascadeSearch(Search):
             return fast or [max(offers, key=lambda offer: offer.speedup)]
         floor, allowed = self.trials.conclusion.floor - 1e-9, self.options.max_metric_drop + 1e-9
         safe = sorted((o for o in offers if o.expected_drop <= allowed and o.score >= floor), key=lambda o: -o.speedup)
+        safe = [o for o in safe if not self.stages.lost_classes(sweep.tallies(o.point, _stage(o.last).verdict))]
         return safe or [min(offers, key=lambda offer: offer.expected_drop)]
 
     def _points(self, sweep: Sweep) -> list[Point]:
@@ -195,6 +207,8 @@ class CascadeSearch(Search):
             if room <= 0 or not offer.divergence:
                 continue
             reach = AIM * like.divergence * room / (trials.drop_for(offer.divergence) - trials.drop_for(0))
+            if like.candidate.joined_divergence:
+                reach = min(reach, AIM * trials.limit * like.divergence / like.candidate.joined_divergence)
             gain = survey.study.reach(reach - self.root.divergence, self.harm_factor)
             choices.append((1 / (1 / first.speedup + self._onward(offer.point) / (speed_per_gain * gain)), gain))
         speedup, gain = max(choices, default=(0, 1))
@@ -223,7 +237,12 @@ class CascadeSearch(Search):
             if trials.meets(trial) or (not asked and self.clock.spare < 0):
                 return
             needed = WORTHWHILE * offer.speedup * (target or 0) / trial.speedup
-            offers = [other for other in offers if (other.speedup > needed if target else other.score > offer.score)]
+            offers = [other for other in offers if (other.speedup > needed if target else _is_safer(other, offer))]
+
+
+def _is_safer(offer: _Offer, missed: _Offer) -> bool:
+    """Tell whether an offer scores better than one that missed the floor, or is clearly more cautious."""
+    return offer.score > missed.score or offer.expected_drop < AIM * missed.expected_drop
 
 
 def _stage(trial: Trial) -> Stage:

@@ -30,7 +30,7 @@ class Sighting:
 
 def sight(judge: Judge, original: Verdict, found: Verdict, divergence: float, rows: int, seed: int) -> Sighting:
     drop, one_row = original.score - found.score, 100 / rows
-    if interval := judge.drop_interval(original, found, seed):
+    if interval := judge.resampled_drops(original, found, seed):
         doubt = (interval[1] - interval[0]) / 3.92
     else:  # the user's own score has no rows to resample; about three answers change for each that is lost
         doubt = math.sqrt(3 * abs(drop) * one_row)

@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor
 
 from compression_core import team
-from compression_core.batches import Batch, length, read_positions
+from compression_core.batches import Batch, length
 from compression_core.export.onnx_files import OnnxGraph
 from compression_core.job import Job
 from compression_core.losses import distillation_loss, task_loss
@@ -32,7 +32,7 @@ WORK = 0.15  # and about its share of the time, since the norms and sums stay
 RATE_SHARE = 2.0
 LABELLED_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 2, 10, 200
 TAUGHT_EVERY = 4  # steps, while there are labels to learn from
-_POOL_ROWS, _SURVEYED_TOKENS = 1500, 300_000
+_POOL_ROWS = 1500
 
 
 def smallest(pruner: Pruner) -> Model:
@@ -49,7 +49,7 @@ def teach(model: Model, job: Job, teacher: OnnxGraph, text: Text, seconds: float
 
     The teacher costs as much as the student does, and on unchanged training rows it would only repeat their labels.
     """
-    task, sample = job.task, job.training_sample("lengths", tokens=0, least=200)
+    task, sample = job.task, list(itertools.islice(job.endless_features(), 200))
     labelled = task.splits.dev.labelled and task.outputs[0].name in sample[0].targets
     epoch_steps = len(task.splits.train) * sum(map(length, sample)) / len(sample) / STEP_TOKENS
     runner = open_teacher(teacher, job)
@@ -71,19 +71,6 @@ def teach(model: Model, job: Job, teacher: OnnxGraph, text: Text, seconds: float
 
     most = max(MOST_EPOCHS * epoch_steps, LEAST_STEPS)
     return train_by_the_clock(model, job, lessons(), losses, seconds, RATE_SHARE, most)
-
-
-def unread_tokens(job: Job) -> tuple[int, ...]:
-    """Return the ids whose tags the answers mostly pass over in the training text, such as a word's later pieces.
-
-    A graph is not told which positions are read, and doubt about the others is no reason to run another stage.
-    """
-    if not job.task.outputs[0].per_position:
-        return ()
-    sample = job.training_sample("unread", tokens=_SURVEYED_TOKENS, least=1)
-    ids = np.concatenate([feature.inputs["input_ids"] for feature in sample])
-    read = np.concatenate([*map(read_positions, sample)])
-    return tuple(np.flatnonzero(2 * np.bincount(ids, read) < np.bincount(ids)).tolist())
 
 
 def _labelled_batches(job: Job, rows: int) -> Iterator[Batch]:

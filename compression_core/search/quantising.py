@@ -55,7 +55,7 @@ def plan_like(exporter: Exporter, job: Job, like: Plan) -> ptq.Quantised:
 def _stored(model: Model, job: Job, *, capped: bool) -> Plan:
     """Return a plan with a stored scale for every product, from one pass over some training text."""
     sample = job.training_sample("ranges", tokens=RANGE_TOKENS, least=RANGE_EXAMPLES)
-    ranges, factors = feature_ranges(model, (batch for _, batch in job.signature.sorted_batches(sample, 16))), {}
+    ranges, factors = feature_ranges(model, job.fitting_batches(sample, 16)), {}
     if job.options.smooth_outliers:
         factors = smoothing_factors(model, ranges) | (capping_factors(ranges) if capped else {})
     inputs = {name: found.scaling(factors.get(name, 1.0)) for name, found in ranges.items()}

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.candidates import ROUNDS, Candidate, choose, within
-from compression_core.cascade.assembly import Stage
+from compression_core.candidates import ROUNDS, UNOPTIMISED, Candidate, choose, within
+from compression_core.cascade.assembly import CASCADE_LOSES, Stage
 from compression_core.cascade.lineup import can_route
-from compression_core.conclusion import TIMING_TOKENS, Conclusion
+from compression_core.cascade.options import CascadeOptions
+from compression_core.conclusion import TIMING_TOKENS, UNCOMPRESSED, Conclusion
 from compression_core.export.exporter import Exporter
 from compression_core.models.checkpoint import restore_checkpoint
 from compression_core.models.model import Model
@@ -58,7 +59,7 @@ class Trials:
     def __init__(self, stages: Stages, conclusion: Conclusion, unpruned: Model) -> None:
         self.stages, self.conclusion, self.options = stages, conclusion, stages.job.options
         self.unpruned, self.all = unpruned, list[Trial]()
-        self.required: Trial | None = None  # wins whatever the others do
+        self.required: Trial | None = None  # wins whatever the others do, unless it breaks the floor
         self.base = Speed(math.nan, math.nan)  # the original's, at the last timing
         self.round_seconds = math.inf  # what a round of timing the original takes
 
@@ -87,8 +88,12 @@ class Trials:
         original, task = stages.original.verdict, stages.job.task
         moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
-        stage = Stage(stages.candidates[-1], verdict, exporter.model.shape) if can_route(task) else None
-        return self.admit(Trial(stages.candidates[-1], sighting, made_by, _SAME, plan, error, pruned, stage, aside))
+        candidate = stages.candidates[-1]
+        if candidate.joined_divergence > sighting.divergence:  # a tagger is as good as it is on the harder of the two
+            drop = original.score - candidate.joined_score
+            sighting = replace(sighting, divergence=candidate.joined_divergence, drop=drop)
+        stage = Stage(candidate, verdict, exporter.model.shape) if can_route(task) else None
+        return self.admit(Trial(candidate, sighting, made_by, _SAME, plan, error, pruned, stage, aside))
 
     def take_over(self, earlier: list[Trial]) -> None:
         """Start with the trials that an earlier try finished, and clear away those that it did not."""
@@ -108,7 +113,8 @@ class Trials:
         return restore_checkpoint(self.unpruned, folder) if trial.pruned else self.unpruned
 
     def enter_uncompressed(self) -> Trial:
-        candidate = replace(self.stages.original, name="uncompressed", work="unoptimised")
+        lost = self.stages.lost_classes(self.stages.original.verdict.tallies)  # by a cut of the vocabulary
+        candidate = replace(self.stages.original, name=UNCOMPRESSED, work=UNOPTIMISED, lost_classes=lost)
         return self.admit(Trial(candidate, Sighting(0.0, 0.0, 0.0), "nothing"))
 
     def admit(self, trial: Trial, beside: Trial | None = None) -> Trial:
@@ -175,9 +181,11 @@ class Trials:
 
     @property
     def limit(self) -> float:
-        """The largest divergence that should still meet the floor."""
+        """The largest divergence that should still meet the floor, and keep every class."""
         allowed = max(self.stages.original.score - self.conclusion.floor, 0)
-        return allowed / self._slope if self._slope else (math.inf if allowed else 0.0)
+        by_score = allowed / self._slope if self._slope else (math.inf if allowed else 0.0)
+        losers = [trial for trial in self.all if trial.candidate.lost_classes and trial.pruned and not trial.aside]
+        return min([by_score, *(trial.divergence / 2 for trial in losers)])
 
     def expected_drop(self, trial: Trial) -> float:
         """Return a cautious estimate of the drop on new data."""
@@ -196,14 +204,16 @@ class Trials:
 
     def best(self) -> Trial:
         """Return the trial to hand over. If none meets the floor, the uncompressed model becomes one."""
-        if self.required:
-            return self.required
+        if (required := self.required) and isinstance(self.options, CascadeOptions):
+            on_dev = self.options.fixed_route and within(self.conclusion.floor, required.candidate)
+            if on_dev or self.options.target_speedup or self.meets(required):
+                return required
         if self.options.target_speedup and self.all:
             eligible = [*filter(self.meets, self.all)] or [max(self.all, key=lambda trial: trial.speedup)]
-            return max(eligible, key=lambda trial: (trial.candidate.score, -trial.divergence))
+            return max(eligible, key=lambda t: (not t.candidate.lost_classes, t.candidate.score, -t.divergence))
         if not any(self.meets(trial) or trial.made_by == "nothing" for trial in self.all):
             self.enter_uncompressed()
-        eligible = [*filter(self.meets, self.all)] or self.all
+        eligible = [*filter(self.meets, self.all)] or [trial for trial in self.all if trial.made_by == "nothing"]
         distances = {trial.candidate.name: trial.divergence for trial in eligible}
         chosen = choose([trial.candidate for trial in eligible], self._speeds(), self.conclusion.floor, distances)
         return next(trial for trial in eligible if trial.candidate is chosen)
@@ -221,7 +231,8 @@ class Trials:
 
         self.stages.candidates = [*map(described, self.all)]
         self.conclusion.sections["search"] = summary
-        return self.conclusion.hand_over(self._speeds(), described(best), met=self.meets(best), final=final)
+        shortfall = CASCADE_LOSES if self.required not in (None, best) else ""
+        return self.conclusion.hand_over(self._speeds(), described(best), shortfall=shortfall, final=final)
 
     def _speeds(self) -> dict[str, Speed]:
         return {"original": self.base} | {trial.candidate.name: trial.ratio * self.base for trial in self.all}

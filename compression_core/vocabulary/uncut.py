@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from compression_core.batches import length
 from compression_core.candidates import Candidate, within
 from compression_core.job import Job
@@ -26,6 +28,7 @@ class Uncut:
     original: Candidate
     job: Job
     judge: Judge
+    tokenizer: Tokenizer
 
     def compare(self, cut: Candidate) -> dict[str, float]:
         """Return what the cut float model loses, and warn if that is already too much."""
@@ -51,4 +54,4 @@ def save_uncut(source: Source, job: Job, folder: OutputFolder, stopwatch: Stopwa
     stages.save_original(exporter, "uncut", Path(UNCUT_FOLDER))
     with folder.writing(UNCUT_FOLDER) as staged:
         write_tokenizer(staged, source.tokenizer)
-    return Uncut(stages.original, job, judge)
+    return Uncut(stages.original, job, judge, source.tokenizer)
