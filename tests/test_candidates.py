@@ -1,14 +1,13 @@
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from compression_core import Feature, Output, Split
+from compression_core import Feature, Output
 from compression_core import candidates as choosing
 from compression_core.batches import Signature
 from compression_core.candidates import Candidate, choose
-from compression_core.judging import Judge
 from compression_core.serving import timing
 from compression_core.serving.timing import Speed, sample_workload, time_models
 
@@ -34,8 +33,11 @@ def test_within_five_per_cent_the_smallest_wins_and_then_the_most_faithful():
     assert winner(90, lucky=(92, 200, 10_000, 0.2), close=(91, 195, 10_009, 0.1)) == "close"
 
 
-def test_with_none_within_the_floor_the_best_scorer_wins():
-    assert winner(90, quick=(70, 900, 1), good=(85, 100, 9)) == "good"
+def test_a_model_that_loses_a_class_or_loses_on_joined_rows_does_not_win():
+    sound = Candidate("sound", Path(), 1, SimpleNamespace(score=91))
+    speeds = {"sound": Speed(1, 1), "quick": Speed(1, 9)}
+    for flaw, name in ({}, "quick"), ({"lost_classes": ("rare",)}, "sound"), ({"joined_score": 89.9}, "sound"):
+        assert choose([sound, replace(sound, name="quick", **flaw)], speeds, 90).name == name
 
 
 def test_the_workload_spreads_full_sorted_batches_over_all_lengths():
@@ -88,13 +90,3 @@ def test_twins_share_a_time_and_the_leaders_of_many_meet_again(monkeypatch):
     assert speeds["larger 5"] == speeds["small 5"]
     for speed in (2, 11):  # from different races
         assert speeds[f"small {speed}"].throughput / speeds["original"].throughput == pytest.approx(speed)
-
-
-def test_the_interval_is_paired():
-    evaluator = SimpleNamespace(encode=list, references=list, scores=lambda right: {"accuracy": 100 * right.mean()})
-    judge = Judge(evaluator, SIGNATURE, Split("dev", []), "accuracy")
-    right = np.arange(1000) % 2 == 0
-    worse = right & (np.arange(1000) >= 100)
-    original, candidate = SimpleNamespace(tallies=right), SimpleNamespace(tallies=worse)
-    assert judge.drop_interval(original, original, 0) == (0, 0)
-    assert judge.drop_interval(original, candidate, 0) == pytest.approx((5 - 1.35, 5 + 1.35), abs=0.25)

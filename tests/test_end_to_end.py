@@ -160,12 +160,16 @@ def test_openvino_joins_the_benchmark_as_a_peer(run, given, tmp_path):
     assert models["OpenVINO, NNCF INT8"]["size_bytes"] < models["original, OpenVINO"]["size_bytes"]
 
 
-def test_a_missed_floor_is_said_last(given, tmp_path, capsys):
+def test_when_every_model_misses_the_floor_best_is_the_original(given, tmp_path, capsys):
     ruinous = {"width_mult_list": "0.01", "max_steps": 1, "warmup_ratio": 0, "learning_rate": 10}
-    report = compress("seq-cls", tmp_path, **given, strategy="dynabert", **ruinous)
-    assert report["best"]["drop"] > 1
-    assert not report["best"]["met"]
-    assert "NOT MET" in capsys.readouterr().out.splitlines()[-2]
+    report = compress("seq-cls", tmp_path, falls_short=True, **given, strategy="dynabert", **ruinous)
+    (ruined,) = report["candidates"]
+    assert ruined["drop"] > 1
+    assert (tmp_path / ruined["path"]).is_file()
+    assert (report["best"]["name"], report["best"]["drop"], report["best"]["drop_interval"]) == ("original", 0, None)
+    assert (tmp_path / "best/model.onnx").read_bytes() == (tmp_path / "model.onnx").read_bytes()
+    assert "NOT MET: no faster model is within the floor" in capsys.readouterr().out.splitlines()[-2]
+    assert "best/ is the original" in (tmp_path / "report.html").read_text()
 
 
 def test_plain_text_is_enough_and_the_report_says_how_it_scored(given, tmp_path, capsys):

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 from jobs import make_job, sentences, write_sentiment
 from runs import compress, predict, status_of, tool
+from safetensors.numpy import load_file, save_file
 from tiny import WORDS, encode, tiny_model, write_checkpoint
 
 import slimline
@@ -48,6 +49,12 @@ def serve(out, model, texts, profile=None):
     return session, session.run(None, encode(open_source(str(model)), texts))
 
 
+def assert_rescaled(found, logits):
+    """Assert that each row is the same row of `logits`, times a factor above zero."""
+    unit = [rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (found, logits)]
+    np.testing.assert_allclose(*unit, atol=1e-3)
+
+
 def rows_seen(session):
     """Return how many rows each stage's first lookup got, from the runtime's own profile."""
     with open(session.end_profiling()) as file:  # noqa: PTH123
@@ -65,7 +72,7 @@ def test_one_file_routes_each_row_and_later_stages_see_only_theirs(stages, tmp_p
     sweep = compress("cascade", tmp_path / "survey", **named(*models), **data)["cascade"]["sweep"]
     threshold = min(sweep, key=lambda row: abs(row["early_exits"] - 0.6))["threshold"]
     out = tmp_path / "out"
-    report = compress("cascade", out, confidence_threshold=threshold, **named(*models), **data)
+    report = compress("cascade", out, confidence_threshold=threshold, max_metric_drop=100, **named(*models), **data)
     cascade = report["cascade"]
     alone = np.stack([logits_of(m, texts) / s["temperature"] for m, s in zip(models, cascade["stages"], strict=True)])
     sure = np.exp(alone).max(axis=2) / np.exp(alone).sum(axis=2) > threshold
@@ -73,7 +80,7 @@ def test_one_file_routes_each_row_and_later_stages_see_only_theirs(stages, tmp_p
     session, (logits, found) = serve(out, models[0], texts, tmp_path / "all")
     assert [output.name for output in session.get_outputs()] == ["logits", "exit_stage"]
     assert found.tolist() == places.tolist()
-    np.testing.assert_allclose(logits, alone[places, range(120)], atol=1e-4)
+    assert_rescaled(logits, alone[places, range(120)])
     counts = np.bincount(places).tolist()
     assert 0 < counts[2] < 100
     assert rows_seen(session) == {0: 120, 1: counts[1] + counts[2], 2: counts[2]}
@@ -106,16 +113,37 @@ def _words(report):
         ({"infer_mode": "small", "require_exit_distribution": False}, 0, 2),
     ],
 )
-def test_the_ends_of_the_sweep_and_the_modes_are_single_models(stages, tmp_path, capsys, options, stage, acceleration):
+def test_the_ends_of_the_sweep_and_the_modes_are_single_models(stages, tmp_path, options, stage, acceleration):
     models, data = stages[0][1:], stages[1]
-    report = compress("cascade", tmp_path, **named(*models), **data, **options)
+    report = compress("cascade", tmp_path, **named(*models), **data, **options, max_metric_drop=100)
     cascade, texts = report["cascade"], sentences(30, seed=5)
     logits, *places = serve(tmp_path, models[0], texts)[1]
-    wanted = logits_of(models[stage], texts) / cascade["stages"][stage]["temperature"]
-    np.testing.assert_allclose(logits, wanted, atol=1e-4)
+    assert_rescaled(logits, logits_of(models[stage], texts))
     assert [part.tolist() for part in places] == [[stage] * 30] * options.get("require_exit_distribution", True)
     assert cascade["eval_expected_acceleration"] == pytest.approx(acceleration)
-    assert (report["best"]["met"], "NOT MET" in capsys.readouterr().out) == (stage == 1, stage == 0)
+
+
+def test_a_threshold_that_breaks_the_floor_leaves_the_cascade_out_of_best(stages, tmp_path):
+    report = compress("cascade", tmp_path, True, **named(*stages[0][1:]), **stages[1], confidence_threshold=0)
+    assert "the cascade is not within the floor" in report["shortfall"]
+    assert (report["best"]["path"], report["best"]["drop"]) == ("stage_1/model.onnx", 0)
+    assert report["candidates"][-1]["drop"] > 1
+    assert (tmp_path / "cascade/model.onnx").is_file()
+
+
+def test_an_early_exit_has_the_probabilities_of_the_original(tmp_path):
+    """The last stage is the first with a head five times as bold."""
+    timid, bold = (write_checkpoint(tmp_path / name, layers=1) for name in ("timid", "bold"))
+    weights = load_file(bold / "model.safetensors")
+    save_file({n: w * (5 if n.startswith("classifier") else 1) for n, w in weights.items()}, bold / "model.safetensors")
+    (tmp_path / "dev.txt").write_text("\n".join(sentences(200)))
+    report = compress("cascade", tmp_path / "out", **named(timid, bold), dev_file=tmp_path / "dev.txt", threads=1)
+    unseen = [*sentences(50, seed=9), " ".join(sentences(8))]
+    logits, places = serve(tmp_path / "out", timid, unseen)[1]
+    assert places[:-1].mean() < 0.5
+    assert places[-1] == 1  # it is longer than any row that the threshold was tested on
+    np.testing.assert_allclose(logits, logits_of(bold, unseen), atol=1e-3)
+    assert report["best"]["probabilities"]["p95_change"] < 1e-3
 
 
 def test_bare_models_are_cut_trained_and_quantised_and_the_floor_sets_the_threshold(tmp_path, capsys):

@@ -2,20 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from jobs import dev_features, make_job
 from tiny import tiny_model
 
-from compression_core import Feature
 from compression_core.cascade.graph import cascade_graph
 from compression_core.cascade.routing import Route, row_confidences
 from compression_core.export.exporter import Exporter
 from compression_core.export.parity import Parity
 from compression_core.quantization.plan import Plan
-from compression_core.search.first_stage import unread_tokens
 from compression_core.serving.runtime import OnnxRunner
 
 
@@ -24,13 +21,6 @@ def test_confidence_is_the_mean_over_the_tokens_of_which_the_unread_are_sure():
     ids = [[7, 8, 9], [8]]
     assert row_confidences(rows, ids, 1) == pytest.approx([0.7, 0.6])
     assert row_confidences(rows, ids, 1, unread=(7,)) == pytest.approx([2.6 / 3, 0.6])
-
-
-def test_a_token_is_unread_if_it_mostly_was_in_training():
-    sample = [Feature(0, {"input_ids": [1, 5, 6, 5]}, read=[1, 3]), Feature(1, {"input_ids": [1, 6, 5, 6]}, read=[1])]
-    outputs = [SimpleNamespace(per_position=True)]
-    job = SimpleNamespace(task=SimpleNamespace(outputs=outputs), training_sample=lambda *_, **__: sample)
-    assert unread_tokens(job) == (1, 6)
 
 
 @pytest.mark.parametrize(("input_dtype", "unread"), [("int64", (2, 3, 9, 12)), ("int32", ())])
@@ -48,8 +38,13 @@ def test_the_graph_gives_each_sentence_the_tags_of_its_own_stage_in_any_batch(tm
     middles = (np.sort(sure)[1:] + np.sort(sure)[:-1]) / 2
     for threshold in (0, *middles[[0, 7, -1]], 1):
         route = replace(route, threshold=threshold)
-        expected = np.vstack([a / 2 if c > threshold else b for a, b, c in zip(first, last, sure, strict=True)])
+        expected = np.vstack([a if c > threshold else b for a, b, c in zip(first, last, sure, strict=True)])
         served = OnnxRunner(cascade_graph(route, tmp_path).SerializeToString(), 1)
         for runner, size in ((served, 16), (served, 1), (route.reference(runners.get), 16)):
             found = np.vstack([row for (row,) in signature.run(runner, features, size)])
             np.testing.assert_allclose(found, expected, atol=1e-4)
+    lengths = [len(feature.inputs["input_ids"]) for feature in features]
+    route = replace(route, threshold=0, longest=sorted(lengths)[8])
+    expected = np.vstack([a if n <= route.longest else b for a, b, n in zip(first, last, lengths, strict=True)])
+    for runner in OnnxRunner(cascade_graph(route, tmp_path).SerializeToString(), 1), route.reference(runners.get):
+        np.testing.assert_allclose(np.vstack([r for (r,) in signature.run(runner, features, 16)]), expected, atol=1e-4)

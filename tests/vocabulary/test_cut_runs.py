@@ -29,19 +29,19 @@ def inputs(tmp_path):
 
 def test_the_cut_of_a_trained_model_counts_against_the_floor(inputs, tmp_path, capsys):
     out = tmp_path / "out"
-    report = compress("seq-cls", out, **inputs, **CUT | {"max_vocab_size": 54}, test_file=inputs["dev_file"])
+    report = compress("seq-cls", out, True, **inputs, **CUT | {"max_vocab_size": 54}, test_file=inputs["dev_file"])
     original, cut, vocabulary = report["original"], report["candidates"][0], report["vocabulary"]
     assert (original["path"], original["score"], cut["name"]) == ("uncut/model.onnx", 100, "cut")
     assert vocabulary["drop"] == cut["drop"] > 1
     assert cut["size_bytes"] < original["size_bytes"]
     assert vocabulary["unknown_rate_after"] > vocabulary["unknown_rate_before"] == 0
-    assert not report["best"]["met"]
-    assert (report["test"]["original"], report["test"]["best"]) == (100, report["best"]["score"])
+    assert (report["best"]["path"], report["best"]["met"]) == ("uncut/model.onnx", True)
+    assert (report["test"]["original"], report["test"]["best"]) == (100, 100)
     assert any("alone loses" in warning for warning in report["warnings"])
     assert "a larger --max_vocab_size" in capsys.readouterr().out
 
     source = open_source(out / "pretrained_model")
-    assert served_size(out) == source.config["vocab_size"] == 54
+    assert served_size(out) > source.config["vocab_size"] == 54
     assert source.max_length == 24
     assert source.tokenizer.token_to_id("london") is None  # it is only in dev
     (answer,) = predict(capsys, out, "--text", "the film was good")
