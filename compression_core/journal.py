@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import pickle
+import shutil
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,12 +18,12 @@ from typing import Any, TypeVar
 
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION, NewerFormatError, read_versioned
-from compression_core.results import OutputFolder, write_json
+from compression_core.results import BEST, RESUME_FOLDER, OutputFolder, write_json
 from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say, warn
 
-RESUME_FOLDER = "resume"
 _INDEX = "index.json"
+_EARLIER_BEST = Path(RESUME_FOLDER, "earlier_best")
 _HARMLESS = {"ndarray", "dtype", "_reconstruct", "scalar", "PosixPath", "deque"}
 
 Value = TypeVar("Value")
@@ -33,6 +34,11 @@ class Journal:
 
     unfinished = False  # set by a run that ends early, but well
     checkpoint = "training"  # the name of the note on the training that is under way
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds that the run has spent, in all its tries."""
+        return 0.0
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -69,15 +75,30 @@ def journalled(
         digest.update(file.read_bytes())
     with folder.claimed():
         journal = _FolderJournal(folder, digest.hexdigest(), stopwatch, warnings)
-        if resumes:
-            journal.open()
-        elif (folder.path / RESUME_FOLDER).exists():
+        whole = resumes and journal.open()
+        if not resumes and (folder.path / RESUME_FOLDER / _INDEX).exists():
             say("the unfinished run starts again; with resume_from_checkpoint, it would go on")
+        folder.mark(finished=False)
         if not journal.notes:
-            folder.remove(RESUME_FOLDER)
-        yield journal
+            for name in [name for name in folder.files if Path(name).parent == Path(RESUME_FOLDER)]:
+                folder.remove(name)
+        if not whole:
+            _keep_earlier_best(folder)
+        with folder.logging():
+            yield journal
         if not journal.unfinished:
+            folder.mark(finished=True)
             folder.remove(RESUME_FOLDER)
+
+
+def _keep_earlier_best(folder: OutputFolder) -> None:
+    """A search that starts again hands over its first, slow model, long before it has caught up with the last try."""
+    files = [folder.path / name for name in folder.files if Path(name).parent == Path(BEST)]
+    if files and all(file.is_file() for file in files) and not (folder.path / _EARLIER_BEST).exists():
+        with folder.writing(_EARLIER_BEST, durably=True) as staged:
+            for file in files:
+                shutil.copyfile(file, staged / file.name)
+        say(f"until this run has finished, a copy of the earlier {BEST}/ is in {folder.path / _EARLIER_BEST}")
 
 
 class _FolderJournal(Journal):
@@ -85,11 +106,18 @@ class _FolderJournal(Journal):
         self.folder, self.key, self.stopwatch, self.warnings = folder, key, stopwatch, warnings
         self.notes: dict[str, dict[str, int]] = {}  # oldest first: the checksums of its own file, then of the others
 
-    def open(self) -> None:
-        """Take over an earlier try's notes, up to the first whose files have changed. Later ones were built on it."""
+    @property
+    def elapsed(self) -> float:
+        return self.stopwatch.elapsed
+
+    def open(self) -> bool:
+        """Take over an earlier try's notes, and tell whether that was all of them.
+
+        They end at the first whose files have changed, since later ones were built on it.
+        """
         path = self.folder.path
         if not (path / RESUME_FOLDER / _INDEX).exists():
-            return
+            return False
         try:
             index = read_versioned(path / RESUME_FOLDER / _INDEX)
         except NewerFormatError:
@@ -98,7 +126,7 @@ class _FolderJournal(Journal):
             index = {}
         if index.get("key") != self.key:
             warn(f"{path / RESUME_FOLDER} is damaged, or the code has changed since, so the run starts again")
-            return
+            return False
         for name, files in index["notes"].items():
             if changed := [file for file, checksum in files.items() if _checksum(path / file) != checksum]:
                 warn(f"{path / changed[0]} is missing or has changed, so the run goes back to before it was made")
@@ -108,6 +136,7 @@ class _FolderJournal(Journal):
             say(f"resuming the unfinished run in {path}")
             self.stopwatch.go_on_from(index["elapsed"], index["seconds"])
             self.warnings += index["warnings"]
+        return self.notes == index["notes"]
 
     def keep(self, name: str, parts: Iterable[Any], files: Iterable[Path] = ()) -> None:
         own = Path(RESUME_FOLDER, f"{uuid.uuid4().hex[:12]}.state")

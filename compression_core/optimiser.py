@@ -14,14 +14,16 @@ from paddle import Tensor, nn
 from compression_core import team
 from compression_core.errors import CheckError
 from compression_core.options import Options
+from compression_core.terminal import warn
 
 
 class Optimiser:
     def __init__(self, network: nn.Layer, options: Options, title: str) -> None:
-        self.title, self.loss = title, 0.0
+        self.title, self.loss, self.steps, self.skipped = title, 0.0, 0, 0
         self.parameters = [parameter for parameter in network.parameters() if not parameter.stop_gradient]
         self._half = {"fp16": "float16", "bf16": "bfloat16", None: None}[options.half_precision]
-        self._scaler = paddle.amp.GradScaler(enable=options.fp16)  # small gradients vanish in float16
+        # Small gradients vanish in float16.
+        self._scaler = paddle.amp.GradScaler(enable=options.fp16, decr_every_n_nan_or_inf=1)
         matrices = {parameter.name for parameter in self.parameters if parameter.ndim > 1}  # not biases or norms
         self._adam = paddle.optimizer.AdamW(
             learning_rate=options.learning_rate,
@@ -60,20 +62,32 @@ class Optimiser:
             raise CheckError(f"{self.title}: the loss is {str(loss).replace('nan', 'NaN')} at step {number}; {causes}")
         team.sum_gradients(self.parameters)
         self._adam.set_lr(rate)
+        scale = self._scale()
         self._scaler.step(self._adam)
         self._scaler.update()
+        self.steps, self.skipped = number, self.skipped + (self._scale() < scale)  # it is lowered after each overflow
         self._adam.clear_grad(set_to_zero=False)
         return loss
 
+    def _scale(self) -> float:
+        return float(np.max(self._scaler.state_dict().get("scale", 1)))
+
+    def report_skipped_steps(self) -> None:
+        if self.skipped:
+            warn(
+                f"{self.title}: --fp16 skipped {self.skipped:,} of {self.steps:,} steps, whose gradients overflowed; "
+                "if that is more than a few, use --bf16 or leave --fp16 out"
+            )
+
     def state(self, *, moments: bool) -> Iterator[Any]:
-        """Yield the loss scale, then each weight with its moments. Paddle's own names for them differ between runs."""
-        yield self._scaler.state_dict()
+        """Yield the scaler's state, then each weight with its moments. Paddle's names for them differ between runs."""
+        yield self._scaler.state_dict(), self.steps, self.skipped
         for parameter in self.parameters:
             tensors = self._moments(parameter) if moments else {}
             yield parameter.numpy(), {kind: tensor.numpy() for kind, tensor in tensors.items()}
 
     def restore(self, state: Iterable[Any]) -> None:
-        scale, *saved = state
+        (scale, self.steps, self.skipped), *saved = state
         self._scaler.load_state_dict(scale)
         for parameter, (_, moments) in zip(self.parameters, saved, strict=True):
             if moments:

@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,8 +17,16 @@ from typing import Any
 from compression_core.errors import InputError, WriteError
 from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.options import Options
+from compression_core.terminal import noise_file
 
-MANIFEST = "manifest.json"
+MANIFEST, REPORT, LOG = "manifest.json", "report.json", "framework.log"
+BEST, RESUME_FOLDER = "best", "resume"
+# What runs write inside their folders. A user's file of any other name may lie there too.
+_MODEL_FILES = re.compile(
+    r".*/(model\.onnx(\.data)?|config\.json|tokenizer\.json)"
+    r"|(?!best/).*/((model|int8|quant_emb)\.(json|pdiparams|scales|onnx(\.data)?)|(model_state|best_quant)\.pdparams)"
+    r"|pretrained_model/(vocab\.txt|tokenizer_config\.json)|resume/index\.json"
+)
 _STAGING = ".writing-"
 _WEIGHTS = (".pdiparams", ".pdparams", ".data")
 _FULL = 1 << 20  # bytes; with fewer free, the disk is to blame for whatever a library raises
@@ -40,17 +49,18 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
 
 
-def make_folder(path: Path, option: str = "--output_dir") -> None:
+def make_folder(path: Path, option: str = "--output_dir", *, only_check: bool = False) -> None:
     """Create `path` if need be, and make sure that it can be written to."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
+        if not only_check:
+            path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=next(p for p in (path, *path.parents) if os.path.lexists(p))).close()
     except OSError as error:
         raise InputError(f"{path}: cannot write there ({error.strerror}); choose another {option}") from None
 
 
 class OutputFolder:
-    """One run's folder. It only ever removes files that its manifest says a run of ours wrote."""
+    """One run's folder. It only ever removes or replaces files that its manifest says a run of ours wrote."""
 
     def __init__(
         self, path: Path, fingerprint: str, names: Iterable[str], overwrite: bool, option: str = "--output_dir"
@@ -60,25 +70,42 @@ class OutputFolder:
         self._names, self._overwrite = list(names), overwrite
         self.written: list[Path] = []  # by the latest `writing`
         self._look()
+        if not self.finished:
+            self._refuse_foreign(self._outputs())
 
     def _look(self) -> None:
-        path, option, overwrite = self.path, self.option, self._overwrite
-        stored = _read_manifest(path / MANIFEST) if (path / MANIFEST).is_file() else {}
-        self.files: set[str] = set(stored.get("files", ()))
-        self._another_run = bool(self.files) and stored.get("fingerprint") != self.fingerprint
+        path, stored = self.path, read_manifest(self.path)
+        self.files: set[str] = set(stored["files"])
+        self.another_run = bool(self.files) and stored.get("fingerprint") != self.fingerprint
+        self.finished: bool = stored["finished"] and not self.another_run
+        if self.another_run and not self._overwrite:
+            replace = ", or pass --overwrite_output_dir to replace it" if self.option == "--output_dir" else ""
+            raise InputError(
+                f"{path} holds a run with other options, model or data; choose another {self.option}{replace}"
+            )
+
+    def _outputs(self) -> list[str]:
+        """Return the names that the run may write: whole folders that are new to it, and files in the others."""
         ours = {Path(name).parts[0] for name in self.files}
-        foreign = [name for name in self._names if name not in ours and os.path.lexists(path / name)]
-        remedy = f"choose another {option}, or pass --overwrite_output_dir to replace"
-        if self._another_run and not overwrite:
-            raise InputError(f"{path} holds a run with other options, model or data; {remedy} it")
-        if foreign and not overwrite:
-            raise InputError(f"{path} already holds {', '.join(foreign)}, which this run would write; {remedy} them")
+        inside = [
+            str(file.relative_to(self.path)) for top in ours & {*self._names} for file in (self.path / top).rglob("*")
+        ]
+        return [*(name for name in self._names if name not in ours), *sorted(filter(_MODEL_FILES.fullmatch, inside))]
+
+    def _refuse_foreign(self, names: Iterable[str | Path]) -> None:
+        if foreign := [
+            name for name in map(str, names) if name not in self.files and os.path.lexists(self.path / name)
+        ]:
+            raise InputError(
+                f"{self.path} already holds {', '.join(foreign)}, which this run would write over, but no run wrote; "
+                f"move {'them' if foreign[1:] else 'it'} away, or choose another {self.option}"
+            )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other runs, and clear away what another run left in it."""
+        """Hold the folder against other runs, and clear away what another run left in it, but for its `best/`."""
         make_folder(self.path, self.option)
-        handle = os.open(self.path, os.O_RDONLY)
+        handle, was_finished = os.open(self.path, os.O_RDONLY), self.finished
         try:
             with suppress(OSError):  # some network file systems have no locks
                 try:
@@ -86,13 +113,30 @@ class OutputFolder:
                 except BlockingIOError:
                     raise InputError(f"{self.path} is in use by another run; choose another {self.option}") from None
             self._look()  # another run may have come and gone
-            for leftover in self.path.glob(f"{_STAGING}*/"):
-                shutil.rmtree(leftover)
-            if self._another_run:
-                self.remove("")
+            if self.finished and not was_finished:
+                raise InputError(f"another process has just finished this run; its results are in {self.path}")
+            self._refuse_foreign(self._outputs())
+            for leftover in self.path.glob(f"{_STAGING}*"):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if self.another_run:
+                self._remove({name for name in self.files if not Path(name).is_relative_to(BEST)})
             yield
         finally:
             os.close(handle)
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """When the block ends, however it does, leave what the frameworks have printed beside the results."""
+        try:
+            yield
+        finally:
+            if log := noise_file():
+                with suppress(OSError, InputError), self.writing() as staged:  # it is not worth a failure of its own
+                    shutil.copyfile(log, staged / LOG)
+
+    def mark(self, *, finished: bool) -> None:
+        self.finished = finished
+        self._save_manifest()
 
     @contextmanager
     def writing(self, folder: str | Path = "", *, as_a_whole: bool = False, durably: bool = False) -> Iterator[Path]:
@@ -111,6 +155,7 @@ class OutputFolder:
             for name in names if durably else ():
                 _flush(staged / name)
             self.written = [Path(folder, name) for name in names]
+            self._refuse_foreign(self.written)
             self.files |= {*map(str, self.written)}
             self._save_manifest()  # first, so that no file of ours is ever unlisted
             if not target.exists():
@@ -120,6 +165,7 @@ class OutputFolder:
                 for entry in (entry for entry in target.iterdir() if str(Path(folder, entry.name)) not in self.files):
                     _carry_over(entry, staged / entry.name)  # the user's own
                 _exchange(staged, target)
+                self._remove(self._under(folder) - {*map(str, self.written)})
             else:
                 _move_in(staged, names, target)
         except Exception as error:
@@ -137,8 +183,14 @@ class OutputFolder:
 
     def remove(self, part: str | Path) -> None:
         """Remove a file that the manifest lists, or all those under a folder, with the folders that this empties."""
-        root, names = self.path.resolve(), {name for name in self.files if Path(name).is_relative_to(part) or not part}
-        for name in sorted(names, key=lambda name: (name == "report.json", _opening_order(name)), reverse=True):
+        self._remove(self._under(part))
+
+    def _under(self, part: str | Path) -> set[str]:
+        return {name for name in self.files if Path(name).is_relative_to(part) or not part}
+
+    def _remove(self, names: set[str]) -> None:
+        root = self.path.resolve()
+        for name in sorted(names, key=lambda name: (name == REPORT, _opening_order(name)), reverse=True):
             file = self.path / name
             if file.parent.resolve().is_relative_to(root):
                 file.unlink(missing_ok=True)
@@ -150,16 +202,23 @@ class OutputFolder:
             self._save_manifest()
 
     def _save_manifest(self) -> None:
-        content = {"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, "files": sorted(self.files)}
-        write_json(self.path / MANIFEST, content, durably=True)
+        content = {"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, "finished": self.finished}
+        write_json(self.path / MANIFEST, content | {"files": sorted(self.files)}, durably=True)
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
-    remedy = "delete it, and pass --overwrite_output_dir"
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return a folder's manifest, or an empty one. A run is `finished` only while its report and `best/` are there."""
+    path, remedy = folder / MANIFEST, "choose another folder, or empty this one"
+    if not os.path.lexists(path):
+        return {"files": [], "finished": False}
     stored = read_versioned(path, remedy)
     if not (isinstance(files := stored.get("files"), list) and all(isinstance(name, str) and name for name in files)):
         raise InputError(f"{path}: its list of files is damaged; {remedy}")
-    return stored
+    tops = {name.split("/")[0] for name in files}
+    if "finished" not in stored:  # the first release neither said so nor listed the log
+        stored |= {"first_release": True, "finished": RESUME_FOLDER not in tops, "files": [*files, LOG]}
+    whole = REPORT in files and all((folder / name).exists() for name in tops & {REPORT, BEST})
+    return stored | {"finished": bool(stored["finished"]) and whole}
 
 
 def _opening_order(name: str) -> tuple[int, str]:
@@ -190,9 +249,7 @@ def _flush(path: Path) -> None:
 def export_folder(options: Options) -> OutputFolder:
     """Return the folder of `--do_export`. An earlier export gives way, since its run can make it again."""
     names = ("config.json", "tokenizer.json", "model.json", "model.pdiparams", "model.onnx")
-    return OutputFolder(
-        Path(options.export_model_dir), "export", names, options.overwrite_output_dir, "--export_model_dir"
-    )
+    return OutputFolder(Path(options.export_model_dir), "export", names, False, "--export_model_dir")
 
 
 def _exchange(first: Path, second: Path) -> None:

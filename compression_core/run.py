@@ -5,11 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import shlex
-import shutil
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,17 +14,18 @@ from typing import TYPE_CHECKING, Any
 from compression_core.batches import Signature
 from compression_core.cascade.lineup import Member, describe_lineup, open_lineup, with_all_inputs
 from compression_core.cautions import warn_of_an_idle_regulariser, warn_of_idle_options
-from compression_core.errors import InputError
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.machine import prepare_for_paddle, process_rank
 from compression_core.models.source import Source, open_source
 from compression_core.options import Options
+from compression_core.overlap import without_overlap
 from compression_core.preflight import check_data, check_framework, check_paths, check_teacher, exported_prefix
 from compression_core.report.plan import describe_plan, save_plan, show_plan
-from compression_core.results import OutputFolder
+from compression_core.results import LOG, OutputFolder
+from compression_core.scratch import scratch
 from compression_core.sitting import Sitting
-from compression_core.stopwatch import Stopwatch
+from compression_core.stopwatch import Stopwatch, downloading
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
 from compression_core.vocabulary.stage import plan_run_cut
@@ -35,23 +33,24 @@ from compression_core.vocabulary.stage import plan_run_cut
 if TYPE_CHECKING:
     from compression_core.models.model import Model
 
-LOG = "framework.log"
 
-
-def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str, Any]:
+def run(
+    build_task: Callable[[Any, Source], Task], options: Options, stopwatch: Stopwatch | None = None
+) -> dict[str, Any]:
     """Run a task from its files to its report, and return the report, or a dry run's plan."""
-    started = time.monotonic()
+    stopwatch = stopwatch or Stopwatch()
     check_paths(options)
     prepare_for_paddle(options.thread_count)
-    with collected_warnings() as warnings, quietly(Path(options.output_dir)):
-        source = open_source(
-            options.model_name_or_path,
-            revision=options.model_revision,
-            subfolder=options.model_subfolder,
-            config_file=options.config,
-            lower_case=options.do_lower_case,
-            with_weights=not options.input_infer_model_path,
-        )
+    with collected_warnings() as warnings, quietly():
+        with downloading():
+            source = open_source(
+                options.model_name_or_path,
+                revision=options.model_revision,
+                subfolder=options.model_subfolder,
+                config_file=options.config,
+                lower_case=options.do_lower_case,
+                with_weights=not options.input_infer_model_path,
+            )
         if "max_seq_length" not in options.changed:  # a task's own default is its window, which the model may shorten
             length = min(options.max_seq_length or source.default_length, source.default_length)
             options = replace(options, max_seq_length=length)
@@ -64,7 +63,8 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
             source = replace(source, head_kind=None)
         if members := open_lineup(job, source):
             trains = any(member.trains for member in members)
-            return _run_named_stages(with_all_inputs(job, members), members, warnings, trains, code)
+            job = without_overlap(with_all_inputs(job, members), trains)
+            return _run_named_stages(job, members, warnings, stopwatch, trains, code)
         untrained = source.head_kind != task.head.kind and not options.input_infer_model_path
         if untrained and not task.head.fresh:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
@@ -75,7 +75,8 @@ def run(build_task: Callable[[Any, Source], Task], options: Options) -> dict[str
             return load_model(source, task.head, options.seed)
 
         train_first = untrained or options.do_train
-        return carry_out(job, source, load, warnings, train_first=train_first, started=started, code=code)
+        job = without_overlap(job, train_first)
+        return carry_out(job, source, load, warnings, stopwatch, train_first=train_first, code=code)
 
 
 def carry_out(
@@ -83,20 +84,19 @@ def carry_out(
     source: Source,
     load: Callable[[], Model],
     warnings: list[str],
+    stopwatch: Stopwatch,
     *,
     train_first: bool = False,
     judge: Judge | None = None,
     data_digest: str = "",
-    started: float | None = None,
     code: Sequence[Path] = (),
     resumes: bool = True,
 ) -> dict[str, Any]:
     """Check the job, show its plan and run it.
 
-    `judge` replaces the task's own score, and `data_digest` stands for data that is not in a file.
-    `started` is when the run began, if that was earlier. `code` has the folder of the task's source.
+    `judge` scores with the user's own function, and `data_digest` stands for data that is not in a file.
+    `code` has the folder of the task's source.
     """
-    started = started or time.monotonic()
     graph_prefix = exported_prefix(job.options)
     check_data(job, train_first)
     check_teacher(source, job.options)
@@ -104,22 +104,27 @@ def carry_out(
     warn_of_an_idle_regulariser(job.options, False)
     cut = plan_run_cut(job, source) if job.options.prune_embeddings else None
     plan = describe_plan(job, source, train_first, cut)
-    if _announce(plan, job.options):
-        return plan
+    show_plan(plan, in_full=job.options.dry_run)
+
+    def sit(model_digest: str) -> Sitting:
+        return Sitting(job, model_digest + data_digest, warnings, stopwatch, code, resumes, train_first, judge)
+
     if graph_prefix:
         check_framework(job.options)
         from compression_core.exported.graph import load_graph
         from compression_core.exported.run import open_exported, run_exported
 
         graph = load_graph(graph_prefix)
-        made_from = graph.fingerprint() + source.fingerprint(with_weights=False)
-        sitting = Sitting(job, made_from + data_digest, warnings, started, code, resumes)
+        sitting = sit(graph.fingerprint() + source.fingerprint(with_weights=False))
+        if result := _without_work(sitting, plan):
+            return result
         judge = judge or _judge(job)
         opened = open_exported(graph, source, job, judge)  # a refusal leaves an earlier run's files alone
         return sitting.hold(functools.partial(run_exported, opened, source, judge, warnings))
-    sitting = Sitting(job, source.fingerprint() + data_digest, warnings, started, code, resumes, train_first)
-    check_framework(job.options)
-    sitting.fetch(source)
+    sitting = sit(source.fingerprint())
+    if result := _without_work(sitting, plan):
+        return result
+    _fetch(source)
     from compression_core.models.framework import on_device
     from compression_core.pipeline import assist, run_cut_pipeline, run_pipeline
 
@@ -138,51 +143,55 @@ def carry_out(
 
 
 def _run_named_stages(
-    job: Job, members: Sequence[Member], warnings: list[str], trains: bool, code: Sequence[Path]
+    job: Job, members: Sequence[Member], warnings: list[str], stopwatch: Stopwatch, trains: bool, code: Sequence[Path]
 ) -> dict[str, Any]:
     check_data(job, trains)
     warn_of_idle_options(job.options, trains)
     warn_of_an_idle_regulariser(job.options, members[0].trains)
     plan = describe_plan(job, members[-1].source, trains) | {"cascade": describe_lineup(members)}
-    if _announce(plan, job.options):
-        return plan
-    check_framework(job.options)
+    show_plan(plan, in_full=job.options.dry_run)
+    models = "".join(member.source.fingerprint() for member in members)
+    sitting = Sitting(job, models, warnings, stopwatch, code, train_first=trains)
+    if result := _without_work(sitting, plan):
+        return result
     from compression_core.cascade.named import run_named_stages
     from compression_core.models.framework import on_device
     from compression_core.models.loading import load_model
 
-    models = "".join(member.source.fingerprint() for member in members)
-    sitting = Sitting(job, models, warnings, time.monotonic(), code, train_first=trains)
     for member in members:
-        sitting.fetch(member.source)
+        _fetch(member.source)
         with on_device("cpu"):  # weights that fail to load leave an earlier run's files alone
             load_model(member.source, job.task.head)
     return sitting.hold(functools.partial(run_named_stages, members, _judge(job), warnings))
 
 
-def _announce(plan: dict[str, Any], options: Options) -> bool:
-    """Show the plan. If that is all that the run is for, save it too, and return True."""
-    show_plan(plan, in_full=options.dry_run)
+def _without_work(sitting: Sitting, plan: dict[str, Any]) -> dict[str, Any] | None:
+    """Make the last checks that need no weights. Return the result of a dry run or a finished one."""
+    options = sitting.job.options
+    if sitting.finished and not options.dry_run:
+        return sitting.recall()
+    check_framework(options)
     if options.dry_run and not process_rank():
         save_plan(plan, options)
-    return options.dry_run
+    return plan if options.dry_run else None
+
+
+def _fetch(source: Source) -> None:
+    """Download the weights now: a failure leaves an earlier run's files alone, and a slow line the budget."""
+    if source.location:
+        with downloading():
+            source.weight_files()
 
 
 @contextmanager
-def quietly(output_dir: Path) -> Iterator[None]:
-    """Keep the frameworks' noise out of the terminal, and leave it beside the results, if there are any."""
-    with tempfile.TemporaryDirectory() as scratch:
-        log = Path(scratch) / LOG
+def quietly() -> Iterator[None]:
+    """Give the run a temporary folder of its own, and keep the frameworks' noise there, out of the terminal."""
+    with scratch() as folder:
         try:
-            with noise_to(log):
+            with noise_to(folder / LOG):
                 yield
-        except InputError:
-            log.unlink(missing_ok=True)  # a refused run leaves the folder as it was
-            raise
         finally:
-            if log.exists() and log.stat().st_size and output_dir.is_dir() and not process_rank():
-                with suppress(OSError):  # a full disk has its own message
-                    shutil.copyfile(log, output_dir / LOG)
+            (folder / LOG).unlink(missing_ok=True)
 
 
 def _judge(job: Job) -> Judge:

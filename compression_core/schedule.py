@@ -7,7 +7,7 @@ import math
 from compression_core.options import Options
 
 
-def learning_rate(options: Options, step: int, steps: int) -> float:
+def learning_rate(options: Options, step: float, steps: int) -> float:
     """Return the rate for `step`, counted from 0, in a run of `steps` steps."""
     peak, kind = options.learning_rate, options.lr_scheduler_type
     warmup = options.warmup_steps or math.floor(round(options.warmup_ratio * steps, 6))

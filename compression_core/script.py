@@ -13,8 +13,9 @@ from typing import Any
 
 from compression_core.arguments import parse_options
 from compression_core.errors import CheckError, InputError
-from compression_core.machine import use_widest_kernels
+from compression_core.machine import process_rank, use_widest_kernels
 from compression_core.options import Options
+from compression_core.stopwatch import Stopwatch
 from compression_core.task import Task
 
 
@@ -58,16 +59,19 @@ def run_script(
     description: str | None = None,
     options: type[Options] = Options,
 ) -> int:
-    """Run a task's command line and return its exit status.
+    """Run a task's command line and return its exit status, which is 3 if the run fell short of its goal.
 
     `build_task(options, source)` gets the parsed options and the model's config and tokenizer.
     """
+
+    stopwatch, report = Stopwatch(), dict[str, Any]()
 
     def job() -> None:
         parsed = parse_options(options, sys.argv[1:] if argv is None else argv, description)
         use_widest_kernels()
         from compression_core.run import run  # after parsing, so that --help and slips answer at once
 
-        run(build_task, parsed)
+        report.update(run(build_task, parsed, stopwatch))
 
-    return exit_status(job)
+    # Only the first process says so, since the launcher kills them all as soon as one ends with another status than 0.
+    return exit_status(job) or (3 if report.get("shortfall") and not process_rank() else 0)

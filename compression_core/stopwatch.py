@@ -9,12 +9,28 @@ from contextlib import contextmanager
 
 from compression_core.machine import release_memory
 
+_downloads: list[float] = []  # the seconds of each
+
+
+@contextmanager
+def downloading() -> Iterator[None]:
+    """Leave the block out of a run's elapsed time, and so out of its budget."""
+    start = _working_time()
+    try:
+        yield
+    finally:
+        _downloads.append(_working_time() - start)
+
+
+def _working_time() -> float:
+    return time.monotonic() - sum(_downloads)
+
 
 class Stopwatch:
     """Seconds by stage. Time in a stage within another counts for the inner one alone."""
 
-    def __init__(self, started: float | None = None) -> None:
-        self.started, self._since = started or time.monotonic(), 0.0
+    def __init__(self) -> None:
+        self._origin, self._since = _working_time(), 0.0
         self._seconds: dict[str, float] = defaultdict(float)
         self._running: list[str] = []
 
@@ -36,11 +52,17 @@ class Stopwatch:
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self.started
+        """The run's wall time so far, with its earlier tries and without its downloads."""
+        return _working_time() - self._origin
+
+    @property
+    def started(self) -> float:
+        """What `time.monotonic` was, `elapsed` seconds ago."""
+        return time.monotonic() - self.elapsed
 
     def go_on_from(self, elapsed: float, seconds: Mapping[str, float]) -> None:
         """Add the time of an earlier try at the same run."""
-        self.started -= elapsed
+        self._origin -= elapsed
         for stage, spent in seconds.items():
             self._seconds[stage] += spent
 

@@ -21,6 +21,7 @@ class _Terminal:
 
     out: TextIO | None = None
     err: TextIO | None = None
+    log: Path | None = None
     descriptors: tuple[int, int] = (1, 2)  # where 1 and 2 pointed before
     collectors: list[list[str]] = field(default_factory=list)
 
@@ -104,13 +105,13 @@ def noise_to(log: Path) -> Iterator[None]:
         os.dup2(sink.fileno(), 1)
         os.dup2(sink.fileno(), 2)
         _terminal.out, _terminal.err = ours
-        _terminal.descriptors = saved
+        _terminal.descriptors, _terminal.log = saved, log
         sys.stdout = sys.stderr = sink
         with warnings.catch_warnings():
             yield
     finally:
         sys.stdout, sys.stderr = streams
-        _terminal.out = _terminal.err = None
+        _terminal.out = _terminal.err = _terminal.log = None
         root.setLevel(level)  # importing PaddleNLP configures the root logger
         root.handlers[:] = handlers
         for stream in (*streams, *ours):
@@ -118,6 +119,11 @@ def noise_to(log: Path) -> Iterator[None]:
         for number, duplicate in zip((1, 2), saved, strict=True):
             os.dup2(duplicate, number)
             os.close(duplicate)
+
+
+def noise_file() -> Path | None:
+    """Return the file that the frameworks are printing to, if there is one."""
+    return _terminal.log
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from compression_core.losses import task_loss
 from compression_core.models.framework import on_device, seeded, training_device
 from compression_core.models.model import Model, load_weights, set_training, weights_of
 from compression_core.optimiser import Optimiser
+from compression_core.pacing import Pace
 from compression_core.schedule import learning_rate
 from compression_core.terminal import progress, say, warn
 
@@ -50,23 +51,31 @@ def train(
     *,
     after_step: Callable[[], None] = lambda: None,
     beside: Sequence[nn.Layer] = (),
+    pace: Pace | None = None,
 ) -> None:
     """Train the network's unfrozen weights in place. The gradients of all of a step's `losses` add up.
 
     `evaluate` gets the step's number every `save_steps` steps, and after the last one. A checkpoint follows, which has
     the attributes of the objects in `memory` too. `beside` are the other networks that the losses run.
+    A `pace` leaves out the steps and evaluations that it has no time for, and the schedule shrinks to the rest.
     """
-    options, steps = job.options, job.training_steps
+    options, planned = job.options, job.training_steps
+    memory = [*memory, pace] if pace else memory
     with on_device(training_device(options), network, *beside), seeded(options.seed):
         optimiser = Optimiser(network, options, title)
-        done = _resume(optimiser, job, memory)
-        since, seen = time.perf_counter(), []
-        with progress(range(done + 1, steps + 1), title) as bar:
-            for step, batches in zip(bar, job.training_batches(done), strict=False):
-                _learn(optimiser, losses, batches, (options.seed, step))
-                rate = learning_rate(options, step - 1, steps)
+        step, steps = _resume(optimiser, job, memory)
+        since, seen, data = time.perf_counter(), [], job.training_batches(step)
+        with progress((), title, steps - step) as bar:
+            while step < steps:
+                step, start = step + 1, time.perf_counter()
+                _learn(optimiser, losses, next(data), (options.seed, step))
+                rate = learning_rate(options, (step - 1) * planned / steps, planned)
                 seen.append(optimiser.step(rate, step))
                 after_step()
+                if pace:
+                    steps = team.told(pace.last_step(job, step, time.perf_counter() - start))
+                bar.total = bar.n + 1 + steps - step
+                bar.update()
                 if step % options.logging_steps == 0:
                     epoch, batch_number = divmod(step - 1, job.steps_per_epoch)
                     say(
@@ -76,10 +85,22 @@ def train(
                     )
                     since, seen = time.perf_counter(), []
                 if team.leads() and (step % options.save_steps == 0 or step == steps):
-                    evaluate(step)
-                    state = itertools.chain([step, [*map(vars, memory)]], optimiser.state(moments=step < steps))
-                    job.journal.keep(job.journal.checkpoint, state)
+                    if not pace or pace.may_evaluate(job, step, steps):
+                        evaluate(step)
+                    state = optimiser.state(moments=step < steps)
+                    job.journal.keep(
+                        job.journal.checkpoint, itertools.chain([step, steps, [*map(vars, memory)]], state)
+                    )
     team.dismiss()
+    optimiser.report_skipped_steps()
+    if steps < planned:
+        length = (
+            f"--max_steps {planned}" if options.max_steps > 0 else f"--num_train_epochs {options.num_train_epochs:g}"
+        )
+        warn(
+            f"{title} ended after {steps:,} of the {planned:,} steps of {length}, which do not fit in half of "
+            f"--time_budget {options.time_budget}; give a longer one, or fine-tune first with --do_train alone"
+        )
 
 
 def _learn(optimiser: Optimiser, losses: Losses, batches: Sequence[Batch], seed: tuple[int, int]) -> None:
@@ -91,27 +112,30 @@ def _learn(optimiser: Optimiser, losses: Losses, batches: Sequence[Batch], seed:
             optimiser.learn(loss, len(batch.lengths) / rows)
 
 
-def _resume(optimiser: Optimiser, job: Job, memory: Sequence[object]) -> int:
-    """Put every process where the checkpoint is, or else where the first process is. Return the steps that are done."""
+def _resume(optimiser: Optimiser, job: Job, memory: Sequence[object]) -> tuple[int, int]:
+    """Put every process where the checkpoint is, or else where the first is. Return that step, and the last to come."""
     if not (noted := team.told([*(job.journal.recall(job.journal.checkpoint) or ())])):
         team.copy_from_the_first(optimiser.parameters)
-        return 0
-    done, attributes, *state = noted
+        return 0, job.training_steps
+    done, steps, attributes, *state = noted
     for holder, values in zip(memory, attributes, strict=True):
         vars(holder).update(values)
     optimiser.restore(state)
-    say(f"{optimiser.title}: resuming after step {done} of {job.training_steps}")
-    return int(done)
+    say(f"{optimiser.title}: resuming after step {done} of {steps}")
+    return int(done), int(steps)
 
 
 @team.shared
 def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
-    """Return a copy trained on the labels, with the weights that scored best on dev."""
-    student = model.copy()
+    """Return a copy trained on the labels, with the weights that scored best on dev. It keeps to `auto`'s budget."""
+    student, pace = model.copy(), Pace.within_budget(job)
     best: BestSoFar[dict] = BestSoFar()
 
     def evaluate(step: int) -> None:
+        start = time.perf_counter()
         score = judge(student, job.options.per_device_eval_batch_size).score
+        if pace:
+            pace.evaluated(time.perf_counter() - start)
         say(f"fine-tuning: step {step}, dev {job.metric} {score:.2f}")
         best.offer(step, score, lambda: weights_of(student.network))
 
@@ -119,7 +143,9 @@ def fine_tune(model: Model, job: Job, judge: Judge) -> Model:
         _start_at_base_rates(student, job)
     elif team.leads():
         evaluate(0)  # so that more training cannot lower the baseline unnoticed
-    fit(student, job, "fine-tuning", evaluate, [best])
+    fit(student, job, "fine-tuning", evaluate, [best], pace)
+    if pace and not pace.evaluations:
+        return student
     if not best.step:
         warn("fine-tuning lowered the dev score, so the model keeps its own weights; try a lower --learning_rate")
     load_weights(student.network, best.kept)
@@ -132,6 +158,7 @@ def fit(
     title: str,
     evaluate: Callable[[int], None] = lambda step: None,
     memory: Sequence[object] = (),
+    pace: Pace | None = None,
 ) -> None:
     """Train the model on the labels, in place."""
 
@@ -140,7 +167,7 @@ def fit(
 
     set_training(model.network, True)
     model.encoder.first_only = model.head.reads == "first"
-    train(model.network, job, title, losses, evaluate, memory)
+    train(model.network, job, title, losses, evaluate, memory, pace=pace)
     model.encoder.first_only = False
     set_training(model.network, False)
 

@@ -53,15 +53,21 @@ class Collation:
 
     def feature(self, dataset: Any, row: Any, per_position: Sequence[str] = ()) -> Feature:
         """Return a row without padding, with whatever labels it has as the targets, by their own names."""
-        batch = self._collate(dataset, [row])
-        length = self._length(batch, 0, row)
-        inputs = {name: batch[name][0, :length].tolist() for name in self.input_names if name in batch}
-        targets = {
-            name: batch[name][0, :length] if name in per_position else batch[name][0]
-            for name in self.label_names
-            if name in batch
-        }
-        return Feature(0, inputs, targets)
+        return self.features(dataset, [row], per_position)[0]
+
+    def features(self, dataset: Any, rows: Sequence[Any], per_position: Sequence[str] = ()) -> list[Feature]:
+        """Return the `feature` of each row, from one call of the collator."""
+        batch, features = self._collate(dataset, rows), []
+        for index, row in enumerate(rows):
+            length = self._length(batch, index, row)
+            inputs = {name: batch[name][index, :length].tolist() for name in self.input_names if name in batch}
+            targets = {
+                name: batch[name][index, :length] if name in per_position else batch[name][index]
+                for name in self.label_names
+                if name in batch
+            }
+            features.append(Feature(0, inputs, targets))
+        return features
 
     def _collate(self, dataset: Any, rows: Sequence[Any]) -> dict[str, np.ndarray]:
         # As in PaddleNLP's trainer, only a `datasets.Dataset` loses the columns that the model does not take.

@@ -14,6 +14,7 @@ from compression_core.batches import Batch, Signature, length
 from compression_core.job import Job
 from compression_core.models.model import as_outputs
 from compression_core.options import Options
+from compression_core.overlap import without_overlap
 from compression_core.task import IGNORED, Feature, Row, Split, Splits, Task
 from compression_core.terminal import unmuted
 from slimline.built_in_scores import BUILT_IN, ignored_label
@@ -22,6 +23,7 @@ from slimline.live_model import LiveModel
 
 CUSTOM = "custom"
 _TOKENIZER_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+_ROWS_AT_ONCE = 256
 
 
 class _Tokenised:
@@ -41,17 +43,21 @@ class _Tokenised:
 class _TrainingRows:
     """Rows that are collated as they are drawn."""
 
-    size: int
-    feature: Callable[[int], Feature]
+    indices: Sequence[int]
+    features: Callable[[Sequence[int]], list[Feature]]
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.indices)
 
     def __getitem__(self, index: int) -> Row:
-        return {"features": [self.feature(index)]}
+        return {"features": self.features([self.indices[index]])}
 
     def __iter__(self) -> Iterator[Row]:
-        return (self[index] for index in range(self.size))
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from ({"features": [one]} for one in self.features(self.indices[start : start + _ROWS_AT_ONCE]))
+
+    def select(self, indices: Sequence[int], **_: Any) -> _TrainingRows:
+        return replace(self, indices=[self.indices[index] for index in indices])
 
 
 def make_job(trainer: Any, live: LiveModel, training_set: Any, options: Options, *, built_in_score: bool) -> Job:
@@ -76,16 +82,17 @@ def make_job(trainer: Any, live: LiveModel, training_set: Any, options: Options,
     by_criterion = trainer.criterion is not None and bool(collation.label_names)
     paired = _labels_suit_outputs(live)
 
-    def training_feature(index: int) -> Feature:
-        feature = collation.feature(training_set, training_set[index], live.per_position)
+    def training_features(indices: Sequence[int]) -> list[Feature]:
+        fetch = getattr(training_set, "__getitems__", lambda indices: [training_set[index] for index in indices])
+        found = collation.features(training_set, fetch(list(indices)), live.per_position)
         if by_criterion:
-            return feature
-        return replace(feature, targets=_by_output(feature, live, ignored_label(trainer)) if paired else {})
+            return found
+        return [replace(f, targets=_by_output(f, live, ignored_label(trainer)) if paired else {}) for f in found]
 
     evaluator: Any = _Tokenised(scorer)
     task = Task(
         splits=Splits(
-            Split("train_dataset", _TrainingRows(len(training_set), training_feature), by_criterion or paired),
+            Split("train_dataset", _TrainingRows(range(len(training_set)), training_features), by_criterion or paired),
             Split("eval_dataset", rows, labelled),
         ),
         head=model.head,
@@ -103,14 +110,22 @@ def make_job(trainer: Any, live: LiveModel, training_set: Any, options: Options,
     return Job(task, options, signature)
 
 
-def data_digest(job: Job) -> str:
-    """Return a digest of the splits' sizes, the dev rows' tokens and a sample of the training rows."""
+def checked_data(job: Job, *, divide: bool) -> tuple[Job, str]:
+    """Return the job `without_overlap`, and a digest of every row's inputs and labels, from one pass over them."""
     splits = job.task.splits
     digest = hashlib.sha256(f"{len(splits.train)} {len(splits.dev)}".encode())
-    for feature in job.task.evaluator.encode([*splits.train.sample(64, seed=0).take(), *splits.dev.take()]):
-        for values in (feature.inputs["input_ids"], *feature.targets.values()):
-            digest.update(np.asarray(values).tobytes())
-    return digest.hexdigest()
+
+    def digested(split: Split) -> Iterator[tuple[int, Feature]]:
+        for index, row in enumerate(split.rows):
+            digest.update(repr({name: value for name, value in row.items() if name != "features"}).encode())
+            for feature in row["features"]:
+                digest.update(
+                    repr([feature.inputs, *(np.asarray(v).tolist() for v in feature.targets.values())]).encode()
+                )
+                yield index, feature
+
+    list(digested(splits.dev))
+    return without_overlap(job, False, digested(splits.train), divide=divide), digest.hexdigest()
 
 
 def _labels_suit_outputs(live: LiveModel) -> bool:

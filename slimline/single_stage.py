@@ -11,7 +11,6 @@ from compression_core.export.exporter import Exporter, Saved
 from compression_core.export.parity import Parity
 from compression_core.exported.exporter import GraphExporter
 from compression_core.exported.graph import Graph
-from compression_core.formats import read_versioned
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.models.model import Model
@@ -19,7 +18,7 @@ from compression_core.options import RUN_TIME
 from compression_core.quantization.plan import Plan
 from compression_core.quantization.ptq import error_meter
 from compression_core.quantization.qat import STATE_FILE, qat, save_state
-from compression_core.results import MANIFEST, OutputFolder
+from compression_core.results import MANIFEST, OutputFolder, read_manifest
 from compression_core.terminal import say
 
 _KINDS = ("json", "pdiparams", "onnx")
@@ -37,7 +36,7 @@ class SingleStage:
         exporter, names = GraphExporter(graph, self.job, self.features), [RUN_TIME, *self.job.options.grid]
         exporter.require_float()
         folder, base = self._output_folder(names)
-        with folder.claimed():
+        with folder.claimed(), folder.logging():
             self._show(graph.prefix, exporter.runner(Plan()))
             for result in exporter.quantiser().plans():
                 write = functools.partial(exporter.save, plan=result.plan, error=result.error)
@@ -49,7 +48,7 @@ class SingleStage:
         exporter = GraphExporter(graph, self.job, self.features)
         tables = exporter.tables()
         folder, base = self._output_folder(f"quant_emb.{kind}" for kind in _KINDS)
-        with folder.claimed():
+        with folder.claimed(), folder.logging():
             self._show(graph.prefix, exporter.runner(Plan()))
             self._save(folder, base / "quant_emb", functools.partial(exporter.save, plan=tables))
 
@@ -57,7 +56,7 @@ class SingleStage:
         """Train a copy of `model`, and write `best_quant.pdparams` and `int8.*`."""
         job, parity = self.job, Parity(self.job.signature, self.features)
         folder, base = self._output_folder([STATE_FILE, "int8.scales", *(f"int8.{kind}" for kind in _KINDS)])
-        with folder.claimed():
+        with folder.claimed(), folder.logging():
             self._show("the float model", Exporter(model, job, parity).runner(Plan()))
             trained = qat(model, job, judge)
             with folder.writing(base) as staged:
@@ -79,10 +78,10 @@ class SingleStage:
 
     def _output_folder(self, names: Iterable[str]) -> tuple[OutputFolder, Path]:
         """Return the run that `place` is part of, so that new files join it, and where it lies in that run."""
-        here, overwrite = self.place, self.job.options.overwrite_output_dir
+        here = self.place
         for root in (here, *here.parents[:2]):
             if (root / MANIFEST).is_file():
-                manifest, base = read_versioned(root / MANIFEST), here.relative_to(root)
+                manifest, base = read_manifest(root), here.relative_to(root)
                 if root == here or any(Path(name).parent == base for name in manifest["files"]):
-                    return OutputFolder(root, manifest["fingerprint"], names if root == here else (), overwrite), base
-        return OutputFolder(here, "quant", names, overwrite), Path()
+                    return OutputFolder(root, manifest["fingerprint"], names if root == here else (), False), base
+        return OutputFolder(here, "quant", names, False), Path()

@@ -14,6 +14,7 @@ from compression_core.errors import InputError
 from compression_core.machine import use_widest_kernels
 from compression_core.options import Options, suggestion
 from compression_core.script import folder_package
+from compression_core.stopwatch import Stopwatch
 from slimline.cli import COMMANDS
 
 
@@ -23,11 +24,12 @@ def compress(task: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     `task` is `seq-cls`, `token-cls`, `qa`, `cascade`, or the path of a task's folder or script. The options are
     that script's flags. Bad input raises `InputError`.
     """
+    stopwatch = Stopwatch()
     use_widest_kernels()
     from compression_core.run import run
 
     script = _find_script(task)
-    return run(script.build_task, make_options(getattr(script, "OPTIONS", Options), options))
+    return run(script.build_task, make_options(getattr(script, "OPTIONS", Options), options), stopwatch)
 
 
 def _find_script(task: str | os.PathLike[str]) -> ModuleType:

@@ -20,11 +20,12 @@ from compression_core.models.framework import copying_kernels, on_device, seeded
 from compression_core.options import Options, suggestion
 from compression_core.preflight import check_data
 from compression_core.run import carry_out, quietly
+from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import collected_warnings, warn
 from slimline.built_in_scores import BUILT_IN
 from slimline.collation import check_dataset
 from slimline.custom_judge import CustomEvaluate, CustomJudge
-from slimline.live_job import data_digest, make_job
+from slimline.live_job import checked_data, make_job
 from slimline.live_model import LiveModel, adopt, head_kind
 from slimline.single_stage import SingleStage
 from slimline.trainer_options import read_options
@@ -49,16 +50,16 @@ class Trainer(trainer.Trainer):
         `custom_evaluate(trainer, model, data_loader)` returns one number, higher is better, and replaces
         the built-in score. A model that is none of the three built-in tasks needs it.
         """
-        self.custom_evaluate = custom_evaluate
+        self.custom_evaluate, stopwatch = custom_evaluate, Stopwatch()
         with collected_warnings() as warnings:
             options = self._options()
-            with _isolated(options, Path(options.output_dir)):
-                live, job = self._job(options)
-                judge, data = self._required(self._judge(live, job)), data_digest(job)
+            with _isolated(options):
+                live, job, data = self._job(options)
+                judge = None if custom_evaluate is None and live.built_in else self._required(self._judge(live, job))
                 # A live data set or function may have changed in ways that no digest shows, so the user must vouch.
                 resumes, source = bool(self.args.resume_from_checkpoint), live.model.source
                 return carry_out(
-                    job, source, lambda: live.model, warnings, judge=judge, data_digest=data, resumes=resumes
+                    job, source, lambda: live.model, warnings, stopwatch, judge=judge, data_digest=data, resumes=resumes
                 )
 
     def quant(self, model_dir: str | os.PathLike[str], strategy: str) -> list[str]:
@@ -79,9 +80,9 @@ class Trainer(trainer.Trainer):
             raise InputError("quant() runs in one process; start it without the launcher, or call compress()")
         place = given.parent if strategy == "embeddings" else given
         prefix = given if strategy == "embeddings" else Path(options.input_infer_model_path or given / "model")
-        with _isolated(options, place), copying_kernels():
+        with _isolated(options), copying_kernels():
             graph = None if strategy == "qat" else load_graph(prefix.expanduser())
-            live, job = self._job(options)
+            live, job, _ = self._job(options)
             check_data(job, train_first=False)
             stage = SingleStage(place, job, self._judge(live, job))
             if graph is None:
@@ -109,18 +110,19 @@ class Trainer(trainer.Trainer):
             warn("the trainer's optimizers are for train(); compression makes its own from the arguments")
         return options
 
-    def _job(self, options: Options) -> tuple[LiveModel, Job]:
+    def _job(self, options: Options) -> tuple[LiveModel, Job, str]:
+        """Return the model, the job, and a digest of its data."""
         check_dataset(self.eval_dataset, "eval_dataset")
         training_set = self.train_dataset
         if training_set is None and not options.trains:
             training_set = self.eval_dataset
             if {"prune", "auto"} & {*options.stages}:
                 raise InputError("pruning would be fitted to the rows that it is scored on; give a train_dataset")
-            if "ptq" in options.stages:
-                warn("the trainer has no train_dataset, so PTQ is calibrated on the rows that it is scored on")
         check_dataset(training_set, "train_dataset")
         live = adopt(self, training_set)
-        return live, make_job(self, live, training_set, options, built_in_score=self.custom_evaluate is None)
+        built_in_score = self.custom_evaluate is None  # the user's own function may count on all of eval_dataset
+        job = make_job(self, live, training_set, options, built_in_score=built_in_score)
+        return live, *checked_data(job, divide=built_in_score)
 
     def _judge(self, live: LiveModel, job: Job) -> Judge | None:
         if self.custom_evaluate is not None:
@@ -135,14 +137,14 @@ class Trainer(trainer.Trainer):
 
 
 @contextmanager
-def _isolated(options: Options, folder: Path) -> Iterator[None]:
-    """Keep the frameworks' noise in `folder`, and leave the caller's random numbers and mode as they were."""
+def _isolated(options: Options) -> Iterator[None]:
+    """Keep the frameworks' noise out of the terminal, and leave the caller's random numbers and mode as they were."""
     if not paddle.in_dynamic_mode():
         raise InputError("Paddle is in static-graph mode; call paddle.disable_static() first")
     tracer = paddle.base.framework._dygraph_tracer()
     was_training = tracer._train_mode  # any layer's `eval` switches this for the whole process
     try:
-        with quietly(folder), on_device("cpu"), seeded(options.seed):
+        with quietly(), on_device("cpu"), seeded(options.seed):
             yield
     finally:
         tracer._train_mode = was_training

@@ -65,6 +65,11 @@ def compress(task, output_dir, falls_short=False, **options):
     return report
 
 
+def contents(folder):
+    """Return every file under a folder, with its bytes and when it was written."""
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.rglob("*") if file.is_file()}
+
+
 def tool(name, *words):
     return runpy.run_path(ROOT / "tools" / f"{name}.py")["main"](list(map(str, words)))
 

@@ -19,7 +19,8 @@ def parsed(line):
         ("--strategy dynabert --round_type adaround", "without ptq or qat"),
         ("--strategy qat --bias_correction", "only the untrained model"),
         ("--strategy qat --moving_rate 0.5 --activation_quantize_type range_abs_max", "--moving_rate has no effect"),
-        ("--activation_quantize_type abs_max", "the same model"),
+        ("--strategy ptq --activation_quantize_type abs_max", "the same model"),
+        ("--activation_quantize_type abs_max --time_budget 1m", None),
         ("--model_name_or_path m --strategy ptq --learning_rate 1e-3 --max_steps 5", "--max_steps, --learning_rate"),
         ("--strategy ptq --learning_rate 1e-3", None),  # a trainer's arguments
         ("--model_name_or_path m --strategy auto --warmup_steps 5 --learning_rate 1e-3", "would read --warmup_steps"),

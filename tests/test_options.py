@@ -19,7 +19,24 @@ def parse(*words):
 def test_spaces_and_plus_signs_in_any_order_give_one_plan():
     spellings = [["dynabert ptq embeddings"], ["embeddings+ptq+dynabert"], ["ptq", "embeddings", "dynabert"]]
     assert {parse("--strategy", *words).stages for words in spellings} == {("dynabert", "ptq", "embeddings")}
-    assert parse().stages == ("dynabert", "ptq")
+
+
+@pytest.mark.parametrize(
+    ("line", "strategy"),
+    [
+        ("", "auto"),
+        ("--max_metric_drop 2 --time_budget 5m --do_train --max_steps 9 --round_type adaround", "auto"),
+        ("--width_mult_list 3/4", "dynabert+ptq"),
+        ("--algo_list mse", "dynabert+ptq"),
+        ("--batch_size_list 4", "dynabert+ptq"),
+        ("--batch_num_list 1", "dynabert+ptq"),
+        ("--keep_flops 0.3", "prune+ptq"),
+        ("--input_infer_model_path a/model --algo_list mse", "ptq"),
+        ("--algo_list mse --strategy qat", "qat"),
+    ],
+)
+def test_the_strategy_is_auto_unless_an_option_of_another_method_is_given(line, strategy):
+    assert "+".join(parse(*line.split()).stages) == strategy
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,10 @@ def test_bad_input_to_compress(files, tmp_path):
         slimline.compress("qa", **files, max_step=3)
 
 
-def test_the_defaults_are_the_scripts_own():
+def test_the_defaults_are_the_scripts_own_but_for_paddlenlps_strategy():
     arguments = CompressionArguments(output_dir="out")
     assert isinstance(arguments, paddlenlp_trainer.TrainingArguments)
-    assert read_options(arguments, Options) == Options(output_dir="out", do_compress=True)
+    assert read_options(arguments, Options) == Options(output_dir="out", do_compress=True, strategy="dynabert+ptq")
     assert {f.name for f in fields(Options)} - SCRIPT_OPTIONS <= {f.name for f in fields(arguments)}
     assert {f.name for f in fields(paddlenlp_trainer.CompressionArguments)} <= {f.name for f in fields(arguments)}
     assert not arguments.do_compress

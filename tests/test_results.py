@@ -83,18 +83,29 @@ def test_another_runs_folder_is_refused_and_overwriting_removes_only_what_it_wro
     assert files(tmp_path)["best/a"] == "old"
     write(tmp_path, "second", "new", overwrite=True, names=["a"])
     assert files(tmp_path) == {"best/a": "new", "notes": "mine"}
+    assert json.loads((tmp_path / "manifest.json").read_text())["files"] == ["best/a"]
 
 
-def test_files_in_the_way_are_named(tmp_path):
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_files_in_the_way_are_named(tmp_path, overwrite):
     (tmp_path / "best").mkdir()
     with pytest.raises(InputError, match="already holds best"):
-        write(tmp_path, "run", "new")
+        write(tmp_path, "run", "new", overwrite)
+
+
+def test_a_file_that_turns_up_during_the_run_is_not_written_over(tmp_path):
+    write(tmp_path, "run", "old", names=["a"])
+    (tmp_path / "best/b").write_text("mine")
+    with pytest.raises(InputError, match="already holds best/b"):
+        write(tmp_path, "run", "new", overwrite=True)
+    assert files(tmp_path) == {"best/a": "old", "best/b": "mine"}
 
 
 def test_a_manifest_cannot_remove_files_outside_its_folder(tmp_path):
     (tmp_path / "outside").write_text("mine")
     write(tmp_path / "out", "first", "old")
-    manifest = {"format_version": 1, "fingerprint": "first", "files": ["../outside", str(tmp_path / "outside")]}
+    listed = ["best/a", "best/b", "../outside", str(tmp_path / "outside")]
+    manifest = {"format_version": 1, "fingerprint": "first", "files": listed}
     (tmp_path / "out" / "manifest.json").write_text(json.dumps(manifest))
     write(tmp_path / "out", "second", "new", overwrite=True)
     assert (tmp_path / "outside").read_text() == "mine"

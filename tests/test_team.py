@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from jobs import sentences, write_sentiment
-from runs import SCRIPTS, assert_same_models, compress, flags
+from runs import SCRIPTS, assert_same_models, compress, contents, flags
 from tiny import write_checkpoint
 
 TRAINING = {"max_steps": 6, "save_steps": 2, "learning_rate": 1e-3, "threads": 1, "adam_epsilon": 1e-5}
@@ -104,6 +104,17 @@ def test_a_search_shares_its_distillation_after_a_cut_of_the_vocabulary(given, t
     assert report["seconds"]["distillation"] > 0
     assert len(report["best"]["stages"]) == 2
     assert "libuv server" not in (tmp_path / "two/framework.log").read_text()  # it sometimes crashes at exit
+
+
+def test_a_shortfall_is_the_launchers_status_and_a_finished_run_stays_as_it_is(given, tmp_path):
+    options = given | {"output_dir": "two", "time_budget": "3s", "target_speedup": 1000}
+    assert launch(tmp_path, SCRIPTS["seq-cls"], **options).wait() == 3, logs(tmp_path)
+    before = contents(tmp_path / "two")
+    assert tmp_path / "two/best/model.onnx" in before and not (tmp_path / "two/resume").exists()
+    assert launch(tmp_path, SCRIPTS["seq-cls"], **options).wait() == 3, logs(tmp_path)
+    assert "already finished" in logs(tmp_path)[0]
+    assert not any("Traceback" in log for log in logs(tmp_path))
+    assert contents(tmp_path / "two") == before
 
 
 def test_the_trainer_compresses_under_the_launcher_and_every_process_gets_the_report(tmp_path):

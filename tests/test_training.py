@@ -1,3 +1,6 @@
+import copy
+import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,9 +10,13 @@ from jobs import make_job
 from tiny import tiny_model
 
 from compression_core.errors import CheckError, InputError
+from compression_core.journal import Journal
 from compression_core.models.framework import training_device
 from compression_core.models.model import weights_of
+from compression_core.optimiser import Optimiser
 from compression_core.options import Options
+from compression_core.stopwatch import Stopwatch, downloading
+from compression_core.terminal import collected_warnings
 from compression_core.training import fine_tune, train
 
 
@@ -122,3 +129,98 @@ def test_fine_tuning_never_makes_a_trained_model_worse(model, capsys):
     tuned = fine_tune(model, make_job(model, max_steps=2), lambda *_: SimpleNamespace(score=next(scores)))
     assert np.array_equal(tuned.network.classifier.weight, model.network.classifier.weight)
     assert "keeps its own weights" in capsys.readouterr().err
+
+
+def test_steps_that_fp16_skips_are_counted_in_a_warning(model, monkeypatch):
+    class Scaler(paddle.amp.GradScaler):
+        """On a CPU, Paddle's own is off. This one finds an overflow in the first two steps."""
+
+        factor = 8.0
+
+        def step(self, optimiser):
+            self.factor = max(self.factor / 2, 2)
+
+        def state_dict(self):
+            return {"scale": np.array([self.factor])}
+
+    with collected_warnings() as warnings:
+        run(model, max_steps=5)
+        monkeypatch.setattr(paddle.amp, "GradScaler", Scaler)
+        run(model, max_steps=5)
+    assert ["skipped 2 of 5 steps" in warning for warning in warnings] == [True]
+
+
+class Timed(Journal):
+    """A run in which a step takes a second, and an evaluation as long as it is told. It can be killed at a step."""
+
+    elapsed, checkpointed = 20.0, None
+
+    def __init__(self, model, monkeypatch, evaluation_seconds, **options):
+        self.model, self.job = model, replace(make_job(model, **options), journal=self)
+        self.rates, self.evaluations, self.evaluation_seconds, self.killed_at = {}, 0, evaluation_seconds, None
+        step = Optimiser.step
+
+        def slow_step(optimiser, rate, number):
+            if number == self.killed_at:
+                raise KeyboardInterrupt
+            self.elapsed, self.rates[number] = self.elapsed + 1, rate
+            return step(optimiser, rate, number)
+
+        monkeypatch.setattr(Optimiser, "step", slow_step)
+        monkeypatch.setattr(time, "perf_counter", lambda: self.elapsed)
+
+    def keep(self, name, parts, files=()):
+        self.checkpointed = copy.deepcopy([*parts])
+
+    def recall(self, name):
+        return self.checkpointed
+
+    def judge(self, *_):
+        self.elapsed, self.evaluations = self.elapsed + self.evaluation_seconds, self.evaluations + 1
+        return SimpleNamespace(score=self.evaluations)
+
+    def fine_tune(self):
+        with collected_warnings() as warnings:
+            fine_tune(self.model, self.job, self.judge)
+        return warnings
+
+
+@pytest.mark.parametrize("killed_at", [None, 13])
+def test_fine_tuning_takes_half_of_the_budget_and_finishes_its_schedule(model, monkeypatch, killed_at):
+    options = {"time_budget": "120s", "max_steps": 1000, "warmup_steps": 200, "save_steps": 4, "learning_rate": 1e-4}
+    timed = Timed(model, monkeypatch, 5, **options)
+    if killed_at:
+        timed.killed_at = killed_at
+        with pytest.raises(KeyboardInterrupt):
+            timed.fine_tune()
+        timed.killed_at = None
+    (warning,) = timed.fine_tune()
+    rates = [*timed.rates.values()]
+    assert 68 <= timed.elapsed <= 70
+    assert len(rates) >= 35 and f"after {len(rates)} of the 1,000 steps of --max_steps" in warning
+    assert np.argmax(rates) == pytest.approx(len(rates) / 5, abs=1)
+    assert max(rates) > 0.9e-4 and rates[-1] < 0.05e-4
+
+
+def test_fine_tuning_that_fits_is_as_without_a_budget(model, monkeypatch):
+    runs = []
+    for options in ({"time_budget": "100s"}, {"time_budget": "1s", "strategy": "ptq"}):
+        with monkeypatch.context() as patch:
+            timed = Timed(model, patch, 3, max_steps=12, save_steps=4, **options)
+            runs.append((timed.fine_tune(), timed.rates, timed.evaluations))
+    assert runs[0] == runs[1]
+    assert (len(timed.rates), timed.evaluations) == (12, 4)
+
+
+def test_downloads_are_not_on_the_stopwatch(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(time, "monotonic", lambda: sum(now))
+    monkeypatch.setattr("compression_core.stopwatch._downloads", [])
+    stopwatch = Stopwatch()
+    now.append(3)
+    with downloading():
+        with downloading():
+            now.append(50)
+        now.append(10)
+    now.append(4)
+    assert stopwatch.elapsed == 7

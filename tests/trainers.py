@@ -2,6 +2,7 @@
 
 import random
 
+import datasets
 import paddle
 import tiny
 from paddle import nn
@@ -44,11 +45,20 @@ def tags_of(words):
     return [-100, *(TAGGED.get(word, 0) for word in words), -100]
 
 
+def others(rows):
+    """Return the rows with another first word, so that none of them is scored on."""
+
+    def changed(row):
+        first, word, *rest = row["input_ids"]
+        return {**row, "input_ids": [first, word - 1, *rest]}
+
+    return rows.map(changed) if isinstance(rows, datasets.Dataset) else [changed(row) for row in rows]
+
+
 def make_trainer(tmp_path, model, rows, options=None, **parts):
     settings = {**QUICK, "output_dir": str(tmp_path / "out"), "report_to": ["none"], **(options or {})}
-    return Trainer(
-        model, args=CompressionArguments(**settings), **{"train_dataset": rows, "eval_dataset": rows} | parts
-    )
+    data = {"train_dataset": others(rows), "eval_dataset": rows}
+    return Trainer(model, args=CompressionArguments(**settings), **data | parts)
 
 
 def classifier_trainer(tmp_path, **options):

@@ -12,6 +12,7 @@ from compression_core.formats import FORMAT_VERSION
 from compression_core.job import Job
 from compression_core.machine import describe_hardware, describe_versions
 from compression_core.models.framework import training_device
+from compression_core.overlap import overlap_of
 from compression_core.serving.timing import Speed
 
 
@@ -30,6 +31,7 @@ def describe_run(job: Job, seconds: Mapping[str, float], warnings: list[str]) ->
         "metric": job.metric,
         "scored_against": "labels" if splits.dev.labelled else "agreement with the original",
         "rows": {"train": len(splits.train), "dev": len(splits.dev)},
+        "overlap": overlap_of(job),
         "options": options | resolved,
         "command": _command(job),
         "versions": describe_versions(),

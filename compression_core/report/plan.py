@@ -7,10 +7,12 @@ from typing import Any
 
 from compression_core.cascade.lineup import CASCADE_FOLDER, stage_folder
 from compression_core.cascade.options import CascadeOptions
+from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.job import Job
 from compression_core.models.source import Source
 from compression_core.options import RUN_TIME, SEARCH_FOLDER, Options, width_folder
+from compression_core.overlap import overlap_of
 from compression_core.results import make_folder, write_json
 from compression_core.terminal import say
 from compression_core.vocabulary.cut import Cut
@@ -29,6 +31,7 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
         "metric": job.metric,
         "model": {"name": source.name, "family": source.family.name, "layers": len(source.shape.heads)},
         "stages": stages,
+        "overlap": overlap_of(job),
     }
     if isinstance(options, CascadeOptions):
         stages.append("cascade")
@@ -52,6 +55,7 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
                 "source": split.source,
                 "rows": len(split),
                 "labelled": split.labelled,
+                "columns": {role: list(names) for role, names in getattr(split, "columns", {}).items() if names},
                 "label_counts": counts,
             }
     return plan
@@ -61,8 +65,9 @@ def save_plan(plan: dict[str, Any], options: Options) -> None:
     """Write `plan.json`, in place of an earlier plan but not of the user's own file."""
     path = Path(options.output_dir) / "plan.json"
     make_folder(path.parent)
-    if path.exists() and not options.overwrite_output_dir:
-        read_versioned(path, "choose another --output_dir, or pass --overwrite_output_dir to replace it")
+    remedy = "move it away, or choose another --output_dir"
+    if path.exists() and "stages" not in read_versioned(path, remedy):
+        raise InputError(f"{path} is not a plan that Slimline wrote; {remedy}")
     write_json(path, plan)
 
 
@@ -74,18 +79,30 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     for name in ("train", "dev", "test"):
         if (split := plan.get(name)) and split["rows"]:
             say(f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}")
+            if columns := [f"{role} from {', '.join(map(repr, names))}" for role, names in split["columns"].items()]:
+                say(f"  columns: {'; '.join(columns)}")
             if in_full and (counts := [f"{label} {count:,}" for label, count in split["label_counts"].items()]):
                 more = f", and {len(counts) - _SHOWN_LABELS} more" if len(counts) > _SHOWN_LABELS else ""
                 say(f"  {', '.join(counts[:_SHOWN_LABELS])}{more}")
+    _show_overlap(plan["overlap"] or {})
     agreement = "" if plan["dev"]["labelled"] else ", as agreement with the original"
     say(f"stages: {', '.join(plan['stages']) or 'none'}; scored by {plan['metric']}{agreement}")
     if "training_steps" in plan:
-        say(f"training: {plan['training_steps']:,} steps a stage")
+        limit = ", or as many as fit in half of --time_budget" if "time_budget_seconds" in plan else " a stage"
+        say(f"training: {plan['training_steps']:,} steps{limit}")
     if in_full and "vocabulary" in plan:
         say("vocabulary: {size_after:,} of {size_before:,} tokens kept".format(**plan["vocabulary"]))
     for name in ("widths", "ptq") if in_full else ():
         if name in plan:
             say(f"{name}: {', '.join(plan[name])}")
+
+
+def _show_overlap(overlap: dict[str, int]) -> None:
+    shared = [f"{count:,} {name} rows" for name in ("dev", "test") if (count := overlap.get(f"{name}_rows"))]
+    removed = [f"{n:,} from {name}" for name in ("train", "dev", "test") if (n := overlap.get(f"removed_from_{name}"))]
+    if shared:
+        outcome = f"left out: {', '.join(removed)}" if removed else "this run fits nothing on them"
+        say(f"overlap: {' and '.join(shared)} are also in train; {outcome}")
 
 
 def written_names(options: Options, train_first: bool) -> list[str]:

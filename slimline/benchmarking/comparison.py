@@ -54,7 +54,7 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
         models.append(
             {
                 "name": entrant.name,
-                "score": score,
+                "score": score if dev.labelled or models else None,  # the reference would only agree with itself
                 "size_bytes": entrant.size_bytes,
                 "latency_ms": speed.latency_ms,
                 "speedup_at_1": first.latency_ms / speed.latency_ms,
@@ -70,7 +70,8 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     if arguments.output_file:
         result = {
             "format_version": FORMAT_VERSION,
-            "metric": metric,
+            "metric": metric if dev.labelled else "agreement",
+            **({} if dev.labelled else {"agreement_metric": metric, "reference": entrants[0].name}),
             "rows": len(dev),
             "batch_size": arguments.batch_size,
             "threads": arguments.threads,
@@ -112,23 +113,18 @@ def _score(entrant: Entrant, judge: Judge, batch_size: int) -> float:
 
 
 def _show(models: list[dict[str, Any]], metric: str, dev: Split, arguments: Namespace) -> None:
-    header = ["model", metric, "MB", "ms at 1", "speed-up", f"per s at {arguments.batch_size}", "speed-up"]
-    layout = (
-        "{score:.2f}",
-        "{mb:.1f}",
-        "{latency_ms:.1f}",
-        "{speedup_at_1:.2f}x",
-        "{throughput:.0f}",
-        "{speedup:.2f}x",
-    )
+    speeds = ["ms at 1", "speed-up", f"per s at {arguments.batch_size}", "speed-up"]
+    layout = "{mb:.1f}", "{latency_ms:.1f}", "{speedup_at_1:.2f}x", "{throughput:.0f}", "{speedup:.2f}x"
+
+    def row(model: dict[str, Any]) -> list[str]:
+        score = "reference" if model["score"] is None else f"{model['score']:.2f}"
+        return [model["name"], score, *(cell.format(**model, mb=model["size_bytes"] / 1e6) for cell in layout)]
+
     say()
-    show_table(
-        header,
-        [[m["name"], *(cell.format(**m, mb=m["size_bytes"] / 1e6) for cell in layout)] for m in models],
-    )
+    show_table(["model", metric if dev.labelled else "agreement", "MB", *speeds], [row(model) for model in models])
     say(f"\n{len(dev):,} rows, {arguments.threads} threads; speed-ups are against the first model.")
     if not dev.labelled:
-        say("The file has no labels, so each score is agreement with the first model.")
+        say("The file has no labels, so each model is scored on its agreement with the reference's answers.")
     for model in models:
         if operators := model.get("operators_ms"):
             total = sum(operators.values())
