@@ -24,7 +24,7 @@ from compression_core.preflight import check_data, check_framework, check_paths,
 from compression_core.report.plan import describe_plan, save_plan, show_plan
 from compression_core.results import LOG, OutputFolder
 from compression_core.scratch import scratch
-from compression_core.sitting import Sitting
+from compression_core.sitting import Sitting, rows_digest
 from compression_core.stopwatch import Stopwatch, downloading
 from compression_core.task import Task
 from compression_core.terminal import collected_warnings, noise_to, say
@@ -58,13 +58,11 @@ def run(
         task = build_task(options, source)
         task = replace(task, program=task.program or f"python {shlex.quote(inspect.getfile(build_task))}")
         job = Job(task, options, Signature(source.input_names, task.outputs, source.pad_token_id))
-        code = [Path(inspect.getfile(build_task)).parent]
+        code, rows = [Path(inspect.getfile(build_task)).parent], rows_digest(task.splits)
         if task.head.fresh:
             source = replace(source, head_kind=None)
         if members := open_lineup(job, source):
-            trains = any(member.trains for member in members)
-            job = without_overlap(with_all_inputs(job, members), trains)
-            return _run_named_stages(job, members, warnings, stopwatch, trains, code)
+            return _run_named_stages(job, members, rows, warnings, stopwatch, code)
         untrained = source.head_kind != task.head.kind and not options.input_infer_model_path
         if untrained and not task.head.fresh:
             say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
@@ -76,7 +74,7 @@ def run(
 
         train_first = untrained or options.do_train
         job = without_overlap(job, train_first)
-        return carry_out(job, source, load, warnings, stopwatch, train_first=train_first, code=code)
+        return carry_out(job, source, load, warnings, stopwatch, train_first=train_first, data_digest=rows, code=code)
 
 
 def carry_out(
@@ -88,13 +86,13 @@ def carry_out(
     *,
     train_first: bool = False,
     judge: Judge | None = None,
-    data_digest: str = "",
+    data_digest: str,
     code: Sequence[Path] = (),
     resumes: bool = True,
 ) -> dict[str, Any]:
     """Check the job, show its plan and run it.
 
-    `judge` scores with the user's own function, and `data_digest` stands for data that is not in a file.
+    `judge` scores with the user's own function, and `data_digest` stands for the rows.
     `code` has the folder of the task's source.
     """
     graph_prefix = exported_prefix(job.options)
@@ -143,15 +141,17 @@ def carry_out(
 
 
 def _run_named_stages(
-    job: Job, members: Sequence[Member], warnings: list[str], stopwatch: Stopwatch, trains: bool, code: Sequence[Path]
+    job: Job, members: Sequence[Member], rows: str, warnings: list[str], stopwatch: Stopwatch, code: Sequence[Path]
 ) -> dict[str, Any]:
+    trains = any(member.trains for member in members)
+    job = without_overlap(with_all_inputs(job, members), trains)
     check_data(job, trains)
     warn_of_idle_options(job.options, trains)
     warn_of_an_idle_regulariser(job.options, members[0].trains)
     plan = describe_plan(job, members[-1].source, trains) | {"cascade": describe_lineup(members)}
     show_plan(plan, in_full=job.options.dry_run)
     models = "".join(member.source.fingerprint() for member in members)
-    sitting = Sitting(job, models, warnings, stopwatch, code, train_first=trains)
+    sitting = Sitting(job, models + rows, warnings, stopwatch, code, train_first=trains)
     if result := _without_work(sitting, plan):
         return result
     from compression_core.cascade.named import run_named_stages

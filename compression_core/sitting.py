@@ -34,6 +34,7 @@ from compression_core.results import (
 )
 from compression_core.serving.runtime import OnnxRunner
 from compression_core.stopwatch import Stopwatch
+from compression_core.task import Splits
 from compression_core.terminal import say, warn
 
 Report = dict[str, Any]
@@ -45,7 +46,7 @@ class Sitting:
     def __init__(
         self,
         job: Job,
-        model_digest: str,
+        made_from: str,
         warnings: list[str],
         stopwatch: Stopwatch,
         code: Sequence[Path],
@@ -55,10 +56,10 @@ class Sitting:
     ) -> None:
         """Check, without changing anything, that the output folder is free, or holds the very same run.
 
-        `own_judge` scores with a live function, which no fingerprint can cover.
+        `made_from` is a digest of the model and the rows. `own_judge` scores with a live function, which has none.
         """
         self.job, self.warnings, self.stopwatch, self.code, self.resumes = job, warnings, stopwatch, code, resumes
-        self.fingerprint, options, path = fingerprint(job, model_digest), job.options, Path(job.options.output_dir)
+        self.fingerprint, options, path = _fingerprint(job, made_from), job.options, Path(job.options.output_dir)
         if process_rank():
             return
         names = [*written_names(options, train_first), RESUME_FOLDER, LOG]
@@ -137,16 +138,19 @@ class Sitting:
         return report
 
 
-def fingerprint(job: Job, model_digest: str) -> str:
-    """Return a digest of the options, the model and the rows. An option at its default has no part in it."""
-    options, splits = job.options, job.task.splits
-    described = [_settings(options.changed), options.compresses, job.task.settings, model_digest, process_count()]
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
-    for split in (splits.train, splits.dev, splits.test) if options.model_name_or_path else ():
+def rows_digest(splits: Splits) -> str:
+    digest = hashlib.sha256()
+    for split in (splits.train, splits.dev, splits.test):
         digest.update(b"split")
         for row in each_row(split.rows) if split else ():
             digest.update(repr(row).encode())
     return digest.hexdigest()
+
+
+def _fingerprint(job: Job, made_from: str) -> str:
+    """Return a digest of the options, the model and the rows. An option at its default has no part in it."""
+    described = [_settings(job.options.changed), job.options.compresses, job.task.settings, made_from, process_count()]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from trainers import classifier_trainer
 
 import slimline
 from compression_core import InputError, roster, sitting
-from compression_core.conclusion import Conclusion
 
 QUICK = {"strategy": "embeddings", "max_metric_drop": 100}
 
@@ -32,18 +31,19 @@ def interrupt(*_, **__):
 
 
 @pytest.mark.parametrize(
-    ("task", "options"),
+    ("task", "options", "status"),
     [
-        ("seq-cls", {"time_budget": "3s"}),
-        ("seq-cls", {"do_train": True, "max_steps": 2}),
-        ("cascade", {"cascade_model_layers": "1;2", "max_steps": 2, "dar_weight": 0}),
+        ("seq-cls", {"time_budget": "3s", "target_speedup": 1000}, 3),
+        ("seq-cls", {"do_train": True, "max_steps": 2}, 0),
+        ("cascade", {"cascade_model_layers": "1;2", "max_steps": 2, "dar_weight": 0, "max_metric_drop": 100}, 0),
     ],
 )
-def test_a_finished_run_says_so_and_changes_nothing(given, capsys, task, options):
+def test_a_finished_run_says_so_and_changes_nothing(given, capsys, task, options, status):
     options, out = given | options, given["output_dir"]
     if task == "cascade":
         options["cascade_model_name_or_path"] = "{0};{0}".format(given["model_name_or_path"])
-    status, before = status_of(task, **options), contents(out)
+    assert status_of(task, **options) == status
+    before = contents(out)
     table = capsys.readouterr().out.split("  model ")[-1]
     for more in ({}, {"overwrite_output_dir": True}):
         assert status_of(task, **options, **more) == status
@@ -51,19 +51,6 @@ def test_a_finished_run_says_so_and_changes_nothing(given, capsys, task, options
         assert "already finished; to start again" in said and table in said
     assert slimline.compress(task, **options) == json.loads((out / "report.json").read_text())
     assert contents(out) == before
-
-
-def test_a_shortfall_ends_with_status_3_each_time_and_is_no_error_in_python(given, monkeypatch):
-    hand_over = Conclusion.hand_over
-
-    def short(conclusion, *arguments, **keywords):
-        report = hand_over(conclusion, *arguments, **keywords) | {"shortfall": "too slow"}
-        (given["output_dir"] / "report.json").write_text(json.dumps(report))
-        return report
-
-    monkeypatch.setattr(Conclusion, "hand_over", short)
-    assert [status_of("seq-cls", **given, **QUICK) for _ in range(2)] == [3, 3]
-    assert slimline.compress("seq-cls", **given, **QUICK)["shortfall"] == "too slow"
 
 
 def test_a_run_stays_finished_when_the_tasks_code_changes(given, tmp_path):

@@ -6,18 +6,17 @@ import random
 import shutil
 import signal
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from jobs import make_job, sentences, write_sentiment
+from jobs import sentences, write_sentiment
 from runs import assert_same_models, compress, started, status_of
-from tiny import tiny_model, write_checkpoint
+from tiny import write_checkpoint
 
-from compression_core import InputError, Split, journal, results, roster
+from compression_core import InputError, Split, Splits, journal, results, roster
 from compression_core.optimiser import Optimiser
-from compression_core.sitting import fingerprint
+from compression_core.sitting import rows_digest
 from compression_core.stopwatch import Stopwatch
 
 BASE = "width_mult_0.75"
@@ -165,12 +164,11 @@ def test_a_later_releases_notes_are_refused_and_kept(unfinished, tmp_path, capsy
     assert sorted(index.parent.iterdir()) == before
 
 
-def test_any_row_that_comes_from_a_file_beside_the_data_tells_runs_apart(tmp_path):
-    job, rows = make_job(tiny_model(tmp_path), model_name_or_path="model"), sentences(20_000)
+def test_any_row_tells_runs_apart():
+    rows = sentences(20_000)
 
     def digest(rows):
-        splits = replace(job.task.splits, train=Split("train", rows))
-        return fingerprint(replace(job, task=replace(job.task, splits=splits)), "")
+        return rows_digest(Splits(Split("train", rows), Split("dev", [])))
 
     assert len({digest([*rows[:at], "changed", *rows[at + 1 :]]) for at in range(5)}) == 5
 
