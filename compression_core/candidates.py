@@ -39,7 +39,6 @@ class Candidate:
     lost_classes: tuple[str, ...] = ()
     joined: Verdict | None = None  # a tagger's, on joined rows
     joined_score: float = math.inf  # the original's score, less what this loses on those
-    joined_divergence: float = 0.0
 
     @property
     def score(self) -> float:

@@ -18,7 +18,6 @@ from compression_core.judging import Judge, Verdict
 from compression_core.quantization.plan import Plan
 from compression_core.rescaling import describe_probabilities, fit_rescalings
 from compression_core.results import OutputFolder
-from compression_core.search.divergence import divergence
 from compression_core.serving.runtime import graph_size
 from compression_core.stopwatch import Stopwatch
 from compression_core.terminal import say
@@ -77,13 +76,9 @@ class Roster:
         drift = relative_error(verdict.logits, original.verdict.logits, outputs)
         if any(rescalings := fit_rescalings(verdict.logits, *beside)):
             verdict = self.judge.rescaled(verdict, rescalings, runner)
-        if self.joined and (joined := candidate.joined) and original.joined:
-            candidate = replace(
-                candidate,
-                joined=replace(joined, logits=[]),
-                joined_score=original.score - original.joined.score + joined.score,
-                joined_divergence=divergence(joined.logits, original.joined.logits, self.joined.features, outputs),
-            )
+        if (joined := candidate.joined) and original.joined:
+            score = original.score - original.joined.score + joined.score
+            candidate = replace(candidate, joined=replace(joined, logits=[]), joined_score=score)
         return replace(
             candidate,
             verdict=replace(verdict, logits=[]),

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from compression_core.batches import read_positions
 from compression_core.export.onnx_builder import Builder
 from compression_core.task import Feature, Output
 
-_WORD_STARTS = ("Ġ", "▁")  # of byte-level BPE, and of SentencePiece
+_WORD_STARTS = ("▁", "Ġ")  # of SentencePiece, and of byte-level BPE
 _LESS_SURE = np.float32(0.99)  # so that a decoder that takes a word's surest sub-word takes its first
 
 
@@ -61,12 +61,12 @@ def find_subwords(
     if isinstance(tokenizer.model, models.WordPiece):
         for token, at in ordinary.items():
             continues[at], is_open[at] = token.startswith(tokenizer.model.continuing_subword_prefix), True
-    elif any(token.startswith(_WORD_STARTS) for token in ordinary):
+    elif mark := next((mark for mark in _WORD_STARTS if any(token.startswith(mark) for token in ordinary)), None):
         # These mark only spaces, so two letters must meet. Scripts without letter case may have no spaces at all.
-        texts = tokenizer.decode_batch([[at] for at in ordinary.values()])
-        for (token, at), text in zip(ordinary.items(), texts, strict=True):
-            continues[at] = _is_cased(text[:1]) and not token.startswith(_WORD_STARTS)
-            is_open[at] = _is_cased(text[-1:])
+        decoder = decoders.ByteLevel() if mark == "Ġ" else decoders.Fuse()
+        for token, at in ordinary.items():
+            text = decoder.decode([token])
+            continues[at], is_open[at] = _is_cased(text[:1]), _is_cased(text[-1:])
     found = Subwords(continues, is_open)
     read = any((found.later(f.inputs["input_ids"]) & read_positions(f)).any() for f in features)
     return found if continues.any() and not read else None

@@ -80,7 +80,7 @@ def test_a_later_sub_word_is_one_that_goes_on_from_a_letter(kind):
 
 
 def test_a_pruned_taggers_later_sub_words_carry_on_the_tag_of_the_first(tmp_path):
-    labels = ("O", "B-X", "I-X", "B-Y", "I-Y")
+    labels = ("O", "I-X", "B-X", "I-Y", "B-Y")
     model = write_checkpoint(tmp_path / "model", head="TokenClassification", labels=labels)
     (tmp_path / "text.txt").write_text("\n".join(f"{text} zyx{len(text)}" for text in sentences(200)))
     options = {"train_file": tmp_path / "text.txt", "strategy": "prune", "max_metric_drop": 100, "max_seq_length": 64}

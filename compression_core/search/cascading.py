@@ -158,10 +158,7 @@ class CascadeSearch(Search):
             share = float(np.mean(point.places[sweep.owners] > 0)) if last.divergence else 0
             moved = share * divergence(ours, theirs, features, self.job.task.outputs) if share else 0
             speedup = 1 / (1 / first.speedup + self._onward(point) / last.speedup)
-            # A tagger's long rows are left to the last stage alone.
-            expected = max(
-                self.trials.drop_for(moved) + point.risk, self.trials.drop_for(last.candidate.joined_divergence)
-            )
+            expected = max(self.trials.drop_for(moved) + point.risk, self.trials.joined_drop_of(last))
             score = min(sweep.score(point, verdict), last.candidate.joined_score)
             offers.append(_Offer(last, point, speedup, moved, expected, score))
         return offers
@@ -207,8 +204,7 @@ class CascadeSearch(Search):
             if room <= 0 or not offer.divergence:
                 continue
             reach = AIM * like.divergence * room / (trials.drop_for(offer.divergence) - trials.drop_for(0))
-            if like.candidate.joined_divergence:
-                reach = min(reach, AIM * trials.limit * like.divergence / like.candidate.joined_divergence)
+            reach = min(reach, AIM * trials.joined_limit)
             gain = survey.study.reach(reach - self.root.divergence, self.harm_factor)
             choices.append((1 / (1 / first.speedup + self._onward(offer.point) / (speed_per_gain * gain)), gain))
         speedup, gain = max(choices, default=(0, 1))

@@ -39,6 +39,7 @@ class Trial:
     pruned: bool = False
     stage: Stage | None = None  # the same model, as a cascade needs it
     aside: bool = False  # a cascade or its first stage: too unlike the others to say anything about them
+    joined: Sighting | None = None  # a tagger's drop on joined rows, beside the same divergence
     parts: tuple[Trial, ...] = ()  # a cascade's stages
     exit_risk: float = 0.0  # the points that its early exits should lose, on top of its divergence
 
@@ -89,11 +90,12 @@ class Trials:
         moved = divergence(verdict.logits, original.logits, stages.judge.features, task.outputs)
         sighting = sight(stages.judge, original, verdict, moved, len(task.splits.dev), self.options.seed)
         candidate = stages.candidates[-1]
-        if candidate.joined_divergence > sighting.divergence:  # a tagger is as good as it is on the harder of the two
-            drop = original.score - candidate.joined_score
-            sighting = replace(sighting, divergence=candidate.joined_divergence, drop=drop)
+        joined = None
+        if stages.joined and stages.original.joined and candidate.joined:
+            rows = len(stages.joined.rows)
+            joined = sight(stages.joined, stages.original.joined, candidate.joined, moved, rows, self.options.seed)
         stage = Stage(candidate, verdict, exporter.model.shape) if can_route(task) else None
-        return self.admit(Trial(candidate, sighting, made_by, _SAME, plan, error, pruned, stage, aside))
+        return self.admit(Trial(candidate, sighting, made_by, _SAME, plan, error, pruned, stage, aside, joined))
 
     def take_over(self, earlier: list[Trial]) -> None:
         """Start with the trials that an earlier try finished, and clear away those that it did not."""
@@ -180,17 +182,36 @@ class Trials:
         return points_per_divergence([t.sighting for t in self.all if not t.aside], self.options.max_metric_drop)
 
     @property
+    def _joined_slope(self) -> float:
+        sightings = [trial.joined for trial in self.all if trial.joined and not trial.aside]
+        return points_per_divergence(sightings, self.options.max_metric_drop)
+
+    @property
+    def joined_limit(self) -> float:
+        """The largest divergence at which a tagger should still meet the floor on joined rows."""
+        return self._limit_at(self._joined_slope)
+
+    def _limit_at(self, slope: float) -> float:
+        allowed = max(self.stages.original.score - self.conclusion.floor, 0)
+        return allowed / slope if slope else math.inf
+
+    @property
     def limit(self) -> float:
         """The largest divergence that should still meet the floor, and keep every class."""
-        allowed = max(self.stages.original.score - self.conclusion.floor, 0)
-        by_score = allowed / self._slope if self._slope else (math.inf if allowed else 0.0)
+        if self.stages.original.score <= self.conclusion.floor:
+            return 0.0
         losers = [trial for trial in self.all if trial.candidate.lost_classes and trial.pruned and not trial.aside]
-        return min([by_score, *(trial.divergence / 2 for trial in losers)])
+        return min(self._limit_at(self._slope), self.joined_limit, *(trial.divergence / 2 for trial in losers))
 
     def expected_drop(self, trial: Trial) -> float:
         """Return a cautious estimate of the drop on new data."""
         own = max(trial.sighting.drop + CAUTION * trial.sighting.doubt, 0) if trial.aside and trial.stage else 0
-        return min(max(self.drop_for(trial.divergence) + trial.exit_risk, own), 100.0)
+        on_joined = self.joined_drop_of(trial.parts[-1] if trial.parts else trial)
+        return min(max(self.drop_for(trial.divergence) + trial.exit_risk, on_joined, own), 100.0)
+
+    def joined_drop_of(self, trial: Trial) -> float:
+        """Return the expected drop on joined rows. In a cascade, the last stage answers the long ones alone."""
+        return self.drop_for(0) + self._joined_slope * trial.divergence
 
     def drop_for(self, moved: float) -> float:
         """Return the expected drop at a divergence. A cut of the vocabulary adds what it lost on dev."""
