@@ -99,8 +99,7 @@ class Judge:
 
         Any class may lose as many points as the whole score may.
         """
-        by_class = getattr(self.evaluator, "class_scores", None)
-        if by_class is None or before is None or after is None:
+        if before is None or after is None or not (by_class := getattr(self.evaluator, "class_scores", None)):
             return ()
         left, share, points = by_class(after), options.max_class_drop, options.max_metric_drop
         lost = [name for name, score in by_class(before).items() if score - left[name] > max(share * score, points)]
