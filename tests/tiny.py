@@ -1,12 +1,14 @@
 """Tiny random checkpoints in Hugging Face's format, written without Paddle or PyTorch."""
 
 import json
+import pickle
 import string
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 _TEXT = """the a an this that it is was are not no very too and but or of in on to at with for from
@@ -68,6 +70,51 @@ def write_checkpoint(
         bare["pooler.dense"] = (hidden, hidden)
     shapes = {prefix + name: shape for name, shape in bare.items()} | _head(family, head, len(labels), hidden)
     save_file(_random_weights(shapes, seed), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_adapter(folder, base, modules=("attention.self.query", "attention.self.value"), **settings):
+    """Write a LoRA adapter for a BERT of the default sizes, with a head of three outputs, as PEFT saves one."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    random, shapes = np.random.default_rng(1), {"classifier.weight": (3, 32), "classifier.bias": (3,)}
+    for module in modules:
+        if "embeddings" in module:
+            path, rows = f"bert.embeddings.{module}", len(vocabulary())
+            shapes |= {f"{path}.lora_embedding_A": (4, rows), f"{path}.lora_embedding_B": (32, 4)}
+        else:
+            path = f"bert.encoder.layer.0.{module}"
+            shapes |= {f"{path}.lora_A.weight": (4, 32), f"{path}.lora_B.weight": (32, 4)}
+        shapes |= {f"{path}.lora_magnitude_vector": (32,)} if settings.get("use_dora") else {}
+        shapes |= {f"{path}.lora_B.bias": (32,)} if settings.get("lora_bias") else {}
+    weights = {f"base_model.model.{name}": random.normal(0, 0.3, shape).astype("f4") for name, shape in shapes.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "task_type": "SEQ_CLS", "base_model_name_or_path": str(base), "r": 4}
+    config |= {"lora_alpha": 8, "target_modules": [f"layer.0.{m}" if "embeddings" not in m else m for m in modules]}
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings), encoding="utf-8")
+    return folder
+
+
+def pickle_weights(folder, file):
+    """Replace a checkpoint's safetensors by Paddle's file, or by the archive that `torch.save` writes."""
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    if file.endswith(".pdparams"):
+        turned = {name: array if "embeddings." in name else array.T for name, array in weights.items()}
+        (folder / file).write_bytes(pickle.dumps(turned, protocol=4))
+        return folder
+
+    def pickled(value):
+        return pickle.dumps(value, protocol=2)[2:-1]  # less its start and its stop
+
+    state = b"\x80\x02}"
+    with zipfile.ZipFile(folder / file, "w") as archive:
+        for name, array in weights.items():
+            archive.writestr(f"archive/data/{name}", array.tobytes())
+            storage = b"(" + pickled("storage") + b"ctorch\nFloatStorage\n" + pickled(name) + b"tQ"
+            layout = pickled(0) + pickled(array.shape) + pickled(tuple(step // 4 for step in array.strides))
+            state += pickled(name) + b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + layout + b"tRs"
+        archive.writestr("archive/data.pkl", state + b".")
     return folder
 
 

@@ -30,6 +30,8 @@ TEXTS_AT_A_TIME = 1000
 def parse(argv: Sequence[str] | None) -> Namespace:
     parser = Parser(description=__doc__)
     parser.add_argument("--model_name_or_path", required=True, help="a model's name or folder, with or without a head")
+    parser.add_argument("--model_revision", help="the model's branch, tag or commit on the Hugging Face hub")
+    parser.add_argument("--model_subfolder", help="the folder inside the model's that holds its files")
     parser.add_argument("--train_file", type=Path, required=True, help="the text that chooses the tokens")
     parser.add_argument("--output_dir", type=Path, required=True, help="where the cut model goes")
     parser.add_argument(
@@ -88,7 +90,12 @@ def cut_embeddings(arguments: Namespace) -> None:
     for name, path in (("train_file", train), ("dev_file", dev)):
         if not path.exists():
             raise InputError(f"{path}: no such file; check --{name}")
-    source = open_source(arguments.model_name_or_path, lower_case=arguments.do_lower_case)
+    source = open_source(
+        arguments.model_name_or_path,
+        revision=arguments.model_revision,
+        subfolder=arguments.model_subfolder,
+        lower_case=arguments.do_lower_case,
+    )
     check_folder(output, overwrite=arguments.overwrite_output_dir, source=source.folder)
     source.check_length(length := arguments.max_seq_length or source.max_length)
     task = arguments.task or TASK_OF_HEAD.get(source.head_kind or "", "seq-cls")

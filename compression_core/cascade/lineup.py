@@ -11,6 +11,7 @@ from compression_core.data.labels import are_placeholders, label_key, shown
 from compression_core.errors import InputError
 from compression_core.job import Job
 from compression_core.models.source import Source, open_source
+from compression_core.options import Options
 from compression_core.task import Task
 
 CASCADE_FOLDER = "cascade"
@@ -39,6 +40,13 @@ def can_route(task: Task) -> bool:
     return can_cascade(task) or [output.kind for output in task.outputs] == ["token"]
 
 
+def default_length(options: Options, last: Source) -> int:
+    """Return the model's own length. Named stages read the same token ids, so theirs is the shortest."""
+    names = options.stage_names if isinstance(options, CascadeOptions) else ()
+    others = [open_source(name, with_weights=False, dry_run=True) for name in names if name != last.name]
+    return min(source.default_length for source in (last, *others))
+
+
 def open_lineup(job: Job, last: Source) -> tuple[Member, ...]:
     """Return the named stages, if the task suits a cascade and they suit each other. `last` is already open."""
     options, head = job.options, job.task.head
@@ -51,7 +59,9 @@ def open_lineup(job: Job, last: Source) -> tuple[Member, ...]:
         )
     members = []
     for name, layers in zip(options.stage_names, options.stage_layers, strict=True):
-        source = last if name == last.name else open_source(name, lower_case=options.do_lower_case)
+        source = last
+        if name != last.name:
+            source = open_source(name, lower_case=options.do_lower_case, dry_run=options.dry_run)
         source = replace(source, head_kind=None) if head.fresh else source
         source.check_length(options.max_seq_length)
         _check_tokenizer(source, last)
@@ -78,7 +88,7 @@ def _check_tokenizer(source: Source, last: Source) -> None:
     def behaviour(of: Source) -> tuple[Any, ...]:
         typed = "token_type_ids" in source.input_names
         encodings = [(e.ids, e.type_ids if typed else None) for e in of.tokenizer.encode_batch(_PROBES)]
-        return of.tokenizer.get_vocab(), encodings, of.pad_token_id
+        return of.tokenizer.get_vocab(), encodings, of.pad_token_id, of.truncation_side
 
     if behaviour(source) != behaviour(last):
         raise InputError(

@@ -26,6 +26,7 @@ from compression_core.models.model import Model, as_outputs, evaluation_mode, lo
 from compression_core.models.shape import StackShape
 from compression_core.models.source import Source, describe
 from compression_core.models.tokenizer import finished, read_tokenizer
+from compression_core.models.tokenizer_config import TokenizerConfig
 from compression_core.task import Head
 
 
@@ -124,15 +125,19 @@ def _config_of(network: nn.Layer, stack: Encoder) -> tuple[Family, dict[str, Any
     return OWN_NETWORK, {**DEFAULTS, **shown, "model_type": OWN_NETWORK.name}
 
 
-def _converted_tokenizer(tokenizer: Any) -> tuple[Tokenizer | None, str | None]:
+def _converted_tokenizer(tokenizer: Any) -> tuple[Tokenizer | None, TokenizerConfig]:
     if tokenizer is None:
-        return None, None
-    if isinstance(tokenizer, Tokenizer):
-        pad_token = (tokenizer.padding or {}).get("pad_token")
-        return finished(copy.deepcopy(tokenizer), "the tokenizer", {}), pad_token
+        return None, TokenizerConfig()
+    if isinstance(tokenizer, Tokenizer):  # which does cut text by its own truncation
+        padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
+        cut = truncation.get("max_length"), truncation.get("direction", "right")
+        return finished(copy.deepcopy(tokenizer), "the tokenizer"), TokenizerConfig(padding.get("pad_token"), *cut)
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return read_tokenizer(Path(folder))
+        converted, saved = read_tokenizer(Path(folder))
+    # Settings that were changed after the tokenizer was made are not saved.
+    length, types = int(min(tokenizer.model_max_length, 2**31)), "token_type_ids" in tokenizer.model_input_names
+    return converted, TokenizerConfig(saved.pad_token, length, tokenizer.truncation_side, types)
 
 
 def _accepted(network: nn.Layer, names: tuple[str, ...]) -> tuple[str, ...]:

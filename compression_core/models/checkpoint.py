@@ -24,6 +24,7 @@ def save_checkpoint(model: Model, folder: Path) -> None:
         "model_type": source.family.name,
         **{key: source.config[key] for key in keys if key in source.config},
         "pad_token_id": source.pad_token_id,
+        **source.tokenizer_settings,
         "stack": asdict(model.shape),
         # A live network of the user's own class must not come back as PaddleNLP's.
         "head_kind": source.head_kind if source.folder is None else head.kind,

@@ -37,6 +37,13 @@ DEFAULTS = {
     "pool_act": "tanh",
     "classifier_dropout": None,
 }
+_PADDLENLP_KEYS = ("pool_act", "task_id", "fuse")  # which transformers keeps in a config, but does not read
+_REFUSED_KEYS = {
+    "auto_map": "it names code of the model's own, which Slimline does not run; remove it if the model works "
+    "in transformers without trust_remote_code",
+    "quantization_config": "the weights are quantised already; use the float model that they were made from",
+    "transformers_weights": "weights are read only under their usual names; rename the file, and remove the key",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,12 +72,20 @@ def read_config(folder: Path, replacement: Path | None = None) -> tuple[Family, 
         raise InputError(f"{folder} holds a model for serving only; pass the model that it was made from")
     class_start = re.split(r"For[A-Z]|Model$|Discriminator$", _architecture(raw))[0]
     family = require_family(str(raw.get("model_type") or class_start), str(path))
+    if "head_act" in raw:  # a checkpoint or a cut of ours, whose tokenizer.json has every setting applied
+        raw["tokenizer_class"] = "PreTrainedTokenizerFast"
     return family, normalise(raw, family, str(path))
 
 
 def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, Any]:
     """Return the config with PaddleNLP's key names and every default, or refuse a variant that we lack."""
-    given = {family.config_names.get(key, key): value for key, value in raw.items() if value is not None}
+    for key, reason in _REFUSED_KEYS.items():
+        value = raw.get(key)
+        # PaddleNLP writes a quantization_config for a float model too, with no algorithm.
+        if value and not (isinstance(value, dict) and value.get("weight_quantize_algo", "") is None):
+            raise InputError(f"{origin}: {key} is not supported, since {reason}")
+    given = {key: value for key, value in raw.items() if value is not None and key not in _ignored(raw, family)}
+    given = {ours: given.pop(theirs) for theirs, ours in family.config_names.items() if theirs in given} | given
     config = {**DEFAULTS, **family.defaults, **given, "model_type": family.name}
     for key in SIZES:
         if not isinstance(config.get(key), int) or config[key] < 1:
@@ -80,12 +95,13 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
         "position_embedding_type": config.get("position_embedding_type", "absolute") != "absolute",
         "hidden_act": str(config["hidden_act"]) not in ACTIVATIONS,
         "num_attention_heads": config["hidden_size"] % config["num_attention_heads"],
-        **{key: config.get(key) for key in ("pruned_heads", "is_decoder", "add_cross_attention", "fuse")},
+        "layer_norm_eps": not (isinstance(config["layer_norm_eps"], int | float) and config["layer_norm_eps"] <= 1e-3),
+        **{key: config.get(key) for key in ("pruned_heads", "is_decoder", "is_causal", "add_cross_attention", "fuse")},
     }
     if variant := next((key for key, found in unsupported.items() if found), None):
         raise InputError(
             f"{origin}: {variant} = {json.dumps(config[variant])} is not supported; use a plain, unpruned encoder "
-            "with absolute positions, heads that divide the hidden size, and GELU or ReLU"
+            "with absolute positions, heads that divide the hidden size, an epsilon up to 0.001, and GELU or ReLU"
         )
     # ELECTRA's sequence classifier has a GELU in Hugging Face, and the stack's activation in PaddleNLP.
     paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw
@@ -135,16 +151,29 @@ def names_its_class(config: Mapping[str, Any]) -> bool:
     return "head_kind" in config or bool(_architecture(config))
 
 
-def label_names(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the trained head's labels, by id."""
+def head_outputs(shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+    """Return how many outputs the classifier has among the weights with these shapes."""
+    return next((shapes[name][0] for name in ("classifier.out_proj.bias", "classifier.bias") if shapes.get(name)), None)
+
+
+def label_names(config: Mapping[str, Any], outputs: int | None = None) -> tuple[str, ...]:
+    """Return the trained head's labels, by id: one for each of its `outputs`, where that number is known."""
     if "labels" in config and "head_kind" in config:
         return tuple(config["labels"])
     if head_kind(config) in (None, "QuestionAnswering"):
         return ()
     names = {str(index): str(name) for index, name in config.get("id2label", {}).items()}
     names = names or {str(index): name for name, index in config.get("label2id", {}).items()}
-    count = len(names) or config.get("num_labels") or config.get("num_classes") or 2
+    if outputs == 1 and names.keys() == {"0", "1"} and names["1"] != "LABEL_1":
+        return (names["1"],)  # one logit for two classes is that of the second
+    count = outputs or len(names) or config.get("num_labels") or config.get("num_classes") or 2
     return tuple(names.get(str(index), f"LABEL_{index}") for index in range(count))
+
+
+def _ignored(raw: Mapping[str, Any], family: Family) -> tuple[str, ...]:
+    """Return the keys that have no effect in the library that wrote a config."""
+    theirs = "transformers_version" in raw or family.config_names.keys() & raw.keys()
+    return (*_PADDLENLP_KEYS, *family.ignored_keys) if theirs and "paddlenlp_version" not in raw else ()
 
 
 def _architecture(config: Mapping[str, Any]) -> str:

@@ -52,6 +52,7 @@ class Family:
     aliases: tuple[str, ...] = ()  # PaddleNLP's other classes with the same arithmetic
     weight_names: Mapping[str, str] = field(default_factory=lambda: BERT_NAMES)
     config_names: Mapping[str, str] = field(default_factory=dict)  # Hugging Face's keys to PaddleNLP's
+    ignored_keys: tuple[str, ...] = ()  # BERT's keys that Hugging Face's class for this family does not read
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that a config leaves out
     positions_after_padding: bool = False  # the first position's row is `pad_token_id` + 1
     implicit_ids: tuple[str, ...] = ()  # the ids that its embeddings make up in a way that cannot be traced
@@ -76,6 +77,11 @@ FAMILIES = (
             "dropout": "hidden_dropout_prob",
             "attention_dropout": "attention_probs_dropout_prob",
         },
+        ignored_keys=(
+            *("hidden_act", "intermediate_size", "layer_norm_eps", "type_vocab_size", "position_embedding_type"),
+            *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
+            *("is_decoder", "add_cross_attention"),
+        ),
         defaults={"type_vocab_size": 0},
     ),
     _ROBERTA,

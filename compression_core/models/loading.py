@@ -13,14 +13,14 @@ from paddlenlp import transformers
 
 from compression_core.errors import InputError
 from compression_core.models.adoption import adopt_network
-from compression_core.models.config import DEFAULTS, SIZES, check_head_is_named
+from compression_core.models.config import DEFAULTS, SIZES
 from compression_core.models.encoder import Encoder
 from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS
 from compression_core.models.framework import seeded
 from compression_core.models.model import Model, set_training
 from compression_core.models.source import Source
-from compression_core.models.weights import PRETRAINING_HEADS, as_float32, read_weights
+from compression_core.models.weights import PRETRAINING_HEADS, as_float32
 from compression_core.task import Head
 from compression_core.terminal import warn
 
@@ -39,9 +39,7 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
             f"{source.name} drops the tokens that its own head does not need, so it cannot take a new one; "
             "start from the model that it was made from"
         )
-    files = source.weight_files()
-    stored = read_weights(files, source.family, source.shape)
-    check_head_is_named(source.config, source.family, stored.head, source.name)
+    stored, file = source.weights(), source.adapter.file if source.adapter else source.weight_files()[0]
     with seeded(seed):
         network, prefix = _build(source, head)
     state = network.state_dict()
@@ -52,12 +50,12 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
         if head.kind == "SequenceClassification" or head.build:
             optional = set()
         if unused := [n for n in stored.head if n not in state and not n.startswith(PRETRAINING_HEADS)]:
-            warn(f"{files[0]}: a {head.kind} head does not use {_listed(unused)}, so results may differ")
+            warn(f"{file}: a {head.kind} head does not use {_listed(unused)}, so results may differ")
     else:
         optional |= {name for name in state if not name.startswith(prefix)}
     essential = (f"{prefix}embeddings", f"{prefix}encoder.")
     strays = [name for name in weights if name not in state and name.startswith(essential)]
-    _check(str(files[0]), state, weights, optional, strays)
+    _check(str(file), state, weights, optional, strays)
     for name, tensor in state.items():
         if name in weights:
             array = weights.pop(name)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -28,6 +28,8 @@ STORAGE_TYPES = {
     "Byte": "u1",
     "Bool": "?",
 }
+
+_Storages = dict[str, np.ndarray]
 
 
 class ForbiddenPickleError(pickle.UnpicklingError):
@@ -134,30 +136,45 @@ def read_paddle(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_torch(path: Path) -> dict[str, np.ndarray]:
-    """Return the arrays in a `pytorch_model.bin`, which is a zip archive since PyTorch 1.6."""
+    """Return the arrays in a `pytorch_model.bin`."""
     with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"
-        file.seek(0)
-        state, storages = _read_archive(file) if zipped else _read_stream(file)
-    return {name: view.of(storages[view.storage]) for name, view in state.items() if isinstance(view, _View)}
+        views, read_storages = _open_torch(file)
+        storages = read_storages()
+    return {name: view.of(storages[view.storage]) for name, view in views.items()}
 
 
-def _read_archive(file: IO[bytes]) -> tuple[Mapping[str, Any], dict[str, np.ndarray]]:
-    with zipfile.ZipFile(file) as archive:
-        root = archive.namelist()[0].split("/")[0]
-        with archive.open(f"{root}/data.pkl") as pickled:
-            unpickler = _Unpickler(pickled)
-            state = unpickler.load()
-        types = unpickler.storage_types
-        return state, {key: np.frombuffer(archive.read(f"{root}/data/{key}"), types[key]) for key in types}
+def torch_shapes(file: IO[bytes]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the arrays in a `pytorch_model.bin`, without reading their values."""
+    return {name: tuple(view.shape) for name, view in _open_torch(file)[0].items()}
 
 
-def _read_stream(file: IO[bytes]) -> tuple[Mapping[str, Any], dict[str, np.ndarray]]:
+def _open_torch(file: IO[bytes]) -> tuple[dict[str, _View], Callable[[], _Storages]]:
+    zipped = file.read(2) == b"PK"  # since PyTorch 1.6
+    file.seek(0)
+    state, read_storages = _open_archive(file) if zipped else _open_stream(file)
+    return {name: view for name, view in state.items() if isinstance(view, _View)}, read_storages
+
+
+def _open_archive(file: IO[bytes]) -> tuple[Mapping[str, Any], Callable[[], _Storages]]:
+    archive = zipfile.ZipFile(file)
+    root = archive.namelist()[0].split("/")[0]
+    with archive.open(f"{root}/data.pkl") as pickled:
+        unpickler = _Unpickler(pickled)
+        state = unpickler.load()
+    types = unpickler.storage_types
+    return state, lambda: {key: np.frombuffer(archive.read(f"{root}/data/{key}"), types[key]) for key in types}
+
+
+def _open_stream(file: IO[bytes]) -> tuple[Mapping[str, Any], Callable[[], _Storages]]:
     for _ in ("magic number", "version", "system"):
         _Unpickler(file).load()
     unpickler = _Unpickler(file)
-    state, storages = unpickler.load(), {}
-    for key in _Unpickler(file).load():
-        dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
-        storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
-    return state, storages
+
+    def read_storages() -> _Storages:
+        storages = {}
+        for key in _Unpickler(file).load():
+            dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
+            storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+        return storages
+
+    return unpickler.load(), read_storages

@@ -5,33 +5,42 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from compression_core.errors import InputError
+from compression_core.models.adapter import ADAPTER_CONFIG, Adapter, read_adapter
 from compression_core.models.config import (
+    CONFIG_FILES,
     check_head_is_named,
     head_kind,
+    head_outputs,
     label_names,
     names_its_class,
     read_config,
     stack_shape,
 )
 from compression_core.models.families import Family
-from compression_core.models.hub import Location, locate
+from compression_core.models.hub import locate
+from compression_core.models.location import Location
 from compression_core.models.shape import StackShape
-from compression_core.models.tokenizer import lower_casing, padding_id, read_tokenizer, table_rows, uses_token_types
-from compression_core.models.weights import read_arrays, weight_files
+from compression_core.models.tokenizer import (
+    VOCABULARY_FILES,
+    lower_casing,
+    padding_id,
+    read_tokenizer,
+    table_rows,
+    uses_token_types,
+)
+from compression_core.models.tokenizer_config import SETTINGS_FILES, TokenizerConfig
+from compression_core.models.weights import StoredWeights, read_weights
 from compression_core.terminal import warn
 
 _SPARE_ROWS = 512  # tables are often padded to a round size
-_READ_FIRST = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
-)
+_READ_FIRST = ("model.safetensors", "model.safetensors.index.json", ADAPTER_CONFIG, *SETTINGS_FILES)
 
 
 @dataclass(frozen=True)
@@ -51,21 +60,39 @@ class Source:
     problem_type: str | None
     head_settings: Mapping[str, Any]
     shape: StackShape
-    location: Location | None = field(default=None, repr=False)
+    location: Location | None = field(default=None, repr=False)  # with an adapter, the base model's
     weights_digest: str | None = field(default=None, repr=False)  # of a live network
+    adapter: Adapter | None = field(default=None, repr=False)
+    model_max_length: int | None = None  # the length that the tokenizer was saved with
+    truncation_side: str = "right"  # the end at which a text that is too long loses tokens
 
     @property
     def default_length(self) -> int:
         """The most tokens in one sequence, where the user does not say."""
-        return self.max_length
+        return min(self.model_max_length or self.max_length, self.max_length)
+
+    @property
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """What a saved model needs beside its tokenizer.json to read text as this one does."""
+        return {
+            "model_max_length": self.default_length,
+            "truncation_side": self.truncation_side,
+            "model_input_names": list(self.input_names),
+        }
 
     def weight_files(self) -> list[Path]:
-        """Return the files that hold the weights, after downloading them if need be."""
-        if self.folder is None:
+        """Return the files that hold the weights, with an adapter's last, after downloading them if need be."""
+        if self.location is None:
             raise InputError(f"{self.name} is a live network, with no weight files; save it first")
-        if self.location and self.location.download_weights:
-            self.location.download_weights()
-        return weight_files(self.folder)
+        return [*self.location.weight_files(), *([self.adapter.file] if self.adapter else [])]
+
+    def weights(self) -> StoredWeights:
+        """Return the weights, with any adapter merged into them."""
+        files = self.weight_files()
+        stored = read_weights(files[:-1] if self.adapter else files, self.family, self.shape)
+        stored = self.adapter.merged(stored, self.family) if self.adapter else stored
+        check_head_is_named(self.config, self.family, stored.head, self.name)
+        return stored
 
     def check_length(self, max_seq_length: int) -> None:
         """Stop if the position table is too short for sequences of that many tokens."""
@@ -77,15 +104,22 @@ class Source:
 
     def fingerprint(self, *, with_weights: bool = True) -> str:
         """Return a digest that changes with the config, the tokenizer or the weights."""
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True, default=str).encode())
+        settings = [self.config, self.tokenizer_settings, self.adapter and self.adapter.settings]
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         if self.tokenizer is not None:
             digest.update(self.tokenizer.to_str().encode())
+        files = []
         if known := self.weights_digest or (self.location and self.location.revision):
             digest.update(known.encode())
-        elif with_weights:
-            for path in self.weight_files():
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        elif with_weights and self.location:
+            files += self.location.weight_files()
+        if self.adapter and self.adapter.location.revision:
+            digest.update(self.adapter.location.revision.encode())
+        elif self.adapter and with_weights:
+            files.append(self.adapter.file)
+        for path in files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
 
@@ -97,35 +131,86 @@ def open_source(
     config_file: str | None = None,
     lower_case: bool = False,
     with_weights: bool = True,
+    dry_run: bool = False,
 ) -> Source:
-    """Read a model's config and tokenizer, from a folder, the Hugging Face hub or PaddleNLP's."""
+    """Read a model's config and tokenizer, from a folder, the Hugging Face hub or PaddleNLP's.
+
+    Weights are downloaded only if nothing less shows the head's size, and never for a `dry_run`.
+    """
     name = str(name_or_path)
     replacement = Path(config_file).expanduser() if config_file else None
     if replacement and not replacement.is_file():
         raise InputError(f"{replacement}: no such file; give --config the path of a config.json")
-    location = locate(name)
-    family, config = read_config(location.folder, replacement)
-    tokenizer, pad_token = read_tokenizer(location.folder)
-    if lower_case:
-        tokenizer = lower_casing(tokenizer)
-    if with_weights and location.download_weights is None:
-        for path in weight_files(location.folder):
-            if not path.is_file():
-                raise InputError(f"{path} is missing; copy or download the model again")
-            if path.suffix == ".safetensors" and not names_its_class(config):  # only its header is read
-                check_head_is_named(config, family, read_arrays(path), name)
-    tokens, rows = table_rows(tokenizer), config["vocab_size"]
-    if with_weights and "stack" not in config and rows - tokens > min(_SPARE_ROWS, rows / 4):
-        warn(
-            f"{name}: the tokenizer has {tokens:,} tokens, but the embedding table {rows:,}; "
-            "check that it is the tokenizer that the model was trained with"
-        )
+    own = locate(name, revision, subfolder)
+    adapter = read_adapter(own)
+    base = _base_of(adapter) if adapter else own
+
+    def folder_with(files: Collection[str]) -> Path:
+        return own.folder if any((own.folder / file).is_file() for file in files) else base.folder
+
+    family, config = read_config(folder_with(CONFIG_FILES), replacement)
     try:
-        return describe(name, family, config, tokenizer, pad_token, location)
+        shapes = adapter.shapes(may_download=not dry_run) if adapter else {}
+        if adapter:
+            is_own = bool(replacement) or folder_with(CONFIG_FILES) == own.folder
+            config = adapter.adapted(config, shapes, family, own=is_own)
+        tokenizer, settings = read_tokenizer(folder_with(VOCABULARY_FILES), config)
+        if lower_case:
+            tokenizer = lower_casing(tokenizer)
+        if with_weights:
+            if base.download is None:
+                base.weight_files()  # a missing one is named at once
+            has_labels = bool(label_names(config)) and "head_kind" not in config
+            if head_outputs(shapes) is None and (has_labels or not names_its_class(config)):
+                shapes = base.shapes(may_download=has_labels and not dry_run) | shapes
+            check_head_is_named(config, family, shapes, name)
+            _warn_of_spare_rows(name, config, table_rows(tokenizer))
+        config = _with_a_label_each(name, config, head_outputs(shapes))
+        source = describe(name, family, config, tokenizer, settings)
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(
             f"{replacement or name}: the config has an entry of the wrong form ({error!r}); restore it"
         ) from error
+    return replace(source, folder=own.folder, location=base, adapter=adapter)
+
+
+def _base_of(adapter: Adapter) -> Location:
+    name, folder = str(adapter.settings["base_model_name_or_path"]), adapter.location.folder
+    try:
+        base = locate(name, None if Path(name).expanduser().is_dir() else adapter.settings.get("revision"))
+    except InputError as error:
+        raise InputError(
+            f"{folder / ADAPTER_CONFIG}: its base_model_name_or_path cannot be opened, since {error}"
+        ) from error
+    if (base.folder / ADAPTER_CONFIG).is_file() and base.folder.resolve() != folder.resolve():
+        raise InputError(
+            f"{folder / ADAPTER_CONFIG}: its base model {name} is an adapter too; merge that one with PEFT's "
+            "merge_and_unload(), and name the result as base_model_name_or_path"
+        )
+    return base
+
+
+def _warn_of_spare_rows(name: str, config: Mapping[str, Any], tokens: int) -> None:
+    rows = config["vocab_size"]
+    if "stack" not in config and rows - tokens > min(_SPARE_ROWS, rows / 4):
+        warn(
+            f"{name}: the tokenizer has {tokens:,} tokens, but the embedding table {rows:,}; "
+            "check that it is the tokenizer that the model was trained with"
+        )
+
+
+def _with_a_label_each(name: str, config: dict[str, Any], outputs: int | None) -> dict[str, Any]:
+    """Return the config with a label for each of the head's outputs."""
+    named, labels = label_names(config), label_names(config, outputs)
+    if named == labels:
+        return config
+    if any(label != f"LABEL_{index}" for index, label in enumerate(named)):
+        warn(
+            f"{name}: the config names {len(named)} label(s), but the head has {outputs} output(s), "
+            f"which are taken to be {', '.join(labels)}; to name them otherwise, correct id2label"
+        )
+    by_name = {label: index for index, label in enumerate(labels)}
+    return config | {"id2label": dict(enumerate(labels)), "label2id": by_name, "num_labels": len(labels)}
 
 
 def refuse_strays(folder: Path, written: Collection[str]) -> None:
@@ -142,11 +227,10 @@ def describe(
     family: Family,
     config: Mapping[str, Any],
     tokenizer: Tokenizer | None,
-    pad_token: str | None = None,
-    location: Location | None = None,
+    settings: TokenizerConfig,
 ) -> Source:
     """Return the source with a normalised `config` and `tokenizer`, if the two fit each other."""
-    pad_token_id, token_types = config["pad_token_id"], config["type_vocab_size"] > 1
+    pad_token_id, token_types = config["pad_token_id"], settings.token_types and config["type_vocab_size"] > 1
     if tokenizer is not None:
         tokens = table_rows(tokenizer)
         if tokens > config["vocab_size"]:
@@ -158,13 +242,13 @@ def describe(
         # Some configs keep BERT's 0 beside another family's tokenizer. Where positions are counted from
         # the config's id, though, that is the one to pad with.
         if not family.positions_after_padding:
-            pad_token_id = padding_id(tokenizer, pad_token, pad_token_id)
+            pad_token_id = padding_id(tokenizer, settings.pad_token, pad_token_id)
     first_position = config["pad_token_id"] + 1 if family.positions_after_padding else 0
     kind, labels = head_kind(config), label_names(config)
     one_output = kind == "SequenceClassification" and len(labels) == 1
     return Source(
         name=name,
-        folder=location.folder if location else None,
+        folder=None,
         family=family,
         config=config,
         tokenizer=tokenizer,
@@ -176,5 +260,6 @@ def describe(
         problem_type=(config.get("problem_type") or ("regression" if one_output else None)) if kind else None,
         head_settings=config.get("head_settings", {}),
         shape=stack_shape(config),
-        location=location,
+        model_max_length=settings.model_max_length,
+        truncation_side=settings.truncation_side,
     )

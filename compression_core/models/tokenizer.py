@@ -2,81 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from compression_core.errors import InputError
-from compression_core.models.config import read_json
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "sentencepiece.bpe.model",
-    "spm_cased_simp_sampled.model",
+from compression_core.models.tokenizer_config import (
+    BYTE_PAIRS,
+    CLASSES,
+    SENTENCEPIECE,
+    SETTINGS_FILES,
+    WHOLE,
+    WORD_PIECES,
+    Settings,
+    TokenizerConfig,
+    named_tokens,
+    read_settings,
+    token_text,
+    tokenizer_config,
 )
+
+VOCABULARY_FILES = (WHOLE, SENTENCEPIECE, BYTE_PAIRS, WORD_PIECES)
+TOKENIZER_FILES = (*SETTINGS_FILES, *VOCABULARY_FILES, "vocab.json", "spm_cased_simp_sampled.model")
 BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "unk": "[UNK]", "mask": "[MASK]"}
 ROBERTA_TOKENS = {"cls": "<s>", "sep": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
+_FLAGS = ("special", "normalized", "single_word", "lstrip", "rstrip")
 
-Settings = Mapping[str, Any]
 
+def read_tokenizer(folder: Path, config: Settings | None = None) -> tuple[Tokenizer, TokenizerConfig]:
+    """Return the tokenizer in `folder` as transformers builds it for a model with that `config`.
 
-def read_tokenizer(folder: Path) -> tuple[Tokenizer, str | None]:
-    """Return the folder's tokenizer, with neither truncation nor padding, and its padding token if named."""
-    settings = {
-        **_optional(folder / "special_tokens_map.json"),
-        **_optional(folder / "tokenizer_config.json"),
-    }
-    readers = {
-        "tokenizer.json": _whole,
-        "sentencepiece.bpe.model": _sentencepiece,
-        "merges.txt": _byte_pairs,
-        "vocab.txt": _word_pieces,
-    }
-    path = next((folder / name for name in readers if (folder / name).is_file()), None)
-    if path is None:
-        raise InputError(
-            f"{folder} has no tokenizer (tokenizer.json, vocab.txt, vocab.json with merges.txt, or "
-            "sentencepiece.bpe.model); save the model's tokenizer into that folder"
-        )
+    It has neither truncation nor padding.
+    """
+    readers = {WHOLE: _whole, SENTENCEPIECE: _sentencepiece, BYTE_PAIRS: _byte_pairs, WORD_PIECES: _word_pieces}
+    path = folder / SETTINGS_FILES[0]
     try:
+        settings = read_settings(folder, config or {})
+        names = [name for name in (WHOLE, CLASSES[settings["class"]], *readers) if (folder / name).is_file()]
+        if not names:
+            raise InputError(
+                f"{folder} has no tokenizer (tokenizer.json, vocab.txt, vocab.json with merges.txt, or "
+                "sentencepiece.bpe.model); save the model's tokenizer into that folder"
+            )
+        path = folder / names[0]
         tokenizer = readers[path.name](path, settings)
-        _add_tokens(tokenizer, path, settings)
+        _add_tokens(tokenizer, path, settings, (config or {}).get("vocab_size", 0))
+        kept = tokenizer_config(folder, settings, tokenizer.truncation, tokenizer.padding)
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise InputError(
             f"{path} is not a readable tokenizer ({error}); copy it, and the files beside it, again"
         ) from error
-    return finished(tokenizer, str(path), settings), _text(settings.get("pad_token"))
+    if path.name != WHOLE:
+        tokenizer.post_processor = _post_processor(tokenizer, path, settings)
+    tokenizer = finished(tokenizer, str(path))
+    return lower_casing(tokenizer) if settings["sentence_bert"].get("do_lower_case") else tokenizer, kept
 
 
-def finished(tokenizer: Tokenizer, origin: str, settings: Settings) -> Tokenizer:
-    """Turn truncation and padding off, and see that texts and pairs get their special tokens."""
+def finished(tokenizer: Tokenizer, origin: str) -> Tokenizer:
+    """Turn truncation and padding off, and refuse a tokenizer that gives no special tokens or random ones."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    if tokenizer.num_special_tokens_to_add(is_pair=False):
-        return tokenizer
-    tokens = special_tokens(tokenizer, settings)
-    if not {"cls", "sep"} <= tokens.keys():
+    if not tokenizer.num_special_tokens_to_add(is_pair=False):
         raise InputError(
-            f"{origin} has neither [CLS] and [SEP] nor <s> and </s>; name its own as cls_token and "
-            "sep_token in tokenizer_config.json"
+            f"{origin} has no post_processor that adds special tokens, such as [CLS] and [SEP], which is not "
+            "supported; if the model was trained with them, give the tokenizer one"
         )
-    cls, sep = ((tokens[role], tokenizer.token_to_id(tokens[role])) for role in ("cls", "sep"))
-    if isinstance(tokenizer.model, models.WordPiece) or cls[0] == BERT_TOKENS["cls"]:
-        tokenizer.post_processor = processors.BertProcessing(sep, cls)
-    else:
-        byte_level = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
-        prefix_space = bool(settings.get("add_prefix_space"))
-        tokenizer.post_processor = processors.RobertaProcessing(sep, cls, byte_level, prefix_space)
+    if getattr(tokenizer.model, "dropout", None):
+        raise InputError(f"{origin} has BPE dropout, so it splits text at random; set its model's dropout to null")
     return tokenizer
 
 
@@ -110,14 +105,32 @@ def uses_token_types(tokenizer: Tokenizer) -> bool:
 
 def _whole(path: Path, settings: Settings) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(path))
-    # As in `transformers`, tokenizer_config.json has the last word.
-    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer) and "do_lower_case" in settings:
-        tokenizer.normalizer = _bert_normalizer(settings)
-    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
-        tokenizer.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
-        if isinstance(tokenizer.post_processor, processors.RobertaProcessing):
-            tokenizer.post_processor.add_prefix_space = bool(settings["add_prefix_space"])
+    # A class sets these from tokenizer_config.json, or else to its own defaults, whatever tokenizer.json says.
+    built_from = CLASSES[settings["class"]]
+    if built_from == WORD_PIECES and isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+        tokenizer.normalizer = _bert_normalizer(settings, tokenizer.normalizer.clean_text)
+    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        if built_from == BYTE_PAIRS or ("add_prefix_space" in settings and not settings["version_5"]):
+            tokenizer.pre_tokenizer.add_prefix_space = bool(settings.get("add_prefix_space"))
+        if built_from == BYTE_PAIRS and isinstance(tokenizer.post_processor, processors.RobertaProcessing):
+            tokenizer.post_processor = _post_processor(tokenizer, path, settings)
+    if built_from == SENTENCEPIECE and settings["version_5"]:
+        tokenizer.pre_tokenizer = _metaspace(settings)
     return tokenizer
+
+
+def _post_processor(tokenizer: Tokenizer, path: Path, settings: Settings) -> processors.PostProcessor:
+    tokens = special_tokens(tokenizer, settings)
+    if not {"cls", "sep"} <= tokens.keys():
+        raise InputError(
+            f"{path} has neither [CLS] and [SEP] nor <s> and </s>; name its own as cls_token and "
+            "sep_token in tokenizer_config.json"
+        )
+    cls, sep = ((tokens[role], tokenizer.token_to_id(tokens[role])) for role in ("cls", "sep"))
+    if isinstance(tokenizer.model, models.WordPiece):
+        return processors.BertProcessing(sep, cls)
+    trims = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("trim_offsets", True)
+    return processors.RobertaProcessing(sep, cls, bool(trims), bool(settings.get("add_prefix_space")))
 
 
 def _word_pieces(path: Path, settings: Settings) -> Tokenizer:
@@ -129,7 +142,7 @@ def _word_pieces(path: Path, settings: Settings) -> Tokenizer:
     # Not `splitlines`: some vocabularies have Unicode's other line separators as tokens.
     lines = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
     vocabulary = {token: index for index, token in enumerate(lines)}
-    unknown = _text(settings.get("unk_token")) or BERT_TOKENS["unk"]
+    unknown = token_text(settings.get("unk_token")) or BERT_TOKENS["unk"]
     if unknown not in vocabulary:
         raise ValueError(f"it lacks {unknown}")
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
@@ -139,8 +152,9 @@ def _word_pieces(path: Path, settings: Settings) -> Tokenizer:
     return tokenizer
 
 
-def _bert_normalizer(settings: Settings) -> normalizers.Normalizer:
+def _bert_normalizer(settings: Settings, clean_text: bool = True) -> normalizers.Normalizer:
     return normalizers.BertNormalizer(
+        clean_text=clean_text,
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),
         lowercase=settings.get("do_lower_case", True),
@@ -166,52 +180,55 @@ def _sentencepiece(path: Path, settings: Settings) -> Tokenizer:
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))
     if table := model.normalizer_spec.precompiled_charsmap:
         tokenizer.normalizer = normalizers.Precompiled(table)
-    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words)
+    tokenizer.pre_tokenizer = _metaspace(settings)
     tokenizer.decoder = decoders.Metaspace()
     return tokenizer
 
 
-def _add_tokens(tokenizer: Tokenizer, path: Path, settings: Settings) -> None:
-    """Add the tokens that are never split: the special ones, and any that were added for fine-tuning."""
+def _metaspace(settings: Settings) -> pre_tokenizers.PreTokenizer:
+    scheme = "never" if settings["version_5"] and not settings.get("add_prefix_space", True) else "always"
+    return pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)])
+
+
+def _add_tokens(tokenizer: Tokenizer, path: Path, settings: Settings, rows: int) -> None:
+    """Add the tokens that are never split: any that were added for fine-tuning, and the special ones.
+
+    `rows` is the size of the model's word table.
+    """
+    special = named_tokens(settings)
+    if CLASSES[settings["class"]] != WHOLE:
+        special += [{"content": text} for text in special_tokens(tokenizer, settings).values()]
+    texts = {token["content"] for token in special}
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    special = [*special_tokens(tokenizer, settings).values()]
-    special += map(str, map(_text, settings.get("additional_special_tokens") or ()))
-    added = {index: {"content": text} for text, index in _optional(path.with_name("added_tokens.json")).items()}
-    added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
-    for index, token in sorted(added.items()):
+
+    def add(token: Settings) -> None:
         text = token["content"]
-        if text in known:
-            continue
-        flags: dict[str, Any] = {"special": text in special, "normalized": text not in special}
-        flags |= {key: token[key] for key in (*flags, "single_word", "lstrip", "rstrip") if key in token}
-        tokenizer.add_tokens([AddedToken(text, **flags)])
+        flags: dict[str, Any] = {"special": text in texts, "normalized": text not in texts}
+        flags["lstrip"] = text == ROBERTA_TOKENS["mask"]
+        tokenizer.add_tokens([AddedToken(text, **flags | {key: token[key] for key in _FLAGS if key in token})])
         known.add(text)
-        if tokenizer.token_to_id(text) != index:
+
+    for index, token in sorted((int(index), token) for index, token in settings["added_tokens_decoder"].items()):
+        if token["content"] not in known or "special" in token:  # its flags overrule those in tokenizer.json
+            add(token)
+        if tokenizer.token_to_id(token["content"]) != index:
             raise InputError(
-                f'{path.parent}: the added token "{text}" has the id {index}, which does not follow on from '
-                f"{path.name}; save the model's tokenizer into that folder again"
+                f'{path.parent}: the added token "{token["content"]}" has the id {index}, which does not follow on '
+                f"from {path.name}; save the model's tokenizer into that folder again"
             )
-    for text in special:
-        if text not in known and tokenizer.token_to_id(text) is not None:
-            swallows_space = text == ROBERTA_TOKENS["mask"]
-            tokenizer.add_tokens([AddedToken(text, special=True, normalized=False, lstrip=swallows_space)])
+    for token in special:
+        # One that the vocabulary lacks gets the next id, which only a table with rows to spare can have learnt.
+        has_row = tokenizer.token_to_id(token["content"]) is not None or tokenizer.get_vocab_size() < rows
+        if token["content"] not in known and has_row:
+            add(token)
 
 
 def special_tokens(tokenizer: Tokenizer, settings: Settings) -> dict[str, str]:
     """Return the special tokens that the vocabulary has, by role."""
     tokens = {}
     for role in BERT_TOKENS:
-        for text in (_text(settings.get(f"{role}_token")), BERT_TOKENS[role], ROBERTA_TOKENS[role]):
+        for text in (token_text(settings.get(f"{role}_token")), BERT_TOKENS[role], ROBERTA_TOKENS[role]):
             if text and tokenizer.token_to_id(text) is not None:
                 tokens[role] = text
                 break
     return tokens
-
-
-def _text(token: Any) -> str | None:
-    return token.get("content") if isinstance(token, Mapping) else token
-
-
-def _optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from safetensors import safe_open
@@ -13,7 +15,7 @@ from safetensors import safe_open
 from compression_core.errors import InputError
 from compression_core.models.config import read_json
 from compression_core.models.families import WORD_TABLE, Family
-from compression_core.models.pickles import ForbiddenPickleError, read_paddle, read_torch
+from compression_core.models.pickles import ForbiddenPickleError, read_paddle, read_torch, torch_shapes
 from compression_core.models.shape import StackShape
 
 PADDLE_WEIGHTS = "model_state.pdparams"
@@ -33,6 +35,9 @@ BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
 PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_", "discriminator_predictions.", "fit_dense")
 """Fine-tuned checkpoints often still carry these."""
 
+Shapes = dict[str, tuple[int, ...]]
+_LONGEST_HEADER = 100_000_000  # as in the safetensors library
+
 
 @dataclass(frozen=True)
 class StoredWeights:
@@ -43,14 +48,12 @@ class StoredWeights:
     prefix: str  # the start of the bare model's names in the whole network
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Return the file or the shards that hold the weights in `folder`."""
-    path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+def weight_files(folder: Path, names: Sequence[str] = WEIGHT_FILES) -> list[Path]:
+    """Return the file or the shards that hold the weights in `folder`, under the first of `names` that it has."""
+    path = next((folder / name for name in names if (folder / name).is_file()), None)
     if path is None:
-        raise InputError(
-            f"{folder} has no weights (model.safetensors, {PADDLE_WEIGHTS} or pytorch_model.bin); pass the "
-            "folder that the trained model was saved to"
-        )
+        wanted = " or ".join(name for name in names if not name.endswith(".json"))
+        raise InputError(f"{folder} has no weights ({wanted}); pass the folder that the trained model was saved to")
     if path.suffix != ".json":
         return [path]
     shards = sorted(set(read_json(path).get("weight_map", {}).values()))
@@ -62,8 +65,30 @@ def weight_files(folder: Path) -> list[Path]:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Return the arrays in one file, as stored. bfloat16 comes as uint16, for `as_float32`."""
     readers = {".safetensors": _read_safetensors, ".pdparams": read_paddle}
-    try:
+    with _reading(path):
         return readers.get(path.suffix, read_torch)(path)
+
+
+def read_shapes(path: Path) -> Shapes:
+    """Return the shapes of the arrays in one file."""
+    if path.suffix != ".bin":  # safetensors are only mapped, and Paddle's format has no header
+        return {name: array.shape for name, array in read_arrays(path).items()}
+    with _reading(path), path.open("rb") as file:
+        return torch_shapes(file)
+
+
+def header_shapes(file: IO[bytes], name: str) -> Shapes:
+    """Return the shapes of the arrays in a safetensors or PyTorch file, from as little of it as will do."""
+    if name.endswith(".bin"):
+        return torch_shapes(file)
+    header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)))
+    return {key: tuple(entry["shape"]) for key, entry in header.items() if key != "__metadata__"}
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except ForbiddenPickleError as error:
         raise InputError(
             f"{path} holds more than weights ({error}), and loading that could run code; if you trust it, "
@@ -87,7 +112,7 @@ def read_weights(paths: Sequence[Path], family: Family, shape: StackShape) -> St
     """Return the weights in `paths`, with PaddleNLP's names, and linear layers as [inputs, outputs]."""
     arrays = {name: array for path in paths for name, array in read_arrays(path).items()}
     if not any("encoder.layers." in name for name in arrays):
-        arrays = {_renamed(name, family): array for name, array in arrays.items()}
+        arrays = {renamed(name, family): array for name, array in arrays.items()}
         if _has_torch_layout(arrays, paths[0], shape):
             arrays = {name: array if "embeddings." in name else array.T for name, array in arrays.items()}
     # ELECTRA's pretraining saves two models, of which the discriminator is the one to fine-tune.
@@ -103,7 +128,8 @@ def read_weights(paths: Sequence[Path], family: Family, shape: StackShape) -> St
     )
 
 
-def _renamed(name: str, family: Family) -> str:
+def renamed(name: str, family: Family) -> str:
+    """Return PaddleNLP's name for a weight of Hugging Face's."""
     for theirs, ours in family.weight_names.items():
         name = name.replace(theirs, ours)
     path, dot, last = name.rpartition(".")

@@ -12,9 +12,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from compression_core.errors import InputError
-from compression_core.models.config import check_head_is_named
 from compression_core.models.source import Source
-from compression_core.models.weights import PRETRAINING_HEADS, as_float32, read_weights
+from compression_core.models.weights import PRETRAINING_HEADS, as_float32
 from compression_core.results import write_json
 from compression_core.vocabulary.folder import save_weights
 from compression_core.vocabulary.pieces import Pieces
@@ -38,7 +37,7 @@ class Cut:
 
     def save(self, folder: Path) -> None:
         """Write the cut model into `folder`, which exists."""
-        self.write(folder, *self._uncut(), {})
+        self.write(folder, *self._uncut(), self.source.tokenizer_settings)
 
     def write(
         self, folder: Path, weights: Mapping[str, np.ndarray], config: dict[str, Any], settings: Mapping[str, Any]
@@ -50,15 +49,13 @@ class Cut:
         save_weights({name: _widened(array) for name, array in weights.items()}, folder)
         write_json(folder / "config.json", config | changes)
         pad_token = source.tokenizer.id_to_token(source.pad_token_id)
-        save_tokenizer(
-            self.tokenizer, folder, {**settings, "pad_token": pad_token, "model_max_length": self.max_length}
-        )
+        length = min(source.default_length, self.max_length)
+        save_tokenizer(self.tokenizer, folder, {**settings, "pad_token": pad_token, "model_max_length": length})
 
     def _uncut(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Return the source's weights and config, less any head that no task would use."""
         source = self.source
-        stored = read_weights(source.weight_files(), source.family, source.shape)
-        check_head_is_named(source.config, source.family, stored.head, source.name)
+        stored = source.weights()
         config = {key: value for key, value in source.config.items() if key not in _STALE_KEYS}
         if source.head_kind is None:
             weights = stored.bare

@@ -47,7 +47,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path, settings: Mapping[str, An
     lines = (token.replace("\n", "\\n").replace("\r", "\\r") + "\n" for token in tokens)
     (folder / "vocab.txt").write_bytes("".join(lines).encode("utf-8"))
 
-    config = {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}
+    stale = ("_file", "_path", "extra_special_tokens")
+    config = {key: value for key, value in settings.items() if not key.endswith(stale)}
     # A special token that is named but gone would be added again on loading, with an id beyond the table.
     roles = special_tokens(tokenizer, settings)
     config |= {f"{role}_token": roles.get(role) for role in ("cls", "sep", "pad", "unk", "mask")}

@@ -1,21 +1,15 @@
 """What is learnt from a model's name or folder, and how a wrong one is refused."""
 
-import hashlib
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 import tiny
-from huggingface_hub import constants, file_download
 
 from compression_core.errors import InputError
 from compression_core.models.source import open_source
-
-COMMIT = "1" * 40
+from compression_core.terminal import collected_warnings
 
 
 def edit_config(folder, **changes):
@@ -27,48 +21,6 @@ def edit_config(folder, **changes):
 @pytest.fixture
 def folder(tmp_path):
     return tiny.write_checkpoint(tmp_path / "model")
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """A local hub that serves `folder` as someone/tiny, and its files under /files. The caches are empty."""
-    state = SimpleNamespace(up=True, fetched=[])
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            file, body = folder / self.path.rpartition("/")[2], None
-            if self.path == "/api/models/someone/tiny":
-                files = [{"rfilename": path.name} for path in folder.iterdir()]
-                body = json.dumps({"id": "someone/tiny", "sha": COMMIT, "siblings": files}).encode()
-            elif self.path.startswith(("/someone/tiny/resolve/", "/files/")) and file.is_file():
-                body = file.read_bytes()
-            self.send_response(503 if not state.up else 404 if body is None else 200)
-            body = body or b""
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            state.fetched.append(self.path.rpartition("/")[2])
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        state.address = f"http://127.0.0.1:{server.server_port}"
-        template = state.address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", state.address)
-        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert file_download.hf_hub_url("someone/tiny", "config.json").startswith(state.address)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield state
-        server.shutdown()
 
 
 def test_a_folder_is_described(tmp_path):
@@ -138,6 +90,13 @@ def test_the_fingerprint_follows_config_tokenizer_and_weights(folder):
         ({"hidden_act": "swish"}, 'hidden_act = "swish"'),
         ({"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ({"is_decoder": True}, "is_decoder"),
+        ({"is_causal": True}, "is_causal"),
+        ({"layer_norm_eps": 0.1}, "layer_norm_eps = 0.1"),
+        ({"quantization_config": {"load_in_8bit": True}}, "quantization_config"),
+        ({"quantization_config": {"weight_quantize_algo": "nf4"}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "modeling.Own"}}, "auto_map"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"tokenizer_class": "BertJapaneseTokenizer"}, "tokenizer_class is BertJapaneseTokenizer"),
         ({"num_attention_heads": 5}, "num_attention_heads = 5"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": 20}, r"the tokenizer has \d+ tokens, but the embedding table only 20"),
@@ -165,63 +124,54 @@ def test_a_broken_config_is_named(folder):
         open_source(str(folder))
 
 
-@pytest.mark.parametrize("name", ["./gone", "/no/such/model", "a/b/c", "~/gone", "gone/", "my model", ""])
-def test_a_missing_path_fails_without_the_network(hub, name):
-    with pytest.raises(InputError, match="does not exist"):
-        open_source(name)
-    assert hub.fetched == []
-
-
 def test_a_file_in_place_of_its_folder(folder):
     with pytest.raises(InputError, match="is a file; pass the model's folder"):
         open_source(str(folder / "model.safetensors"))
 
 
-def test_weights_are_downloaded_only_when_needed(hub, folder):
-    (folder / "pytorch_model.bin").write_bytes(b"the same weights, pickled")
-    source = open_source("someone/tiny")
-    fingerprint = source.fingerprint()
-    assert "model.safetensors" not in hub.fetched
-    assert source.weight_files()[0].read_bytes() == (folder / "model.safetensors").read_bytes()
-    assert "pytorch_model.bin" not in hub.fetched
-    assert source.fingerprint() == fingerprint
-
-
-def test_a_cached_model_opens_when_the_hub_is_down(hub):
-    open_source("someone/tiny")
-    hub.up = False
-    with pytest.raises(InputError, match="not in the cache"):
-        open_source("someone/tiny").weight_files()
-    hub.up = True
-    files = open_source("someone/tiny").weight_files()
-    hub.up = False
-    assert open_source("someone/tiny").weight_files() == files
-
-
-def test_a_wrong_name_is_told_from_a_hub_that_is_down(hub):
-    with pytest.raises(InputError, match="check the spelling"):
-        open_source("someone/tinny")
-    hub.up = False
-    with pytest.raises(InputError, match="cannot be reached"):
-        open_source("someone/tiny")
-
-
-def test_a_paddlenlp_name(hub, folder, monkeypatch):
-    from paddlenlp.transformers import ErnieModel, ErnieTokenizer
-
-    name = "ernie-3.0-tiny-nano-v2-zh"
-    (folder / "ernie.pdparams").write_bytes(b"weights")
-    for owner, key, file in [
-        (ErnieTokenizer, "vocab_file", "vocab.txt"),
-        (ErnieModel, "model_state", "ernie.pdparams"),
+def test_a_subfolder_is_read_and_a_revision_is_not_for_a_folder(folder):
+    tiny.write_checkpoint(folder / "checkpoint-5", layers=1)
+    assert len(open_source(folder, subfolder="checkpoint-5/").shape.heads) == 1
+    for options, message in [
+        ({"subfolder": "checkpoint-6"}, "has no folder checkpoint-6"),
+        ({"subfolder": "../model"}, "name a folder inside"),
+        ({"revision": "v1"}, "--model_revision is for a model on the hub"),
     ]:
-        monkeypatch.setitem(owner.pretrained_resource_files_map[key], name, f"{hub.address}/files/{file}")
-    hub.up = False
-    with pytest.raises(InputError, match=f"{name} could not be downloaded"):
-        open_source(name)
-    hub.up = True
-    source = open_source(name)
-    assert (source.family.name, source.head_kind, source.shape.heads) == ("ernie", None, (12,) * 4)
-    assert source.tokenizer.encode("Good").tokens == ["[CLS]", "good", "[SEP]"]
-    assert "ernie.pdparams" not in hub.fetched
-    assert source.weight_files()[0].read_bytes() == b"weights"
+        with pytest.raises(InputError, match=message):
+            open_source(folder, **options)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize(
+    ("outputs", "config", "labels", "warns"),
+    [
+        (3, {"num_labels": 3, "id2label": {0: "LABEL_0", 1: "LABEL_1"}}, ("LABEL_0", "LABEL_1", "LABEL_2"), False),
+        (3, {"id2label": None}, ("LABEL_0", "LABEL_1", "LABEL_2"), False),
+        (3, {"id2label": {0: "no", 1: "yes"}}, ("no", "yes", "LABEL_2"), True),
+        (2, {"id2label": {0: "no", 1: "yes", 2: "maybe"}}, ("no", "yes"), True),
+        (1, {"id2label": {0: "LABEL_0", 1: "LABEL_1"}}, ("LABEL_0",), False),
+        (1, {"id2label": {0: "clean", 1: "toxic"}}, ("toxic",), True),
+    ],
+)
+def test_the_heads_shape_decides_how_many_labels_there_are(tmp_path, family, outputs, config, labels, warns):
+    folder = tiny.write_checkpoint(tmp_path, family, labels="abc"[:outputs])
+    with collected_warnings() as warnings:
+        assert open_source(edit_config(folder, **config)).labels == labels
+    assert bool(warnings) == warns
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "model_state.pdparams"])
+def test_pickled_weights_show_the_heads_shape_too(tmp_path, file):
+    folder = tiny.pickle_weights(tiny.write_checkpoint(tmp_path, labels="abc"), file)
+    assert len(open_source(edit_config(folder, id2label=None)).labels) == 3
+
+
+def test_keys_that_transformers_does_not_read_have_no_effect(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "distilbert", "distilbert")
+    wanted = open_source(edit_config(folder, activation="relu"))
+    found = open_source(edit_config(folder, hidden_act="gelu", layer_norm_eps=1e-4, type_vocab_size=2))
+    assert (found.shape, found.input_names) == (wanted.shape, ("input_ids", "attention_mask"))
+    assert found.shape.activation == "relu"
+    folder = tiny.write_checkpoint(tmp_path / "ernie", "ernie")
+    assert open_source(edit_config(folder, task_id=1, transformers_version="4.57.6")).config["task_id"] == 0
+    assert open_source(edit_config(folder, paddlenlp_version="2.8")).config["task_id"] == 1

@@ -50,7 +50,6 @@ def test_saved_truncation_and_padding_are_turned_off(folder):
     tokenizer = read_tokenizer(folder)[0]
     tokenizer.enable_truncation(4)
     tokenizer.enable_padding(length=64)
-    tokenizer.post_processor = None
     tokenizer.save(str(folder / "tokenizer.json"))
     assert len(read_tokenizer(folder)[0].encode("good " * 10)) == 12
 
@@ -67,6 +66,7 @@ def test_added_tokens_keep_their_ids(folder):
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "sentencepiece.bpe.model", "merges.txt", "vocab.txt"])
 def test_a_damaged_file_is_named(folder, file):
+    (folder / "vocab.txt").unlink()
     (folder / file).write_text("{nonsense")
     with pytest.raises(InputError, match=f"{file} is not a readable tokenizer"):
         read_tokenizer(folder)
@@ -79,7 +79,9 @@ def test_published_tokenizers_with_and_without_tokenizer_json(tmp_path, name):
     for path in source.folder.iterdir():
         if path.suffix in (".json", ".txt", ".model") and path.name != "tokenizer.json":
             shutil.copy(path, tmp_path)
-    rebuilt = read_tokenizer(tmp_path)[0].encode_batch(AWKWARD)
+    if name == MULTILINGUAL:  # its own class is read only from tokenizer.json
+        (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "XLMRobertaTokenizer"}')
+    rebuilt = read_tokenizer(tmp_path, source.config)[0].encode_batch(AWKWARD)
     for found, wanted in zip(rebuilt, source.tokenizer.encode_batch(AWKWARD), strict=True):
         assert (found.ids, found.type_ids, found.offsets) == (wanted.ids, wanted.type_ids, wanted.offsets)
 

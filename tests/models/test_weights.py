@@ -136,7 +136,7 @@ def test_a_truncated_file_is_named(folder, kept):
         (without("layer.1."), "lacks bert.encoder.layers.1.* and 10 more"),
         (without("word_embeddings"), "has no embeddings.word_embeddings.weight"),
         (lambda w: w | {"bert.encoder.layer.2.output.dense.bias": np.zeros(32)}, "no place for .*layers.2"),
-        (lambda w: w | {"classifier.bias": np.zeros(5)}, r"classifier.bias has the shape \(5,\)"),
+        (lambda w: w | {"bert.pooler.dense.bias": np.zeros(5)}, r"dense.bias has the shape \(5,\)"),
         (lambda w: w | {"classifier.bias": np.zeros(2, np.int8)}, "stored as int8"),
     ],
 )
@@ -159,7 +159,7 @@ def test_a_head_that_the_config_does_not_name_is_refused(folder):
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"has a trained head.*architectures"):
         open_source(folder)
-    with pytest.raises(InputError, match="has a trained head"):  # as for pickled weights
+    with pytest.raises(InputError, match="has a trained head"):  # as for weights that were not at hand
         load_model(replace(source, head_kind=None, config=source.config | {"architectures": []}), TAGGER)
     (folder / "config.json").write_text(json.dumps(config | {"init_class": name}))
     assert open_source(folder).head_kind == source.head_kind

@@ -110,3 +110,11 @@ def test_a_model_is_replaced_only_on_request_and_never_the_source(paths):
     assert cut(paths, "--overwrite_output_dir", max_vocab_size=50) == 0
     assert open_source(paths["output_dir"]).config["vocab_size"] == 50
     assert cut(paths, "--overwrite_output_dir", output_dir=model) == 2
+
+
+def test_a_subfolder_is_cut_and_a_revision_needs_the_hub(paths, capsys):
+    write_checkpoint(paths["model_name_or_path"] / "small", layers=1)
+    assert cut(paths, model_subfolder="small", model_revision="v1") == 2
+    assert "--model_revision" in capsys.readouterr().err
+    assert cut(paths, model_subfolder="small") == 0
+    assert len(open_source(paths["output_dir"]).shape.heads) == 1
