@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from compression_core.batches import Signature
 from compression_core.cascade.lineup import Member, describe_lineup, open_lineup, with_all_inputs
 from compression_core.cautions import warn_of_an_idle_regulariser, warn_of_idle_options
+from compression_core.data.taken_columns import noting_columns
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.machine import prepare_for_paddle, process_rank
@@ -185,8 +186,8 @@ def _fetch(source: Source) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Give the run a temporary folder of its own, and keep the frameworks' noise there, out of the terminal."""
-    with scratch() as folder:
+    """Give the run its own temporary folder and notes, and keep the frameworks' noise out of the terminal."""
+    with scratch() as folder, noting_columns():
         try:
             with noise_to(folder / LOG):
                 yield

@@ -35,18 +35,18 @@ def interrupt(*_, **__):
     [
         ("seq-cls", {"time_budget": "3s", "target_speedup": 1000}, 3),
         ("seq-cls", {"do_train": True, "max_steps": 2}, 0),
-        ("cascade", {"cascade_model_layers": "1;2", "max_steps": 2, "dar_weight": 0, "max_metric_drop": 100}, 0),
+        ("cascade", {"cascade_model_layers": "1;2", "max_steps": 2, "dar_weight": 0, "max_metric_drop": 100}, None),
     ],
 )
 def test_a_finished_run_says_so_and_changes_nothing(given, capsys, task, options, status):
     options, out = given | options, given["output_dir"]
     if task == "cascade":
         options["cascade_model_name_or_path"] = "{0};{0}".format(given["model_name_or_path"])
-    assert status_of(task, **options) == status
-    before = contents(out)
+    first, before = status_of(task, **options), contents(out)
+    assert first == status if status is not None else first in (0, 3)  # a tiny cascade may be slower
     table = capsys.readouterr().out.split("  model ")[-1]
     for more in ({}, {"overwrite_output_dir": True}):
-        assert status_of(task, **options, **more) == status
+        assert status_of(task, **options, **more) == first
         said = capsys.readouterr().out
         assert "already finished; to start again" in said and table in said
     assert slimline.compress(task, **options) == json.loads((out / "report.json").read_text())

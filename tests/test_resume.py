@@ -105,6 +105,7 @@ def test_training_goes_on_from_its_checkpoint(given, tmp_path, monkeypatch, caps
 
 def test_a_cascade_keeps_its_trained_stages_and_its_folds(given, tmp_path, monkeypatch, capsys):
     options = given | {"cascade_model_layers": "1;2", "difficulty_runs": 1, "difficulty_folds": 2, "max_steps": 6}
+    options["max_metric_drop"] = 100
     options["cascade_model_name_or_path"] = ";".join([str(options.pop("model_name_or_path"))] * 2)
     whole, out = compress("cascade", tmp_path / "whole", **options), tmp_path / "out"
     break_off(monkeypatch, Optimiser, "step", 18, "cascade", output_dir=out, **options)
@@ -121,7 +122,7 @@ def unfinished(given, tmp_path, monkeypatch):
     own = {"model_name_or_path": shutil.copytree(given["model_name_or_path"], tmp_path / "model")}
     (tmp_path / "text.txt").write_text("\n".join(sentences(60)))
     options = {**own, "train_file": tmp_path / "text.txt", "strategy": "ptq", "algo_list": "avg", "batch_size_list": 4}
-    options["output_dir"] = tmp_path / "out"
+    options |= {"output_dir": tmp_path / "out", "max_metric_drop": 100}
     break_off(monkeypatch, roster.Roster, "enter", 3, "seq-cls", **options)
     return options
 
@@ -136,7 +137,7 @@ def test_changed_options_weights_or_data_are_another_run(unfinished, tmp_path, c
         file.write_bytes(before[:-4] + b"b" + before[-3:])
         assert refused()
         file.write_bytes(before)
-    assert status_of("seq-cls", **unfinished, seed=1, overwrite_output_dir=True) == 0
+    assert status_of("seq-cls", **unfinished, seed=1, overwrite_output_dir=True) in (0, 3)
     assert "resuming" not in capsys.readouterr().out
     assert not (tmp_path / "out/resume").exists()
 

@@ -40,8 +40,11 @@ def processes_by_rank(folder):
 
 
 def finish(folder, task, **options):
-    assert launch(folder, SCRIPTS[task], output_dir="two", **options).wait() == 0, logs(folder)
-    return json.loads((folder / "two/report.json").read_text())
+    status = launch(folder, SCRIPTS[task], output_dir="two", **options).wait()
+    assert status in (0, 3), logs(folder)
+    report = json.loads((folder / "two/report.json").read_text())
+    assert status == (3 if report["shortfall"] else 0)
+    return report
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import Any
 
 from compression_core.cascade.lineup import CASCADE_FOLDER, stage_folder
 from compression_core.cascade.options import CascadeOptions
+from compression_core.data.taken_columns import taken_columns
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION, read_versioned
 from compression_core.job import Job
@@ -31,6 +32,7 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
         "metric": job.metric,
         "model": {"name": source.name, "family": source.family.name, "layers": len(source.shape.heads)},
         "stages": stages,
+        "columns": taken_columns(),
         "overlap": overlap_of(job),
     }
     if isinstance(options, CascadeOptions):
@@ -55,7 +57,6 @@ def describe_plan(job: Job, source: Source, train_first: bool, cut: Cut | None =
                 "source": split.source,
                 "rows": len(split),
                 "labelled": split.labelled,
-                "columns": {role: list(names) for role, names in getattr(split, "columns", {}).items() if names},
                 "label_counts": counts,
             }
     return plan
@@ -79,11 +80,10 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     for name in ("train", "dev", "test"):
         if (split := plan.get(name)) and split["rows"]:
             say(f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}")
-            if columns := [f"{role} from {', '.join(map(repr, names))}" for role, names in split["columns"].items()]:
-                say(f"  columns: {'; '.join(columns)}")
             if in_full and (counts := [f"{label} {count:,}" for label, count in split["label_counts"].items()]):
                 more = f", and {len(counts) - _SHOWN_LABELS} more" if len(counts) > _SHOWN_LABELS else ""
                 say(f"  {', '.join(counts[:_SHOWN_LABELS])}{more}")
+    _show_columns(plan["columns"])
     _show_overlap(plan["overlap"] or {})
     agreement = "" if plan["dev"]["labelled"] else ", as agreement with the original"
     say(f"stages: {', '.join(plan['stages']) or 'none'}; scored by {plan['metric']}{agreement}")
@@ -95,6 +95,16 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     for name in ("widths", "ptq") if in_full else ():
         if name in plan:
             say(f"{name}: {', '.join(plan[name])}")
+
+
+def _show_columns(by_file: dict[str, dict[str, list[str]]]) -> None:
+    files: dict[str, list[str]] = {}
+    for file, columns in by_file.items():
+        roles = [f"{role} from {', '.join(map(repr, names))}" for role, names in columns.items() if names]
+        files.setdefault("; ".join(roles), []).append(file)
+    for columns_taken, (first, *others) in files.items():
+        which = "" if len(files) == 1 else f" of {first}{f' and {len(others)} more' if others else ''}"
+        say(f"columns{which}: {columns_taken}")
 
 
 def _show_overlap(overlap: dict[str, int]) -> None:
