@@ -78,8 +78,8 @@ def test_one_file_for_both_is_divided_and_no_scored_row_is_fitted_on(tmp_path, m
     data, fitted, scored, draw = files(tmp_path, classified)["train_file"], set(), set(), Job._encode
 
     def watched(job, indices):
-        fitted.update(row["text"].lower() for row in job.task.splits.train.take(indices))
-        scored.update(row["text"].lower() for row in job.task.splits.dev.take())
+        fitted.update(row["text"].lower().strip() for row in job.task.splits.train.take(indices))
+        scored.update(row["text"].lower().strip() for row in job.task.splits.dev.take())
         return draw(job, indices)
 
     monkeypatch.setattr(Job, "_encode", watched)
