@@ -71,8 +71,8 @@ def without_overlap(job: Job, train_first: bool, training: Numbered | None = Non
             raise InputError(f"{problem}, which leaves none to fit on; give training rows that are not scored on")
         warn(f"{problem}, so they are divided between fitting and scoring; give separate rows to use them all")
     overlap["removed_from_train"] = len(removed)
-    checked = _CheckedSplits(**vars(splits) | scored | {"train": _without(splits.train, removed), "overlap": overlap})
-    return replace(job, task=replace(job.task, splits=checked))
+    parts: dict[str, Any] = {**vars(splits), **scored, "train": _without(splits.train, removed), "overlap": overlap}
+    return replace(job, task=replace(job.task, splits=_CheckedSplits(**parts)))
 
 
 def _encoded(job: Job, split: Split, indices: Sequence[int]) -> Iterator[tuple[int, Feature]]:
