@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compression_core.batches import Signature
-from compression_core.cascade.lineup import Member, describe_lineup, open_lineup, with_all_inputs
+from compression_core.cascade.lineup import Member, default_length, describe_lineup, open_lineup, with_all_inputs
 from compression_core.cautions import warn_of_an_idle_regulariser, warn_of_idle_options
 from compression_core.data.taken_columns import noting_columns
 from compression_core.job import Job
@@ -51,10 +51,11 @@ def run(
                 config_file=options.config,
                 lower_case=options.do_lower_case,
                 with_weights=not options.input_infer_model_path,
+                dry_run=options.dry_run,
             )
+            length = default_length(options, source)
         if "max_seq_length" not in options.changed:  # a task's own default is its window, which the model may shorten
-            length = min(options.max_seq_length or source.default_length, source.default_length)
-            options = replace(options, max_seq_length=length)
+            options = replace(options, max_seq_length=min(options.max_seq_length or length, length))
         source.check_length(options.max_seq_length)
         task = build_task(options, source)
         task = replace(task, program=task.program or f"python {shlex.quote(inspect.getfile(build_task))}")

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 folder, data = map(Path, sys.argv[1:])
 config = json.loads((folder / "config.json").read_text())
 tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-tokenizer.enable_truncation(config["max_seq_length"])
+tokenizer.enable_truncation(config["max_seq_length"], direction=config.get("truncation_side", "right"))
 tokenizer.enable_padding(pad_id=config["pad_token_id"])
 session = onnxruntime.InferenceSession(folder / "model.onnx")
 rows = [line.split("\t") for line in data.read_text().splitlines()[1:]]

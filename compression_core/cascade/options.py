@@ -67,7 +67,8 @@ class CascadeOptions(Options):
             )
         if others := [stage for stage in self.stages if stage not in ("ptq", "embeddings")]:
             raise InputError(f"named stages cannot go through {others[0]}; use --strategy ptq, embeddings or both")
-        for name in ("prune_embeddings", "input_infer_model_path", "do_export", "config"):
+        of_the_model = ("config", "model_revision", "model_subfolder")
+        for name in ("prune_embeddings", "input_infer_model_path", "do_export", *of_the_model):
             if getattr(self, name):
                 raise InputError(f"--{name} is for one model, not --cascade_model_name_or_path; leave it out")
         for name in ("algo_list", "batch_size_list", "batch_num_list", "activation_quantize_type"):
