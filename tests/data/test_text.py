@@ -1,5 +1,3 @@
-import gzip
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,32 +16,22 @@ def saved(folder, content):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_unicode_encodings_and_line_ends(tmp_path, encoding, end):
     path = saved(tmp_path, end.join(WESTERN + CHINESE).encode(encoding))
     assert list(read_lines(path)) == WESTERN + CHINESE
     assert read_text(path) == "\n".join(WESTERN + CHINESE)
 
 
-@pytest.mark.parametrize(
-    ("lines", "encoding", "name"),
-    [
-        (CHINESE, "gbk", "GBK"),
-        (["中 B-LOC", "国 I-LOC"], "gbk", "GBK"),
-        (WESTERN, "cp1252", "Windows-1252"),
-        (["Métro", "naïve rôles"], "cp1252", "Windows-1252"),  # these bytes are valid GBK as well
-    ],
-)
-def test_legacy_encodings_are_read_and_named(tmp_path, capsys, lines, encoding, name):
-    assert list(read_lines(saved(tmp_path, "\n".join(lines).encode(encoding)))) == lines
-    assert name in capsys.readouterr().err
+def test_characters_and_line_ends_are_whole_throughout_a_long_file(tmp_path):
+    lines = [f"{'好' * (number % 7)}{number}" for number in range(150_000)]
+    assert list(read_lines(saved(tmp_path, "\r\n".join(lines).encode()))) == lines
 
 
-def test_the_encoding_is_judged_on_the_whole_file(tmp_path):
-    path = saved(tmp_path, b"plain ASCII\n" * 200_000 + "太差了".encode("gbk"))
-    assert list(read_lines(path))[-1] == "太差了"
+def test_a_late_fault_names_its_row_and_the_remedy(tmp_path):
+    path = saved(tmp_path, b"plain ASCII\r\n" * 200_000 + "un café noir".encode("cp1252"))
+    with pytest.raises(InputError, match=r"data.txt, row 200001: not valid UTF-8 after 'un caf'.*iconv"):
+        list(read_lines(path))
 
 
 @pytest.mark.parametrize(
@@ -52,8 +40,10 @@ def test_the_encoding_is_judged_on_the_whole_file(tmp_path):
         (b"", "is empty"),
         (b"\xef\xbb\xbf \n\n", "is empty"),
         (bytes(range(256)) * 4, "binary"),
-        (gzip.compress(b"text", mtime=0), "gzip"),
-        (b"PK\x03\x04 a workbook", "save the sheet as CSV"),
+        ("no mark\n".encode("utf-16-le"), "UTF-16 with a byte-order mark"),
+        ("too wide\n".encode("utf-32"), "in UTF-8"),
+        ("one\ntwo".encode("utf-16")[:-1], "row 2: not valid UTF-16"),
+        ("\n".join(CHINESE).encode("gbk"), "row 1: not valid UTF-8"),
         ("first\nОчень хороший фильм\n".encode("cp1251"), "row 2: not valid UTF-8"),
         ("これはとてもいい映画です\n".encode("shift_jis"), "row 1: not valid UTF-8"),
         ("很好看的电影\n好\n".encode() + "看".encode()[:2], "row 3: not valid UTF-8"),
