@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.json_stream import count_arrays, stream_values
 from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines, read_start, read_text, too_long
 from compression_core.errors import InputError
 
@@ -53,8 +54,17 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def json_rows(path: Path) -> Callable[[], Records]:
-    """Return a function that yields the numbered rows. JSON Lines stream; a document is held whole."""
+def json_rows(path: Path, inner: str | None = None) -> Callable[[], Records]:
+    """Return a function that yields the numbered rows. See `read_table` for `inner`."""
+    arrays = count_arrays(path, (*_WRAPPERS, "columns", "item", inner), MAX_NESTING)
+    if len(outer := [prefix for prefix in ("", *_WRAPPERS) if prefix in arrays]) == 1 and "columns" not in arrays:
+        prefix = f"{outer[0]}.item".lstrip(".")
+        if arrays[f"{prefix}.{inner}"].count == arrays[outer[0]].entries > 0:
+            prefix += f".{inner}.item"
+        return lambda: (
+            (number, _record(value, path, number)) for number, value in enumerate(stream_values(path, prefix), 1)
+        )
+    # Python's own parser takes what the standard does not, such as NaN, and can name the line of a fault.
     if _has_a_value_a_line(path):
         return lambda: (
             (number, _record(parse_json(line, path, number), path, number))

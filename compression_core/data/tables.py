@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.dataset_path import card_class_names
+from compression_core.data.dataset_path import as_path, card_class_names
 from compression_core.data.delimited import MAX_COLUMNS, find_layout
 from compression_core.data.headers import column_key
 from compression_core.data.json_rows import is_json, json_rows, parse_json
@@ -33,6 +33,7 @@ class Table:
     rows: Callable[[], NumberedRows]
     has_header: bool = True
     class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # what numbers stand for
+    typed: bool = False  # whether a cell can be a list, so that a text which looks like one is only a text
 
     def __iter__(self) -> NumberedRows:
         return self.rows()
@@ -64,24 +65,25 @@ class Table:
         )
 
 
-def read_table(path: str | Path, names: Collection[str] = ()) -> Table:
+def read_table(path: str | Path, names: Collection[str] = (), inner: str | None = None) -> Table:
     """Return the table in a file, going by its content more than by its name.
 
     `names` are column names that the caller expects. They help to tell a header from a row of data.
+    If every entry of a JSON document has a list under the key `inner`, the rows are those lists' entries.
     """
-    path = path if isinstance(path, Path) else Path(path)
+    path = as_path(path)
     check_file(path)
     with path.open("rb") as stream:
         if stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
             return _parquet_table(path)
     if is_json(path):
-        return _json_table(path)
+        return _json_table(path, inner)
     layout = find_layout(path, names)
     return Table(path, layout.columns, layout.rows, layout.header is not None, card_class_names(path))
 
 
-def _json_table(path: Path) -> Table:
-    records = json_rows(path)
+def _json_table(path: Path, inner: str | None) -> Table:
+    records = json_rows(path, inner)
     keys: dict[str, None] = {}
     for _, record in records():
         keys |= dict.fromkeys(record)
@@ -96,7 +98,7 @@ def _json_table(path: Path) -> Table:
             yield not_too_long(path, number, {column: record.get(column) for column in columns})
 
     has_header = not all(column.isdecimal() for column in columns)
-    return Table(path, columns, rows, has_header, card_class_names(path))
+    return Table(path, columns, rows, has_header, card_class_names(path), typed=True)
 
 
 def not_too_long(path: Path, number: int, row: dict[str, Any]) -> tuple[int, dict[str, Any]]:
@@ -135,7 +137,7 @@ def _parquet_table(path: Path) -> Table:
     card = parse_json((schema.metadata or {}).get(b"huggingface", b"{}").decode(errors="replace"), path)
     features = card.get("info", {}).get("features", {})
     class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
-    return Table(path, tuple(schema.names), rows, class_names=class_names)
+    return Table(path, tuple(schema.names), rows, class_names={**class_names, **card_class_names(path)}, typed=True)
 
 
 def _parquet_rows(file: Any, path: Path) -> NumberedRows:

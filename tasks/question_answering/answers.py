@@ -23,11 +23,10 @@ class Gold:
 
 
 def parse_answers(value: Any, start: Any = None) -> list[Gold]:
-    """Return the answers in a cell: a text, `{"text", "answer_start"}`, or lists of or within either.
+    """Return the answers in a value: a text, `{"text", "answer_start"}`, or lists of or within either.
 
     Raises ValueError for anything else.
     """
-    value, start = _unquoted(value), _unquoted(start)
     if isinstance(value, Mapping):
         fields = {str(name).lower(): entry for name, entry in value.items()}
         if fields and "text" not in fields:
@@ -40,6 +39,18 @@ def parse_answers(value: Any, start: Any = None) -> list[Gold]:
     if value is None or not str(value).strip():
         return []
     return [Gold(str(value), _offset(starts[0] if starts else None))]
+
+
+def parse_cell(value: Any, start: Any, context: str, typed: bool) -> list[Gold]:
+    """Return the answers in a table's cell, where a text may spell a list or a mapping of them.
+
+    A text that its context holds is one answer, whatever it looks like. So is "[12, 13]" in a `typed` table.
+    """
+    if (spelt := _unquoted(value)) is not value:
+        are_numbers = isinstance(spelt, list) and {type(entry) for entry in spelt} == {int}
+        is_quoted = value.strip() in context and (typed or spelt)  # in CSV, [] means no answer
+        spelt = value if is_quoted or (typed and are_numbers) else spelt
+    return parse_answers(spelt, _unquoted(start))
 
 
 def _unquoted(value: Any) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.dataset_path import as_path
 from compression_core.data.headers import column_key
 from compression_core.data.labels import label_text
 from compression_core.data.store import column_values, store_rows
@@ -17,7 +18,7 @@ from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
 from compression_core.terminal import say, warn
 
-from .answers import Gold, Locator, parse_answers
+from .answers import Gold, Locator, parse_cell
 
 QUESTIONS = ("question", "query", "query_text", "question_text")
 CONTEXTS = ("context", "passage", "paragraph", "context_text", "document", "text")
@@ -46,10 +47,12 @@ class Reader:
 
     def read(self, path: Path) -> Split:
         """Return one row for each question of a file."""
-        table, noun = _flat_table(read_table(path, self._names()))
+        # One article may hold a whole file's paragraphs. Its own fields matter only if the user names them.
+        inner = None if self.text_columns else "paragraphs"
+        table, noun = _flat_table(read_table(path, self._names(), inner))
         question, context = self._text_columns(table)
         column = self._answer_column(table, (question, context)) if self.labels else None
-        golds = _gold_answers(table, column, noun) if column else None
+        golds = _gold_answers(table, column, context, noun) if column else None
         locator, blank = Locator(), Counter[str]()
 
         def rows() -> Iterator[dict[str, Any]]:
@@ -168,7 +171,7 @@ def read_split(
     labels: bool = True,
 ) -> Split:
     """Return a file's questions, in order."""
-    return Reader(text_columns, label_column, labels).read(Path(path))
+    return Reader(text_columns, label_column, labels).read(as_path(path))
 
 
 def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
@@ -197,7 +200,7 @@ def _flat_table(table: Table) -> tuple[Table, str]:
     def rows() -> Iterator[tuple[int, dict[str, Any]]]:
         return (not_too_long(table.path, number, blank | one) for number, one in enumerate(questions(), 1))
 
-    return Table(table.path, tuple(blank), rows), "question"
+    return Table(table.path, tuple(blank), rows, typed=table.typed), "question"
 
 
 def _questions(node: Any, outer: Mapping[str, Any], path: Path) -> Iterator[dict[str, Any]]:
@@ -223,7 +226,7 @@ def _text(record: Mapping[str, Any], column: str, place: str) -> str:
     return str(record[column])
 
 
-def _gold_answers(table: Table, column: str, noun: str) -> Callable[[Row, str], list[Gold]] | None:
+def _gold_answers(table: Table, column: str, context: str, noun: str) -> Callable[[Row, str], list[Gold]] | None:
     """Return what gives the answers of a record at a place, or None if the column only holds a place for them."""
     start, impossible = _named(table, STARTS) or "", table.find("is_impossible") or ""
 
@@ -232,7 +235,7 @@ def _gold_answers(table: Table, column: str, noun: str) -> Callable[[Row, str], 
 
     def parsed(record: Row, place: str) -> list[Gold]:
         try:
-            return parse_answers(record[column], record.get(start))
+            return parse_cell(record[column], record.get(start), str(record[context]), table.typed)
         except ValueError as error:
             raise InputError(f'{table.path}, {place}: {error}; give its "text" and "answer_start"') from None
         except RecursionError:

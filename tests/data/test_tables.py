@@ -176,3 +176,24 @@ def test_any_text_gives_whole_rows_or_a_message(tmp_path_factory, text, name):
         assert all(tuple(row) == read.columns for _, row in read)
     except InputError as error:
         assert name in str(error)
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("0.1", 0.1),
+        ("Infinity", float("inf")),
+        ("1" * 30, int("1" * 30)),
+        ('"a\tb"', "a\tb"),
+        (r'"\ud83d\ude00 \ud83d cut"', "😀 \ud83d cut"),
+        (r'"\ude00"', "\ude00"),
+    ],
+    ids=ascii,
+)
+def test_an_array_gives_the_values_that_python_wrote(tmp_path, written, value):
+    assert cells(table(tmp_path, "a.json", f'[{{"a": 1}},\n{{"a": {written}}}]')) == [[1], [value]]
+
+
+def test_a_fault_in_a_document_names_its_line(tmp_path):
+    with pytest.raises(InputError, match="row 3: not valid JSON"):
+        table(tmp_path, "a.json", '{"data": [\n{"a": 1},\n{"a" 2}]}')
