@@ -39,6 +39,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "eval_steps": ((), "dev is scored every --save_steps steps"),
     "resume_from_checkpoint": ((), "the same command resumes an unfinished run by itself"),
 }
+_FILES = str | tuple[str, ...] | None  # one name stays a text, and none is split at its spaces
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -130,7 +131,7 @@ def _add_argument(parser: Parser, declared: Any, hint: Any) -> None:
         parser.add_argument(f"--{name}", nargs="?", const=True, metavar="BOOL", help=text)
         if default:
             parser.add_argument(f"--no_{name}", action="store_false", dest=name, help=f"--{name} false")
-    elif typing.get_origin(hint) is tuple or name == "strategy":
+    elif typing.get_origin(hint) is tuple or hint == _FILES or name == "strategy":
         parser.add_argument(f"--{name}", nargs="+", metavar="X", help=text)
     else:
         parser.add_argument(f"--{name}", metavar="X", help=text)
@@ -138,9 +139,12 @@ def _add_argument(parser: Parser, declared: Any, hint: Any) -> None:
 
 def _convert(name: str, value: Any, hint: Any) -> Any:
     entry_kind = next(iter(typing.get_args(hint)), hint)  # of `int | None` and `tuple[int, ...]` alike
+    entries = value if isinstance(value, list | tuple) else [value]
+    if hint == _FILES:
+        names = tuple(_convert_entry(name, entry, str) for entry in entries)
+        return names[0] if len(names) == 1 else names
     if typing.get_origin(hint) is not tuple:
         return _convert_entry(name, value, entry_kind)
-    entries = value if isinstance(value, list | tuple) else [value]
     if not name.endswith("_columns"):  # a column's name may hold spaces, or be "None"
         words = [word for entry in entries for word in str(entry).split()]
         if name == "batch_num_list":

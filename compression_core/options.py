@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 from compression_core.errors import InputError
@@ -55,9 +54,11 @@ class Options:
     do_compress: bool = option(False, "compress; implied by any compression option, and by no --do_ option")
     export_model_dir: str = option("./best_models", "where --do_export writes")
 
-    train_file: str | None = option(None, "training examples")
-    dev_file: str | None = option(None, "examples to score on; without it, a split of the training file")
-    test_file: str | None = option(None, "examples scored once, for the original and the winner")
+    train_file: str | tuple[str, ...] | None = option(None, "training examples: one or more files, or glob patterns")
+    dev_file: str | tuple[str, ...] | None = option(
+        None, "examples to score on; without it, a split of the training file"
+    )
+    test_file: str | tuple[str, ...] | None = option(None, "examples scored once, for the original and the winner")
     dataset: str | None = option(None, "a hub name or folder, then optionally a subset: 'glue sst2'")
     text_columns: tuple[str, ...] = option((), "the text column or two, by name or number from 1")
     label_column: str | None = option(None, "the label column, by name or number from 1")
@@ -179,10 +180,10 @@ class Options:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
     @property
-    def data_paths(self) -> dict[str, Path]:
-        """The data files that are given, by option."""
-        names = ("train_file", "dev_file", "test_file")
-        return {name: Path(getattr(self, name)).expanduser() for name in names if getattr(self, name)}
+    def data_names(self) -> dict[str, tuple[str, ...]]:
+        """The files and patterns that are given, by option."""
+        given = {option: getattr(self, option) for option in ("train_file", "dev_file", "test_file")}
+        return {option: names if isinstance(names, tuple) else (names,) for option, names in given.items() if names}
 
     @property
     def trains(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from compression_core.cascade.options import CascadeOptions
+from compression_core.data.files import matching_paths
 from compression_core.errors import InputError
 from compression_core.exported.files import graph_files
 from compression_core.job import Job
@@ -60,9 +61,10 @@ def exported_prefix(options: Options) -> Path | None:
 def check_paths(options: Options) -> None:
     if not options.model_name_or_path:
         raise InputError("--model_name_or_path is required: name a model or a checkpoint folder")
-    for name, path in options.data_paths.items():
-        if not path.exists():
-            raise InputError(f"{path}: no such file; check --{name}")
+    for option, names in options.data_names.items():
+        for name in names:
+            if not matching_paths(name):
+                raise InputError(f"{name}: no such file; check --{option}")
     stages = options.stage_names if isinstance(options, CascadeOptions) else ()
     for model in stages or (options.model_name_or_path,):
         _check_source_is_safe(Path(model).expanduser().resolve(), options)

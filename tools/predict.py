@@ -1,4 +1,4 @@
-"""Run a best/ folder on text or on a file, and print one JSON answer a line. Paddle is not needed."""
+"""Run a best/ folder on text, files or standard input, and print one JSON answer a line. Paddle is not needed."""
 
 from __future__ import annotations
 
@@ -21,14 +21,22 @@ ROWS_AT_A_TIME = 2048
 def parse(argv: Sequence[str] | None) -> Namespace:
     parser = Parser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a best/ folder, or the output folder that holds one")
-    given = parser.add_mutually_exclusive_group(required=True)
+    given = parser.add_mutually_exclusive_group()
     given.add_argument(
         "--text", nargs="+", action="append",
         help="one example: a text, two for a pair, or a question and its context; may be repeated",
     )  # fmt: skip
-    given.add_argument("--file", type=Path, help="examples in any format that the task reads; labels are ignored")
+    given.add_argument(
+        "--file", nargs="+", action="extend",
+        help="files or glob patterns, in any format that the task reads, or - for standard input, the default",
+    )  # fmt: skip
     add_serving_arguments(parser)
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if not (arguments.text or arguments.file):
+        if sys.stdin is None or sys.stdin.isatty():
+            parser.error("give --text or --file, or pipe the examples in")
+        arguments.file = ["-"]
+    return arguments
 
 
 def check_texts(examples: Sequence[Sequence[str]]) -> None:
@@ -36,8 +44,7 @@ def check_texts(examples: Sequence[Sequence[str]]) -> None:
     for number, parts in enumerate(examples, 1):
         if any(re.search("[\ud800-\udfff]", part) for part in parts):
             raise InputError(
-                f"--text number {number} is not valid {sys.getfilesystemencoding().upper()}; "
-                "convert it, or give it in a --file, whose encoding is detected"
+                f"--text number {number} is not valid {sys.getfilesystemencoding().upper()}; convert it, as with iconv"
             )
 
 
@@ -61,17 +68,23 @@ def note_blank_lines(path: Path, examples: int) -> None:
 
 
 def predict(arguments: Namespace) -> None:
+    from compression_core.data.files import read_files
     from compression_core.serving.folder import open_served
     from compression_core.serving.runtime import open_graph
     from compression_core.task import Split
 
     check_texts(arguments.text or ())
     served = open_served(arguments.folder, TASKS, arguments.task_folder)
+
+    def read(path: Path) -> Split:
+        split: Split = served.data.read_split(path, served.config, text_columns=columns, labels=False)
+        note_blank_lines(path, len(split))
+        return split
+
+    columns = tuple(arguments.text_columns)
     with redirect_stdout(sys.stderr):  # notes on the file must not get among the answers
         if arguments.file:
-            columns = tuple(arguments.text_columns)
-            split = served.data.read_split(arguments.file, served.config, text_columns=columns, labels=False)
-            note_blank_lines(arguments.file, len(split))
+            split = read_files(arguments.file, read)
         elif arguments.text_columns:
             raise InputError("--text_columns names columns of a file; give --file, or leave it out")
         else:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from compression_core.data.dataset_path import DatasetPath
 from compression_core.data.headers import COMMON_NAMES, MAX_TITLE_ROWS, column_key, is_numeric, named_header, stands_out
 from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines
 from compression_core.errors import InputError
@@ -73,16 +74,14 @@ def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
     """Return the layout of a text file. `names` are column names that the caller expects."""
     known = COMMON_NAMES | {column_key(name) for name in names if not name.isdecimal()}
     sample = _sample(path)
-    separators = list(_SEPARATORS)
+    separators, quotings = ([","], [True]) if _is_sheet(path) else (list(_SEPARATORS), [True, False])
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?', sample[0][1])):  # Excel's hint
         separators, sample = [declared[1]], sample[1:]
     if not sample:
         raise InputError(f"{path} has no rows; name a file with examples in it")
     # The second reading is for quotes that open a text and close, by chance, many rows later.
     readings = [
-        (separator, _trimmed(_records(sample, separator, quoted)))
-        for separator in separators
-        for quoted in (True, False)
+        (separator, _trimmed(_records(sample, separator, quoted))) for separator in separators for quoted in quotings
     ]
     separator, records = max(readings, key=lambda reading: _fit(reading[1], known))
     if not _is_table(path, separator, records, known):
@@ -138,11 +137,25 @@ def _first_row(records: Sequence[Record]) -> int:
 def _lines(path: Path, start: int) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines from `start`, less a Markdown code fence around the whole file."""
     fenced = False
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(_sheet_rows(path) if _is_sheet(path) else read_lines(path), 1):
         if (fenced or number == 1) and _FENCE.fullmatch(line):
             fenced = True
         elif number >= start:
             yield number, line
+
+
+def _is_sheet(path: Path) -> bool:
+    return isinstance(path, DatasetPath) and path.is_sheet
+
+
+def _sheet_rows(path: Path) -> Iterator[str]:
+    """Yield each row whole, with any line breaks in its cells, so that rows have the workbook's numbers."""
+    lines, quotes = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        if not (quotes := quotes + line.count('"')) % 2:
+            yield "\n".join(lines)
+            lines = []
 
 
 def _records(lines: Lines, separator: str | None, quoted: bool) -> Iterator[Record]:
@@ -206,7 +219,7 @@ def _is_table(path: Path, separator: str, records: Sequence[Record], known: Coll
         return True
     if len(rows) <= len(records) / 2 or (len(records[0].cells) == 1 and column_key(records[0].cells[0]) in known):
         return False
-    if separator == "\t":
+    if separator == "\t" or _is_sheet(path):
         return True
     if path.suffix.lower() in _TABLE_SUFFIXES:
         return len(rows) >= 0.9 * len(records) or evenness > 0.6

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from compression_core.data.dataset_path import as_path
+from compression_core.data.files import find_files, join_splits, origin
 from compression_core.data.hub import dataset_files
 from compression_core.data.text import check_file
 from compression_core.errors import InputError
@@ -20,39 +22,57 @@ MAX_DEV_ROWS = 5000
 
 @dataclass(frozen=True)
 class DataFiles:
-    """The files of a run. At least one of `train` and `dev` is there."""
+    """The files of each of a run's splits, unpacked. There are training files, dev files or both."""
 
-    train: Path | None = None
-    dev: Path | None = None
-    test: Path | None = None
+    train_files: Sequence[Path] = ()
+    dev_files: Sequence[Path] = ()
+    test_files: Sequence[Path] = ()
+
+    @property
+    def train(self) -> Path | None:
+        """The first training file."""
+        return next(iter(self.train_files), None)
+
+    @property
+    def dev(self) -> Path | None:
+        return next(iter(self.dev_files), None)
+
+    @property
+    def test(self) -> Path | None:
+        return next(iter(self.test_files), None)
 
     @property
     def paths(self) -> list[Path]:
-        """The distinct files, the training file first."""
-        return list(dict.fromkeys(path for path in (self.train, self.dev, self.test) if path is not None))
+        """The distinct files, the training files first."""
+        return list(dict.fromkeys([*self.train_files, *self.dev_files, *self.test_files]))
 
     @property
     def deciding(self) -> list[Path]:
-        """The files from which labels and settings may be taken. The test file chooses nothing."""
-        return replace(self, test=None).paths
+        """The files from which labels and settings may be taken. The test files choose nothing."""
+        return replace(self, test_files=()).paths
 
 
-def locate_files(options: Options) -> DataFiles:
-    """Return the files that the options name, or those of `--dataset`. Each exists and is not empty."""
-    given = {"train": options.train_file, "dev": options.dev_file, "test": options.test_file}
-    paths = {role: Path(name).expanduser() for role, name in given.items() if name}
+def locate_files(options: Options, file_of: Callable[[Path], Path] = as_path) -> DataFiles:
+    """Return the files that the options name, or those of `--dataset`. Each exists and is not empty.
+
+    `file_of` gives the file to read for a path, in a task whose splits may be folders.
+    """
+    given = options.data_names
     if options.dataset:
-        if paths:
-            raise InputError(f"--dataset and --{next(iter(paths))}_file both name the data; give one of them")
-        return DataFiles(**dataset_files(options.dataset))
-    if not paths.keys() & {"train", "dev"}:
+        if given:
+            raise InputError(f"--dataset and --{next(iter(given))} both name the data; give one of them")
+        return DataFiles(**{f"{role}_files": paths for role, paths in dataset_files(options.dataset).items()})
+    if not given.keys() & {"train_file", "dev_file"}:
         raise InputError("there is no data to work on; give --train_file (and --dev_file), or --dataset")
-    for role, path in paths.items():
+    files = {}
+    for option, names in given.items():
         try:
-            check_file(path)
+            files[f"{option}s"] = find_files(names, file_of)
+            for path in files[f"{option}s"]:
+                check_file(path)
         except InputError as error:
-            raise InputError(f"--{role}_file {error}") from None
-    return DataFiles(**paths)
+            raise InputError(f"--{option} {error}") from None
+    return DataFiles(**files)
 
 
 def read_splits(
@@ -61,28 +81,31 @@ def read_splits(
     read: Callable[[Path], Split],
     read_test: Callable[[Path], Split] | None = None,
 ) -> Splits:
-    """Read the files with `read`, hold out dev rows if there is no dev file, and take the samples.
+    """Read each file with `read`, join those of a split, hold out dev rows if need be, and take the samples.
 
-    If `read` learns from what it reads, give `read_test`, which gets the test file after all the others.
+    If `read` learns from what it reads, give `read_test`, which gets the test files after all the others.
     """
     # The small files first, so that their faults show at once.
     readers = dict.fromkeys(reversed(files.deciding if read_test else files.paths), read)
-    if read_test and files.test:
-        readers.setdefault(files.test, read_test)
+    for path in files.test_files:
+        readers.setdefault(path, read_test or read)
     splits = {}
     for path, reader in readers.items():
         splits[path] = split = reader(path)
         if not len(split):
             raise InputError(f"{path} has no examples; name a file with at least one row of data")
 
-    train = splits[files.train] if files.train else Split("no training file", [], labelled=False)
+    def joined(paths: Sequence[Path]) -> Split:
+        return join_splits([splits[path] for path in paths])
+
+    train = joined(files.train_files) if files.train else Split("no training file", [], labelled=False)
     if files.dev is None:
         train, dev = _hold_out(train, options.seed)
     else:
-        dev = splits[files.dev]
-        if files.train and files.train.samefile(files.dev):
-            warn(f"{files.dev} is both the training and the dev file, so scores after training will flatter")
-    test = splits[files.test] if files.test else None
+        dev = joined(files.dev_files)
+        if both := [path for path in files.dev_files if origin(path) in map(origin, files.train_files)]:
+            warn(f"{both[0]} is both the training and the dev file, so scores after training will flatter")
+    test = joined(files.test_files) if files.test else None
     if options.dataset and test is not None and not test.labelled:
         test = None  # benchmarks hide their test labels
     return Splits(

@@ -1,12 +1,9 @@
+import gzip
 import json
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 
-from compression_core.data import hub
+from compression_core.arguments import make_options, parse_options
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.data.tables import read_table
 from compression_core.errors import InputError
@@ -15,7 +12,7 @@ from compression_core.task import Split
 
 
 def splits_for(**values):
-    options = Options(output_dir="out", **{name: str(v) if isinstance(v, Path) else v for name, v in values.items()})
+    options = make_options(Options, {"output_dir": "out", **values})
     return read_splits(
         options, locate_files(options), lambda path: Split(str(path), [row for _, row in read_table(path)])
     )
@@ -67,105 +64,45 @@ def test_bad_choices_of_data(tmp_path):
             splits_for(**values)
 
 
-def test_a_folder_of_subsets_is_read_and_left_alone(tmp_path, capfd):
-    folder = tmp_path / "my sets"
-    for name, count in {"a/train": 4, "a/validation": 2, "b/train": 6}.items():
-        write(folder / f"{name}.csv", count)
-    before = sorted(folder.rglob("*"))
-    splits = splits_for(dataset=f"{folder} a")
-    assert (len(splits.train), texts(splits.dev)) == (4, ["validation 0", "validation 1"])
-    assert sorted(folder.rglob("*")) == before
-    assert capfd.readouterr().err == ""
-    for dataset in (str(folder), f"{folder} c"):
-        with pytest.raises(InputError, match="has the subsets a, b"):
-            splits_for(dataset=dataset)
+def test_several_files_each_have_their_own_header_and_format(tmp_path):
+    (tmp_path / "b c.tsv").write_text("label\ttext\n1\tsecond\n")
+    (tmp_path / "d.jsonl.gz").write_bytes(gzip.compress(b'{"text": "third", "label": "0"}'))
+    names = [write(tmp_path / "a.csv", 1), tmp_path / "b c.tsv", tmp_path / "d.jsonl.gz", tmp_path / "a.csv"]
+    dev = splits_for(dev_file=names).dev
+    assert [(row["text"], row["label"]) for row in dev.rows] == [("a 0", "0"), ("second", "1"), ("third", "0")]
+    assert dev.source == f"{names[0]} and 2 more files"
 
 
-def test_a_folders_text_files_are_read_as_any_others(tmp_path):
-    (tmp_path / "train.tsv").write_text('"an open quote\t1\nplain words\t0\na closing one"\t1\n')
-    (tmp_path / "my.dev.conll").write_text("Ada B-PER\n")
-    (tmp_path / "labels.txt").write_text("a\nb\n")
-    files = locate_files(Options(output_dir="out", dataset=str(tmp_path)))
-    assert files.paths == [tmp_path / "train.tsv", tmp_path / "my.dev.conll"]
-    assert len(list(read_table(files.train))) == 3
-    write(tmp_path / "train-2.csv", 2)
-    with pytest.raises(InputError, match=r"several files.*train-2.csv, train.tsv.*--train_file"):
-        splits_for(dataset=str(tmp_path))
+def test_a_pattern_takes_the_files_of_data_in_order(tmp_path):
+    for name in ("part-1.csv", "part-0.csv", "README.md", "labels.txt", "~$part-0.csv"):
+        write(tmp_path / name, 1)
+    (tmp_path / "part-2.csv").touch()
+    assert texts(splits_for(dev_file=tmp_path / "*").dev) == ["part-0 0", "part-1 0"]
+    assert texts(splits_for(dev_file=write(tmp_path / "part-[01].csv", 1)).dev) == ["part-[01] 0"]
+    with pytest.raises(InputError, match=r"--dev_file .*\*.tsv: no such file"):
+        splits_for(dev_file=tmp_path / "*.tsv")
 
 
-def test_a_card_gives_the_files_and_their_class_names(tmp_path):
-    write(tmp_path / "one.csv", 4)
-    configs = [{"config_name": name, "data_files": [{"split": "dev", "path": "one.*"}]} for name in "ab"]
-    label = {"name": "label", "dtype": {"class_label": {"names": {"0": "good", "1": "bad"}}}}
-    info = [{"config_name": "a", "features": [label]}]
-    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\ndataset_info: {json.dumps(info)}\n---\n")
-    files = locate_files(Options(output_dir="out", dataset=f"{tmp_path} a"))
-    assert read_table(files.dev).class_names == {"label": ("good", "bad")}
-    with pytest.raises(InputError, match="has the subsets a, b"):
-        splits_for(dataset=str(tmp_path))
+def test_a_fault_names_its_own_file_and_row(tmp_path):
+    (tmp_path / "b.csv").write_text("text,label\nfine,1\nwell, fine,1\n")
+    with pytest.raises(InputError, match=r"b.csv, row 3"):
+        splits_for(train_file=[write(tmp_path / "a.csv", 9), tmp_path / "b.csv"])
 
 
-def test_a_folder_from_save_to_disk(tmp_path):
-    import datasets
-
-    part = datasets.Dataset.from_dict({"text": ["a", "b"]})
-    datasets.DatasetDict(train=part, validation=part.select([1])).save_to_disk(tmp_path / "saved")
-    assert texts(splits_for(dataset=str(tmp_path / "saved")).dev) == ["b"]
+def test_labelled_and_unlabelled_files_are_not_mixed(tmp_path):
+    options = make_options(Options, {"output_dir": "out", "dev_file": [write(tmp_path / n, 1) for n in "ab"]})
+    with pytest.raises(InputError, match="b has labels, but a has none"):
+        read_splits(options, locate_files(options), lambda path: Split(path.name, [{}], path.name == "b"))
 
 
-@pytest.fixture
-def fake_hub(monkeypatch):
-    """A server of our own in the hub's place. The test sets its status, body and delay."""
-    reply = {"status": 200, "body": {}, "delay": 0}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            time.sleep(reply["delay"])
-            if not reply["delay"]:
-                self.send_response(reply["status"])
-                self.end_headers()
-                self.wfile.write(json.dumps(reply["body"]).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield reply
-        server.shutdown()
+def test_a_pattern_that_catches_the_dev_file_is_announced(tmp_path, capsys):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.csv.gz").write_bytes(gzip.compress(b"text,label\nfine,1\n"))
+    splits_for(train_file=tmp_path / "*.gz", dev_file=tmp_path / "b.csv.gz")
+    assert "b.csv.gz is both the training and the dev file" in capsys.readouterr().err
 
 
-def test_a_hub_that_refuses(fake_hub):
-    fake_hub["status"] = 403
-    with pytest.raises(InputError, match=r"HTTP 403.*--train_file"):
-        splits_for(dataset="glue sst2")
-
-
-def test_a_hub_that_never_answers(fake_hub, monkeypatch):
-    fake_hub["delay"] = 1
-    monkeypatch.setattr(hub, "HUB_SECONDS", 0.2)
-    with pytest.raises(InputError, match=r"cannot be reached.*--train_file"):
-        splits_for(dataset="squad")
-
-
-@pytest.mark.parametrize(
-    ("file", "expected"),
-    [
-        ("README.md", {"name": "sst2"}),
-        ("glue.py", {"data_dir": "sst2", "revision": "refs/convert/parquet"}),
-    ],
-)
-def test_a_short_name_is_loaded_under_its_full_one(fake_hub, monkeypatch, file, expected):
-    import datasets
-
-    fake_hub["body"] = {"id": "owner/glue", "siblings": [{"rfilename": file}]}
-    calls = []
-    loaded = {"validation": datasets.Dataset.from_dict({"text": ["a"]})}
-    monkeypatch.setattr(datasets.load, "load_dataset", lambda **arguments: calls.append(arguments) or loaded)
-    assert texts(splits_for(dataset="glue sst2").dev) == ["a"]
-    assert calls == [{"path": "owner/glue", **expected}]
+def test_several_names_come_from_flags_and_from_json(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"dev_file": ["c d.csv", "e*"], "test_file": ["f g.csv"]}))
+    options = parse_options(Options, [str(tmp_path / "a.json"), "--train_file", "a", "b", "--output_dir", "out"])
+    assert (options.train_file, options.dev_file, options.test_file) == (("a", "b"), ("c d.csv", "e*"), "f g.csv")

@@ -1,4 +1,6 @@
+import gzip
 import json
+import tracemalloc
 
 import datasets
 import pytest
@@ -98,6 +100,56 @@ def test_columns_can_be_chosen(tmp_path):
 def test_answers_are_found_in_their_context(tmp_path, answer, span):
     (row,) = read_split(lines(tmp_path / "a.jsonl", answer), {}).take()
     assert (row["start"], row["end"]) == span
+
+
+@pytest.mark.parametrize("text", ["[12, 13]", "[12]", "[]", '["a", "b"]', "{'a': 1}"])
+@pytest.mark.parametrize("shape", [lambda text: text, lambda text: [{"text": text}], lambda text: {"text": [text]}])
+def test_an_answer_that_looks_like_a_list_stays_one_answer(tmp_path, text, shape):
+    (row,) = read_split(lines(tmp_path / "a.jsonl", shape(text), context=f"See {text}."), {}).take()
+    assert (row["answers"], row["start"], row["end"]) == ([text], 4, 4 + len(text))
+
+
+def test_a_cell_of_csv_spells_a_list_unless_its_context_holds_it(tmp_path):
+    text = 'question,context,answer\nWhich?,"See [12, 13].","[12, 13]"\nWhich?,12 or 13,"[12, 13]"\nWho?,int[],[]\n'
+    rows = read_split(write(tmp_path / "a.csv", text), {}).take()
+    assert [row["answers"] for row in rows] == [["[12, 13]"], ["12", "13"], []]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        lambda paragraphs: {"data": [{"paragraphs": [paragraph]} for paragraph in paragraphs], "version": "1"},
+        lambda paragraphs: {"version": "1", "data": [{"title": "all", "paragraphs": paragraphs}]},
+        lambda paragraphs: [FLAT[0] | {"context": paragraph["context"]} for paragraph in paragraphs],
+    ],
+    ids=["articles", "one article", "array"],
+)
+def test_a_document_is_streamed(tmp_path, monkeypatch, document):
+    monkeypatch.setattr("compression_core.data.store._BATCH", 50)
+
+    def peak(count):
+        paragraphs = [{"context": CONTEXT + " More." * 100, "qas": QUESTIONS[:1]}] * count
+        path = write(tmp_path / "a.json", json.dumps(document(paragraphs)))
+        tracemalloc.start()
+        try:
+            assert len(read_split(path, {}, labels=False)) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(10)  # for the imports
+    assert peak(1500) < 1.2 * peak(500)
+
+
+def test_articles_of_different_shapes_lose_no_question(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps({"data": [{"paragraphs": [PARAGRAPH]}, PARAGRAPH]}))
+    assert read_split(path, {}).take() == ROWS * 2
+
+
+def test_a_split_of_several_files_in_several_layouts(tmp_path):
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(FILES["nested.json"].encode()))
+    write(tmp_path / "a.sheet.csv", FILES["sheet.csv"])
+    assert reader(tmp_path, dev_file=tmp_path / "a.*").splits.dev.take() == ROWS * 2
 
 
 def test_a_lost_answer_is_skipped_in_training_but_scored(tmp_path, capsys):
