@@ -118,8 +118,8 @@ def _card(folder: Path, subset: str | None) -> tuple[Mapping[str, Any] | None, d
     from huggingface_hub import DatasetCard
 
     card = folder / "README.md"
-    configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data) if card.is_file() else {}
-    name = subset or (configs.get_default_config_name() if configs else None)  # type: ignore[attr-defined]
+    configs: Any = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data) if card.is_file() else {}
+    name = subset or (configs.get_default_config_name() if configs else None)
     if configs and name not in configs:
         raise ValueError(f"it has the subsets {', '.join(configs)}; name one after it")
     infos = DatasetInfosDict.from_directory(str(folder))

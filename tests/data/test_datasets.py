@@ -11,31 +11,15 @@ from urllib.parse import unquote
 
 import datasets
 import pytest
+from split_reading import splits_for, texts, write
 
 from compression_core.data import hub
-from compression_core.data.splits import locate_files, read_splits
+from compression_core.data.splits import locate_files
 from compression_core.data.tables import read_table
 from compression_core.errors import InputError
 from compression_core.options import Options
-from compression_core.task import Split
 
 CONVERTED = "c" * 40
-
-
-def splits_for(dataset):
-    options = Options(output_dir="out", dataset=str(dataset))
-    return read_splits(
-        options, locate_files(options), lambda path: Split(str(path), [row for _, row in read_table(path)])
-    )
-
-
-def texts(split):
-    return [row["text"] for row in split.rows]
-
-
-def write(path, count):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("text,label\n" + "".join(f"{path.stem} {n},{n % 2}\n" for n in range(count)))
 
 
 def parquet(*texts):
@@ -103,13 +87,13 @@ def test_saved_splits_with_or_without_their_index(tmp_path, name, indexed):
     datasets.DatasetDict({"train": part, name: part.select([1])}).save_to_disk(tmp_path)
     if not indexed:
         (tmp_path / "dataset_dict.json").unlink()
-    assert texts(splits_for(tmp_path).dev) == ["b"]
+    assert texts(splits_for(dataset=tmp_path).dev) == ["b"]
 
 
 def test_one_saved_dataset_is_the_training_split(tmp_path):
     rows = datasets.Dataset.from_dict({"text": list("abcdefghij"), "label": list("yn" * 5)})
     rows.class_encode_column("label").save_to_disk(tmp_path, num_shards=2)
-    splits = splits_for(tmp_path)
+    splits = splits_for(dataset=tmp_path)
     assert (len(splits.dev), sorted(texts(splits.train) + texts(splits.dev))) == (1, list("abcdefghij"))
     files = locate_files(Options(output_dir="out", dataset=str(tmp_path)))
     assert read_table(files.train).class_names == {"label": ("n", "y")}
@@ -129,7 +113,7 @@ def test_one_saved_dataset_is_the_training_split(tmp_path):
     ],
 )  # fmt: skip
 def test_the_files_of_each_split(tmp_path, train, dev, test):
-    splits = splits_for(fill(tmp_path, train + dev + test))
+    splits = splits_for(dataset=fill(tmp_path, train + dev + test))
     assert (texts(splits.train), texts(splits.dev), texts(splits.test) if splits.test else []) == (train, dev, test)
 
 
@@ -139,12 +123,13 @@ def test_the_files_of_each_split(tmp_path, train, dev, test):
 def test_subsets_are_not_merged(tmp_path, name):
     fill(tmp_path, map(name.format, ["en", "fr"]))
     with pytest.raises(InputError, match=r"en.*fr.*name one after it"):
-        splits_for(tmp_path)
-    assert texts(splits_for(f"{tmp_path} fr").dev) == [name.format("fr")]
+        splits_for(dataset=tmp_path)
+    assert texts(splits_for(dataset=f"{tmp_path} fr").dev) == [name.format("fr")]
 
 
 def test_mismatched_rows_are_not_dev_rows(tmp_path):
-    assert texts(splits_for(fill(tmp_path, ["dev_matched.csv", "dev_mismatched.csv"])).dev) == ["dev_matched.csv"]
+    fill(tmp_path, ["dev_matched.csv", "dev_mismatched.csv"])
+    assert texts(splits_for(dataset=tmp_path).dev) == ["dev_matched.csv"]
 
 
 @pytest.fixture
@@ -195,22 +180,22 @@ def fake_hub(monkeypatch, tmp_path):
 def test_a_hub_that_refuses(fake_hub, status, cause):
     fake_hub["status"] = status
     with pytest.raises(InputError, match=rf"{cause}.*HTTP {status}.*--train_file"):
-        splits_for("glue sst2")
+        splits_for(dataset="glue sst2")
 
 
 def test_a_hub_that_never_answers(fake_hub, monkeypatch):
     fake_hub["delay"] = 1
     monkeypatch.setattr(hub, "HUB_SECONDS", 0.2)
     with pytest.raises(InputError, match=r"cannot be reached.*--train_file"):
-        splits_for("squad")
+        splits_for(dataset="squad")
 
 
 def test_the_hubs_text_files_go_through_our_readers_online_and_offline(fake_hub, monkeypatch):
     rows = b'"an open quote\t1\nplain words\t0\na closing one"\t1\n'  # no header, and bare quotes
     fake_hub["files"] = {"en/dev.tsv": rows, "fr/dev.tsv": b"non\t0\n", "labels.txt": b"bad\ngood\n"}
     with pytest.raises(InputError, match="has the subsets en, fr"):
-        splits_for("set")
-    dev = splits_for("set en").dev
+        splits_for(dataset="set")
+    dev = splits_for(dataset="set en").dev
     assert [row["1"] for row in dev.rows] == ['"an open quote', "plain words", 'a closing one"']
     assert (dev.source, {*fake_hub["fetched"]}) == ("owner/set/en/dev.tsv", {"en/dev.tsv"})
     listed = locate_files(Options(output_dir="out", dataset="set en")).dev.with_name("labels.txt")
@@ -218,9 +203,9 @@ def test_the_hubs_text_files_go_through_our_readers_online_and_offline(fake_hub,
 
     fake_hub["status"] = 500
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert splits_for("set en").dev == dev
+    assert splits_for(dataset="set en").dev == dev
     with pytest.raises(InputError, match="cannot be loaded"):
-        splits_for("set fr")
+        splits_for(dataset="set fr")
 
 
 def test_the_hubs_card_gives_the_subsets_and_the_class_names(fake_hub):
@@ -229,7 +214,7 @@ def test_the_hubs_card_gives_the_subsets_and_the_class_names(fake_hub):
     info = [{"config_name": "a", "features": [label]}]
     card = f"---\nconfigs: {json.dumps(configs)}\ndataset_info: {json.dumps(info)}\n---\n".encode()
     fake_hub["files"] = {"README.md": card} | {f"{name}.parquet": parquet(name) for name in ("a-x", "a-y", "b-x")}
-    assert texts(splits_for("set a").dev) == ["a-x", "a-y"]
+    assert texts(splits_for(dataset="set a").dev) == ["a-x", "a-y"]
     files = locate_files(Options(output_dir="out", dataset="set a"))
     assert read_table(files.dev).class_names == {"label": ("good", "bad")}
 
@@ -237,6 +222,6 @@ def test_the_hubs_card_gives_the_subsets_and_the_class_names(fake_hub):
 def test_a_set_with_a_loading_script_is_read_from_the_hubs_conversion(fake_hub):
     fake_hub["files"] = {"set.py": b""}
     fake_hub["converted"] = {f"{name}/validation/0000.parquet": parquet(name) for name in ("cola", "sst2")}
-    assert texts(splits_for("set sst2").dev) == ["sst2"]
+    assert texts(splits_for(dataset="set sst2").dev) == ["sst2"]
     with pytest.raises(InputError, match="has the subsets cola, sst2"):
-        splits_for("set")
+        splits_for(dataset="set")
