@@ -25,7 +25,7 @@ class Batch:
     inputs: dict[str, np.ndarray]
     targets: dict[str, np.ndarray]
     unread: np.ndarray | None = None  # [batch, length]: the positions whose outputs no answer depends on
-    # In a step of several batches, each counts by its rows. These factors make a mean over its tokens, or over a token
+    # In a step of several batches, each counts by its rows. These factors make a mean over its tokens, or over an
     # output's targets, count by those instead.
     densities: Mapping[str, float] = field(default_factory=dict)
 
@@ -98,11 +98,16 @@ class Signature:
 def as_one_step(batches: Sequence[Batch], outputs: Sequence[Output]) -> list[Batch]:
     """Return the batches with the densities at which their losses add up to that of one batch of them all."""
     counts = {"attention_mask": [batch.real.sum() for batch in batches]}
-    for name in (output.name for output in outputs if output.kind == "token" and output.name in batches[0].targets):
-        counts[name] = [(batch.targets[name] != IGNORED).sum() for batch in batches]
+    for output in (output for output in outputs if output.name in batches[0].targets):
+        counts[output.name] = [has_label(output, batch.targets[output.name]).sum() for batch in batches]
     rows = np.array([len(batch.lengths) for batch in batches])
     factors = {name: np.array(found) / max(sum(found), 1) * rows.sum() / rows for name, found in counts.items()}
     return [replace(batch, densities={n: float(f[at]) for n, f in factors.items()}) for at, batch in enumerate(batches)]
+
+
+def has_label(output: Output, targets: np.ndarray) -> np.ndarray:
+    """Return which entries of an output's targets count in its loss."""
+    return ~np.isnan(targets) if output.kind == "regression" else targets != IGNORED
 
 
 def length(feature: Feature) -> int:

@@ -1,4 +1,4 @@
-"""The task loss and the distillation loss of each kind of output. Padding counts in none of them."""
+"""The task loss and the distillation loss of each kind of output. Padding and missing labels count in none."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from compression_core.batches import Batch
+from compression_core.batches import Batch, has_label
 from compression_core.models.packing import MASKED
 from compression_core.task import IGNORED, Output, Task
 
@@ -52,14 +52,19 @@ def hidden_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], weight: fl
 
 
 def _hard(output: Output, logits: Tensor, target: np.ndarray, batch: Batch) -> Tensor:
+    counted = has_label(output, target)
     if output.kind in ("regression", "multi_label"):
-        wanted = paddle.to_tensor(target.astype(np.float32)).reshape(logits.shape)
+        wanted, weights = (
+            paddle.to_tensor(values.astype(np.float32)).reshape(logits.shape)
+            for values in (np.where(counted, target, 0), counted)
+        )
         loss = functional.mse_loss if output.kind == "regression" else functional.binary_cross_entropy_with_logits
-        return loss(logits, wanted)
-    rows = _over_real_positions(output, logits, batch).reshape([-1, logits.shape[-1]])
-    labels = target.astype(np.int64).reshape(-1)
-    total = functional.cross_entropy(rows, paddle.to_tensor(labels), ignore_index=IGNORED, reduction="sum")
-    return total / (max(1, int((labels != IGNORED).sum())) / (batch.density(output.name) or 1))
+        total = (loss(logits, wanted, reduction="none") * weights).sum()
+    else:
+        rows = _over_real_positions(output, logits, batch).reshape([-1, logits.shape[-1]])
+        labels = paddle.to_tensor(target.astype(np.int64).reshape(-1))
+        total = functional.cross_entropy(rows, labels, ignore_index=IGNORED, reduction="sum")
+    return total / (max(1, int(counted.sum())) / (batch.density(output.name) or 1))
 
 
 def _soft(output: Output, student: Tensor, teacher: Tensor, batch: Batch) -> Tensor:

@@ -17,7 +17,7 @@ Answer = dict[str, Any]
 """What a model says about one example, or what it should say. Plain JSON."""
 
 IGNORED = -100
-"""The target of a position that no loss or score looks at."""
+"""The target of a position or a row that no loss or score looks at."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ class Output:
     | regression  | [batch, 1]              | a number                                |
     | token       | [batch, length, labels] | a label id or IGNORED for each position |
     | position    | [batch, length]         | the index of a position                 |
+
+    A row without a label among labelled ones has IGNORED throughout its target or, in a regression, NaN.
     """
 
     name: str

@@ -91,7 +91,7 @@ def _tagger_rows(trainer: Any, model: Model, features: Sequence[Feature]) -> lis
         for labels in feature.targets.values():
             positions = np.flatnonzero((labels >= 0) & (labels != ignored))
             gold = {"tags": [tags[index] for index in _known(labels[positions], model)]}
-        words = {"text": "", "starts": positions.tolist(), "ends": (positions + 1).tolist()}
+        words = {"text": "x" * length(feature), "starts": positions.tolist(), "ends": (positions + 1).tolist()}
         rows.append({"features": [replace(feature, notes=positions, read=positions.tolist())], **words, **gold})
     return rows
 

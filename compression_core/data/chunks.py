@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from seqeval.metrics.sequence_labeling import get_entities
 
+from compression_core.data.words import JOINED, SKIPPED
 from compression_core.errors import InputError
 from compression_core.options import suggestion
-from compression_core.task import Row
+from compression_core.task import IGNORED, Row
 
 OUTSIDE = "O"
 Entity = dict[str, Any]
@@ -96,22 +97,35 @@ class TagSet:
             )
         return tag[:2] + alike[0]
 
-    def label_ids(self, tags: Sequence[str]) -> list[int]:
-        """Return each word's label in the model's scheme, from standard tags in any scheme."""
-        ids = [self._ids.get(OUTSIDE, 0)] * len(tags)
+    def label_ids(self, tags: Sequence[str | None]) -> list[int]:
+        """Return each word's label in the model's scheme, from standard tags in any scheme. None gives IGNORED."""
+        given = [tag for tag in tags if tag is not None]
+        ids = [self._ids.get(OUTSIDE, 0)] * len(given)
         single, opening, inner, closing = _SCHEMES[self.scheme]
         before = None
-        for kind, first, last in get_entities(list(tags)):
+        for kind, first, last in get_entities(given):
             marks = single if first == last else opening + inner * (last - first - 1) + closing
             if self.scheme == "IOB1" and before == (kind, first - 1):
                 marks = "B" + marks[1:]
             ids[first : last + 1] = [self._label_id(mark, kind) for mark in marks]
             before = kind, last
-        return ids
+        rest = iter(ids)
+        return [IGNORED if tag is None else next(rest) for tag in tags]
 
     def entities(self, row: Row, label_ids: Sequence[int]) -> list[Entity]:
-        """Return the entities that one label for each of the row's words marks."""
-        return entities(row, [self._tags[index] for index in label_ids])
+        """Return the entities that one label for each of the row's words marks.
+
+        In a tagged row, the words without a tag are passed over, as they are in its gold entities.
+        """
+        tags: list[str | None] = [None] * len(label_ids)
+        ends, gold, last = list(row["ends"]), row.get("tags"), 0
+        for word, label in enumerate(label_ids):
+            if label == JOINED:
+                ends[last] = ends[word]
+            elif label != SKIPPED:
+                last = word
+                tags[word] = None if gold and gold[word] is None else self._tags[label]
+        return entities({**row, "ends": ends}, tags)
 
     def count(self, found: Sequence[Sequence[Entity]], wanted: Sequence[Sequence[Entity]]) -> np.ndarray:
         """Return, for each sentence, the correct, found and wanted chunks by type: [sentences, 3 * types]."""
@@ -165,9 +179,14 @@ def translate_tags(places: Mapping[str, str], model: TagSet | None, earlier: Ite
     return translated
 
 
-def entities(row: Row, tags: Sequence[str]) -> list[Entity]:
-    """Return the chunks of a row's standard tags, with their text and character offsets into the row's."""
-    spans = [(kind, row["starts"][first], row["ends"][last]) for kind, first, last in get_entities(list(tags))]
+def entities(row: Row, tags: Sequence[str | None]) -> list[Entity]:
+    """Return the chunks of a row's standard tags, with their text and character offsets into the row's.
+
+    A word whose tag is None starts, ends and breaks no chunk.
+    """
+    words = [word for word, tag in enumerate(tags) if tag is not None]
+    chunks = get_entities([tags[word] for word in words])
+    spans = [(kind, row["starts"][words[first]], row["ends"][words[last]]) for kind, first, last in chunks]
     return [{"type": kind, "text": row["text"][start:end], "start": start, "end": end} for kind, start, end in spans]
 
 

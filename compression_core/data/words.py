@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,10 @@ import numpy as np
 from tokenizers import Encoding, Regex, Tokenizer, pre_tokenizers
 
 from compression_core.task import IGNORED, Feature, Row
+
+# In place of a word's position or label.
+SKIPPED = -1  # the tokenizer drops it, or it has no gold tag: it starts, ends and breaks no entity
+JOINED = -2  # the tokenizer reads it as the rest of the word before it
 
 _LETTER = r"[[\p{L}\p{N}\p{M}_]&&[^\p{Han}\p{Hiragana}\p{Katakana}]]"
 _JOINER = r"[-.&]|['’](?![sS]\b)|(?<=\d)[,:](?=\d)"
@@ -26,10 +31,12 @@ _SPLITTERS = {
 def text_row(text: str, unit: str = "word") -> dict[str, Any]:
     """Return a raw text with the character offsets of its words. Each Chinese character is a word.
 
-    `unit` is `word`, `character` (every character is a word) or `space` (only white space parts words).
+    `unit` is `word`, `character` (every character is a word) or `space` (only white space parts words). The last two
+    give a list of words, which are tokenised one by one. With the first the row is `raw`, and is tokenised whole.
     """
     spans = [span for _, span in _SPLITTERS[unit].pre_tokenize_str(text)]
-    return {"text": text, "starts": [start for start, _ in spans], "ends": [end for _, end in spans]}
+    row = {"text": text, "starts": [start for start, _ in spans], "ends": [end for _, end in spans]}
+    return row | {"raw": True} if unit == "word" else row
 
 
 def words_row(words: Sequence[str]) -> dict[str, Any]:
@@ -59,74 +66,114 @@ class Window:
     example: int
     input_ids: list[int]
     first_word: int
-    positions: list[int]  # of each of those words' first sub-word
+    positions: list[int]  # of each of those words' first sub-word, or SKIPPED or JOINED
 
     def spread(self, word_targets: Sequence[int]) -> list[int]:
         """Return a target for each position, given one for each word of the whole sentence."""
         targets = [IGNORED] * len(self.input_ids)
         for word, position in enumerate(self.positions, self.first_word):
-            targets[position] = word_targets[word]
+            if position >= 0:
+                targets[position] = word_targets[word]
         return targets
 
     def feature(self, targets: Mapping[str, Any]) -> Feature:
         inputs = {"input_ids": self.input_ids, "token_type_ids": [0] * len(self.input_ids)}
-        return Feature(
-            self.example, inputs, targets, notes=np.array(self.positions, dtype=np.intp), read=self.positions
-        )
+        read = [position for position in self.positions if position >= 0]
+        return Feature(self.example, inputs, targets, notes=np.array(self.positions, dtype=np.intp), read=read)
 
 
 class WordAligner:
-    """Cuts sentences into windows within the length limit, in which every word is read exactly once."""
+    """Cuts sentences into windows within the length limit, in which no word is read twice.
+
+    The ids are those of `transformers`: for a raw text as it stands, and for a list with `is_split_into_words`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
-        self._tokenizer = tokenizer
-        # A word that tokenises to nothing, such as a zero-width space, still needs a position for its tag.
-        stand_in = getattr(tokenizer.model, "unk_token", None) or "?"
-        probe = tokenizer.encode(stand_in)
+        self._for_text = self._for_words = tokenizer
+        if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):  # it marks a word's start only after a space
+            self._for_words = Tokenizer.from_str(tokenizer.to_str())
+            self._for_words.pre_tokenizer.add_prefix_space = True
+        self._continuation = getattr(tokenizer.model, "continuing_subword_prefix", None)
+        probe = tokenizer.encode(getattr(tokenizer.model, "unk_token", None) or "?")
         inside = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self._opening, self._closing = probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
-        self._stand_in = probe.ids[inside[-1]]
         self._room = max_length - len(self._opening) - len(self._closing)
 
     def windows(self, rows: Sequence[Row]) -> Iterator[Window]:
         """Yield at least one window for each row, in order."""
-        # Byte-level BPE marks a word's start only after a space; the other kinds take no notice of it.
-        sentences = [[f" {word}" for word in words_of(row)] for row in rows]
-        encodings = self._tokenizer.encode_batch(sentences, is_pretokenized=True, add_special_tokens=False)
-        for example, (words, encoding) in enumerate(zip(sentences, encodings, strict=True)):
-            yield from self._cut(example, *self._sub_words(encoding, len(words)))
+        texts = [row["text"] for row in rows if row.get("raw")]
+        lists = [words_of(row) for row in rows if not row.get("raw")]
+        of_texts = iter(self._for_text.encode_batch(texts, add_special_tokens=False))
+        of_lists = iter(self._for_words.encode_batch(lists, is_pretokenized=True, add_special_tokens=False))
+        for example, row in enumerate(rows):
+            encoding = next(of_texts if row.get("raw") else of_lists)
+            firsts = self._firsts_in_text(row, encoding) if row.get("raw") else self._firsts_in_list(row, encoding)
+            yield from self._cut(example, encoding.ids, np.fromiter(firsts, np.intp))
 
-    def _sub_words(self, encoding: Encoding, word_count: int) -> tuple[list[int], np.ndarray]:
-        """Return a sentence's token ids, and the place of each word's first among them."""
-        pieces: list[list[int]] = [[] for _ in range(word_count)]
-        for token, word in zip(encoding.ids, encoding.word_ids, strict=True):
-            pieces[word].append(token)
-        ids: list[int] = []
-        firsts = []
-        for tokens in pieces:
-            firsts.append(len(ids))
-            ids += tokens or [self._stand_in]
-        return ids, np.array(firsts, dtype=np.intp)
+    def gold_tags(self, row: Row) -> list[str | None]:
+        """Return a row's standard tags, with None for each word that has none or that the tokenizer drops."""
+        tags = list(row["tags"])
+        for index, word in enumerate(words_of(row)):
+            if (tag := tags[index]) and self._is_dropped(word):
+                tags[index] = None
+                if tag[0] == "B" and tags[index + 1 : index + 2] in ([f"I{tag[1:]}"], [f"E{tag[1:]}"]):
+                    tags[index + 1] = tag  # the entity starts at its next word
+        return tags
+
+    def _is_dropped(self, word: str) -> bool:
+        """Tell whether a word gives no token, or only SentencePiece's mark for a space."""
+        if word.isalnum():
+            return False
+        return not "".join(self._for_words.encode(word, add_special_tokens=False).tokens).strip("▁")
+
+    def _firsts_in_list(self, row: Row, encoding: Encoding) -> Iterator[int]:
+        """Yield the place of each word's first token."""
+        firsts = {word: place for place, word in reversed([*enumerate(encoding.word_ids)])}
+        for index, word in enumerate(words_of(row)):
+            yield SKIPPED if self._is_dropped(word) else firsts.get(index, SKIPPED)
+
+    def _firsts_in_text(self, row: Row, encoding: Encoding) -> Iterator[int]:
+        """Yield the same for a raw text, whose tokens need not start and end where its words do."""
+        text, offsets, tokens = row["text"], encoding.offsets, encoding.tokens
+        ends = [end for _, end in offsets]
+        reached = 0  # the end of the last word that has tokens
+        for start, end in zip(row["starts"], row["ends"], strict=True):
+            place = bisect_right(ends, start)
+            if place == len(ends) or offsets[place][0] >= end or self._is_dropped(text[start:end]):
+                yield SKIPPED
+                continue
+            continues = self._continuation and tokens[place].startswith(self._continuation)
+            if offsets[place][0] < reached or (continues and not _is_wide(text[start])):
+                yield JOINED
+            else:  # a word's leading space may be a token of its own, and is then its first
+                yield place - (place > 0 and tokens[place - 1] in ("▁", "Ġ") and tokens[place][0] not in "▁Ġ")
+            reached = end
 
     def _cut(self, example: int, ids: list[int], firsts: np.ndarray) -> Iterator[Window]:
         # Windows overlap, so that a word beside a cut is tagged with context on both sides.
         margin = self._room // 8
+        places = np.maximum.accumulate(np.maximum(firsts, 0))  # a word without tokens goes with the one before it
         word = 0
         while True:
-            start = max(0, int(firsts[word]) - margin) if word else 0
+            start = max(0, int(places[word]) - margin) if len(ids) > self._room and len(places) else 0
             end = start + self._room
-            stop = len(firsts) if end >= len(ids) else int(np.searchsorted(firsts, end - margin))
-            positions = (firsts[word:stop] - start + len(self._opening)).tolist()
+            stop = len(places) if end >= len(ids) else int(np.searchsorted(places, end - margin))
+            own = firsts[word:stop]
+            positions = np.where(own < 0, own, own - start + len(self._opening)).tolist()
             yield Window(example, self._opening + ids[start:end] + self._closing, word, positions)
-            if (word := stop) == len(firsts):
+            if (word := stop) == len(places):
                 return
 
 
 def best_per_word(features: Sequence[Feature], logits: Sequence[np.ndarray], count: int) -> list[list[int]]:
-    """Return the likeliest label of each word of `count` sentences, from each window's [length, labels]."""
+    """Return the likeliest label of each word of `count` sentences, from each window's [length, labels].
+
+    A word without a position of its own stays SKIPPED or JOINED.
+    """
     labels: list[list[int]] = [[] for _ in range(count)]
     for feature, window_logits in zip(features, logits, strict=True):
-        labels[feature.example] += window_logits[feature.notes].argmax(axis=-1).tolist()
+        best = window_logits[np.maximum(feature.notes, 0)].argmax(axis=-1)
+        labels[feature.example] += np.where(feature.notes < 0, feature.notes, best).tolist()
     return labels
 
 

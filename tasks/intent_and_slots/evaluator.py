@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from compression_core.data.chunks import TagSet, entities
 from compression_core.data.words import WordAligner, best_per_word
-from compression_core.task import Answer, Feature, Row
+from compression_core.task import IGNORED, Answer, Feature, Row
 
 
 class Evaluator:
@@ -28,8 +28,8 @@ class Evaluator:
         for window in self._aligner.windows(rows):
             row, targets = rows[window.example], dict[str, Any]()
             if "intent" in row:
-                targets["intent_logits"] = self._intents.index(row["intent"])
-                targets["slot_logits"] = window.spread(self._slots.label_ids(row["tags"]))
+                targets["intent_logits"] = IGNORED if row["intent"] is None else self._intents.index(row["intent"])
+                targets["slot_logits"] = window.spread(self._slots.label_ids(self._aligner.gold_tags(row)))
             features.append(window.feature(targets))
         return features
 
@@ -46,7 +46,7 @@ class Evaluator:
         ]
 
     def references(self, rows: Sequence[Row]) -> list[Answer]:
-        return [{"intent": row["intent"], "slots": entities(row, row["tags"])} for row in rows]
+        return [{"intent": row["intent"], "slots": entities(row, self._aligner.gold_tags(row))} for row in rows]
 
     def tally(self, answers: Sequence[Answer], references: Sequence[Answer]) -> np.ndarray:
         """Return for each utterance: whether its intent is right, whether all is, and its chunk counts."""

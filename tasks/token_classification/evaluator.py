@@ -20,7 +20,7 @@ def tag_set(settings: Mapping[str, Any]) -> TagSet:
 
 
 class Evaluator:
-    """A row is a `text`, the `starts` and `ends` of its words and, when labelled, their `tags`."""
+    """A row is a `text`, the `starts` and `ends` of its words and, when labelled, their `tags`, or None for some."""
 
     metrics = ("f1", "precision", "recall", "macro_f1")
 
@@ -29,7 +29,7 @@ class Evaluator:
         self._aligner = WordAligner(tokenizer, settings["max_seq_length"])
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
-        labels = [self._tags.label_ids(row["tags"]) if "tags" in row else None for row in rows]
+        labels = [self._tags.label_ids(self._aligner.gold_tags(row)) if "tags" in row else None for row in rows]
         return [
             window.feature({} if (ids := labels[window.example]) is None else {"logits": window.spread(ids)})
             for window in self._aligner.windows(rows)
@@ -42,7 +42,7 @@ class Evaluator:
         return [{"entities": self._tags.entities(row, ids)} for row, ids in zip(rows, labels, strict=True)]
 
     def references(self, rows: Sequence[Row]) -> list[Answer]:
-        return [{"entities": entities(row, row["tags"])} for row in rows]
+        return [{"entities": entities(row, self._aligner.gold_tags(row))} for row in rows]
 
     def tally(self, answers: Sequence[Answer], references: Sequence[Answer]) -> np.ndarray:
         return self._tags.count(*([answer["entities"] for answer in side] for side in (answers, references)))
