@@ -16,8 +16,8 @@ from compression_core.data.chunks import OUTSIDE, TagSet, standard_tags
 from compression_core.errors import InputError
 from compression_core.models.model import Model
 from compression_core.options import Options
-from compression_core.task import Feature, Row
-from compression_core.terminal import warn
+from compression_core.task import IGNORED, Feature, Row
+from compression_core.terminal import say, warn
 from slimline.tasks.question_answering import answers, compress_qa
 from slimline.tasks.question_answering import evaluator as answering
 from slimline.tasks.sequence_classification import compress_seq_cls
@@ -47,12 +47,17 @@ def ignored_label(trainer: Any) -> int | None:
     return next((getattr(holder, name) for holder, name in holders if hasattr(holder, name)), None)
 
 
+def _is_sigmoid(model: Model) -> bool:
+    """Tell whether a classifier has two classes and one output."""
+    return model.head.problem_type == "multi_label_classification" and len(model.head.labels) == 1
+
+
 def _classifier_settings(trainer: Any, model: Model, features: Sequence[Feature], options: Any) -> dict[str, Any]:
     pair = any(features[0].inputs.get("token_type_ids", ()))
     if (tokenizer := model.source.tokenizer) is not None and (markers := tokenizer.encode("").ids):
         pair = pair or list(features[0].inputs["input_ids"]).count(markers[-1]) > 1
     return {
-        "problem_type": model.head.problem_type,
+        "problem_type": "single_label_classification" if _is_sigmoid(model) else model.head.problem_type,
         "pair": pair,
         "multi_label_threshold": options.multi_label_threshold,
     }
@@ -63,7 +68,7 @@ def _classifier_rows(trainer: Any, model: Model, features: Sequence[Feature]) ->
         raise InputError("there is no built-in score for a regression with several values; pass custom_evaluate")
 
     def label(values: np.ndarray) -> Any:
-        if model.head.problem_type == "multi_label_classification":
+        if model.head.problem_type == "multi_label_classification" and not _is_sigmoid(model):
             return np.flatnonzero(values > 0.5).tolist()
         if values.size != 1:
             raise InputError(f"a label of eval_dataset is {values.tolist()}; give one number, or pass custom_evaluate")
@@ -71,7 +76,14 @@ def _classifier_rows(trainer: Any, model: Model, features: Sequence[Feature]) ->
 
     if not features[0].targets:
         return [{"features": [feature]} for feature in features]
-    return [{"features": [feature], "label": label(next(iter(feature.targets.values())))} for feature in features]
+    pairs = [(feature, next(iter(feature.targets.values()))) for feature in features]
+    if model.head.problem_type != "regression":
+        pairs = [(feature, values) for feature, values in pairs if not np.isin(values, (-1, IGNORED)).all()]
+    if not pairs:
+        return [{"features": [feature]} for feature in features]
+    if left_out := len(features) - len(pairs):
+        say(f"eval_dataset: {left_out:,} of {len(features):,} rows have no label, and are not scored.")
+    return [{"features": [feature], "label": label(values)} for feature, values in pairs]
 
 
 def _tagger_settings(trainer: Any, model: Model, features: Sequence[Feature], options: Any) -> dict[str, Any]:
@@ -97,7 +109,7 @@ def _tagger_rows(trainer: Any, model: Model, features: Sequence[Feature]) -> lis
 
 
 def _known(labels: np.ndarray, model: Model) -> np.ndarray:
-    count = len(model.head.labels)
+    count = len(model.head.labels) + _is_sigmoid(model)
     if (strays := labels[(labels < 0) | (labels >= count)]).size:
         raise InputError(f"eval_dataset has the label {strays[0]}, but the model's are 0 to {count - 1}; correct it")
     return labels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,8 +13,11 @@ from paddle import Tensor, nn
 from compression_core.batches import Arrays
 from compression_core.errors import InputError
 from compression_core.models.model import Model, as_outputs, hooked
+from compression_core.task import IGNORED
+from slimline.collation import Collation
 
 Form = Literal["sequence", "token", "position"]
+_LABEL_ROWS = 500  # that show what the labels are
 _LENGTHS = (7, 11)  # an axis that follows both is the length
 
 
@@ -92,6 +96,21 @@ class Returned:
                 noisy = as_outputs(_run(self._shell.network, batch))
                 places = [index for index in places if np.array_equal(noisy[index].numpy(), parts[index].numpy())]
         return places
+
+
+def one_output_kind(stated: str | None, collation: Collation, dataset: Any) -> Literal["multi_label", "regression"]:
+    """Return the kind of an output that is one number a row. With labels 0 and 1, it is a sigmoid's logit.
+
+    `stated` is the config's problem type, which has the last word.
+    """
+    if stated is not None:
+        return "regression" if stated == "regression" else "multi_label"
+    names = [name for name in collation.label_names if collation.probe[name][0].size == 1]
+    indices = np.random.default_rng(0).permutation(len(dataset))[: _LABEL_ROWS if names else 0]
+    targets = [collation.feature(dataset, dataset[int(index)]).targets for index in indices]
+    counts = Counter(row[name].item() for row in targets for name in names)
+    is_binary = counts.keys() & {0, 1} and counts.keys() <= {0, 1, -1, IGNORED}
+    return "multi_label" if is_binary and 2 * counts[-1] <= min(counts[0], counts[1]) else "regression"
 
 
 def _run(network: nn.Layer, inputs: Arrays) -> Any:

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 from compression_core import Output
-from compression_core.batches import Batch
+from compression_core.batches import Batch, as_one_step
 from compression_core.losses import distillation_loss, hidden_loss, self_labelled_loss, task_loss
 from compression_core.task import IGNORED
 
@@ -55,3 +55,22 @@ def test_task_losses_with_labels_and_with_the_models_own(kind, logits, target, m
     task = type("Task", (), {"outputs": outputs, "loss": None})
     assert float(task_loss(task, values, batch)) == pytest.approx(expected, abs=1e-6)
     assert float(self_labelled_loss(outputs, values, batch)) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "logits", "target", "expected"),
+    [
+        ("class", [[1, 0], [5, -5]], [0, IGNORED], 0.313262),
+        ("multi_label", [[1], [5]], [[1], [IGNORED]], 0.313262),
+        ("regression", [[1], [5]], [3, np.nan], 4),
+    ],
+)
+def test_a_row_without_a_label_adds_nothing_to_the_loss(kind, logits, target, expected):
+    task = type("Task", (), {"outputs": (Output("y", kind),), "loss": None})
+    values = paddle.to_tensor(np.float32(logits), stop_gradient=False)
+    loss = task_loss(task, [values], Batch({"attention_mask": np.ones((2, 1))}, {"y": np.array(target)}))
+    assert float(loss) == pytest.approx(expected, abs=1e-6)
+    assert not paddle.grad(loss, values)[0].numpy()[1].any()
+    rows = [Batch({"attention_mask": np.ones((1, 1))}, {"y": np.array([one])}) for one in target]
+    parts = [task_loss(task, [values[at : at + 1]], batch) for at, batch in enumerate(as_one_step(rows, task.outputs))]
+    assert float(sum(parts) / 2) == pytest.approx(expected, abs=1e-6)

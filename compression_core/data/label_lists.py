@@ -12,7 +12,7 @@ from compression_core.data.json_rows import json_rows
 from compression_core.data.text import read_lines
 from compression_core.errors import InputError
 
-LIST_STEMS = ("labels", "label_names", "label_list", "classes", "categories")
+LIST_STEMS = ("labels", "label_names", "label_list", "classes", "categories", "label", "class")
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,14 @@ from compression_core.options import suggestion
 from compression_core.terminal import say, warn
 
 MAX_LABELS = 20_000
+NO_LABEL = ("-1", "-100")  # as data sets mark a row or a word that has none
+BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1}
 # What else to do about an unknown label, where the head is trained and where it is new.
 NEW_HEAD_REMEDY = "train a new head with --do_train and a training file in which such labels are common"
 MORE_DATA_REMEDY = "add examples of it to the training file"
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_DENIAL = re.compile(r"false|no|neg(ative)?|no[nt]?[-_].+")
 _LIST_REMEDY = "in a labels.txt beside the data, or in a file given as --label_names_file"
 
 
@@ -102,6 +105,7 @@ class LabelMatcher:
 
     A name matches the model's in any letter case. A number is first looked up in the file's label list.
     Without one it is an id, unless the model's own labels are numbers: then it is a name like any other.
+    Of two labels, false is the one whose name says no, or else label 0; and `not spam` is the one that is not `spam`.
 
     For the messages, `takes_lists` says that the task has --label_names_file, and `remedy` is one more way out.
     """
@@ -122,6 +126,17 @@ class LabelMatcher:
             self._exact = {label: n for label, n in self._exact.items() if parse_number(label) is None}
         elif not any(parse_number(label) is not None for label in labels):
             self._ids |= {str(number): number for number in range(len(labels))}
+        self._implied = {key: number for key, number in self._yes_and_no().items() if key not in self._ids}
+        self._ids |= self._implied
+
+    def _yes_and_no(self) -> dict[str, int]:
+        keys = list(map(label_key, self.labels))
+        if len(keys) != 2:
+            return {}
+        denials = [number for number, key in enumerate(keys) if _DENIAL.fullmatch(key)]
+        false = denials[0] if len(denials) == 1 else self._ids.get("false", self._ids.get("0", 0))
+        others = {f"not_{key}": 1 - number for number, key in enumerate(keys)}
+        return others | {word: abs(truth - false) for word, truth in BOOLEANS.items()}
 
     def find(self, text: str) -> int | None:
         """Return the id of a label, if the model has it."""
@@ -180,8 +195,8 @@ class LabelMatcher:
 
     def check_list(self, texts: Collection[str], source: str) -> None:
         """Show how a list without the model's names was matched, and stop if that would be a guess."""
-        if self._abbreviations:
-            pairs = [f"{name} as {self.labels[self._ids[name]]}" for name in self._abbreviations]
+        if names := [*self._abbreviations, *sorted(self._implied.keys() & set(map(label_key, texts)))]:
+            pairs = [f"{name} as {self.labels[self._ids[name]]}" for name in names]
             say(f"{source}: reading the label {shown(pairs)}")
         if self.listed is None or not self.only_order_links(texts):
             return

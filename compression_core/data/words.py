@@ -18,8 +18,9 @@ SKIPPED = -1  # the tokenizer drops it, or it has no gold tag: it starts, ends a
 JOINED = -2  # the tokenizer reads it as the rest of the word before it
 
 _LETTER = r"[[\p{L}\p{N}\p{M}_]&&[^\p{Han}\p{Hiragana}\p{Katakana}]]"
-_JOINER = r"[-.&]|['’](?![sS]\b)|(?<=\d)[,:](?=\d)"
+_JOINER = r"[-.&\x{ad}\x{200c}\x{200d}\x{2060}]|['’](?![sS]\b)|(?<=\d)[,:](?=\d)"
 # As tagged corpora have them: "U.S.", "Jean-Luc" and "1,000" stay whole; "'s" and punctuation stand alone.
+# Nor does a soft hyphen or a zero-width joiner part a word.
 _WORD = rf"(?:\p{{Lu}}\.){{2,}}|['’][sS]\b|{_LETTER}+(?:(?:{_JOINER}){_LETTER}+)*|\S"
 _SPLITTERS = {
     "word": pre_tokenizers.Split(Regex(_WORD), "removed", invert=True),
@@ -144,7 +145,7 @@ class WordAligner:
                 continue
             continues = self._continuation and tokens[place].startswith(self._continuation)
             if offsets[place][0] < reached or (continues and not _is_wide(text[start])):
-                yield JOINED
+                yield JOINED if any(map(str.isalnum, text[start:end])) else SKIPPED
             else:  # a word's leading space may be a token of its own, and is then its first
                 yield place - (place > 0 and tokens[place - 1] in ("▁", "Ġ") and tokens[place][0] not in "▁Ġ")
             reached = end

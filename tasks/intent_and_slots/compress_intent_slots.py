@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,8 @@ OPTIONS = Options
 
 def build_task(options: Options, source: Source) -> Task:
     from compression_core.data import chunks, labels
-    from compression_core.data.splits import locate_files, read_splits
+    from compression_core.data.splits import locate_files
+    from compression_core.data.unlabelled import read_partly_labelled
 
     from .data import Reader, label_counts, reject_columns, words_file
     from .evaluator import Evaluator
@@ -27,9 +27,7 @@ def build_task(options: Options, source: Source) -> Task:
     if options.dataset:
         raise InputError("this task reads no --dataset; name a split's folder with --train_file")
     reject_columns(options.text_columns, options.label_column)
-    names = ("train_file", "dev_file", "test_file")
-    paths: dict[str, Any] = {name: str(words_file(path)) for name in names if (path := getattr(options, name))}
-    files = locate_files(replace(options, **paths))
+    files = locate_files(options, words_file)
 
     if source.head_kind == HEAD:
         intents, slots = (source.head_settings[name] for name in ("intent_labels", "slot_labels"))
@@ -50,7 +48,7 @@ def build_task(options: Options, source: Source) -> Task:
         "task": Path(__file__).resolve().parent.name,
         "problem_type": "intent_and_slots",
         "id2label": {str(index): intent for index, intent in enumerate(intents)},
-        "max_seq_length": min(options.max_seq_length, source.max_length),
+        "max_seq_length": options.max_seq_length or source.default_length,
         **head_settings,
     }
 
@@ -63,8 +61,9 @@ def build_task(options: Options, source: Source) -> Task:
         share = 100 * max(label_counts(split).values()) / len(split)
         return {"mean_score": share / 2, "intent_accuracy": share, "slot_f1": 0.0, "sentence_accuracy": 0.0}
 
+    reader = Reader(intents, chunks.TagSet(slots, remedy=remedy), remedy)
     return Task(
-        splits=read_splits(options, files, Reader(intents, chunks.TagSet(slots, remedy=remedy), remedy).read),
+        splits=read_partly_labelled(options, files, "intent", reader.read),
         head=Head(HEAD, tuple(intents), build=build, settings=head_settings),
         outputs=(Output("intent_logits", "class"), Output("slot_logits", "token")),
         evaluator=Evaluator(settings, source.tokenizer),

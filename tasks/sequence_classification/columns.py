@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from compression_core.data.headers import column_key, is_numeric
-from compression_core.data.labels import label_key, label_text, shown
+from compression_core.data.headers import column_key, is_numeric, is_placeholder
+from compression_core.data.labels import NO_LABEL, label_key, label_text, shown
 from compression_core.data.tables import Table
 from compression_core.errors import InputError
 from compression_core.terminal import warn
+
+from .targets import MULTI_LABEL
 
 PAIRS = (
     ("sentence1", "sentence2"),
@@ -37,10 +39,11 @@ SURE_LABELS = ("label", "labels", "gold_label", "标签")
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "分数")
 LIKELY_LABELS = (
     *("category", "class", "target", "intent", "sentiment", "emotion", "topic", "polarity", "quality"),
-    *("is_duplicate", "label_text", "label_name", "y", "类别", "分类", *SCORES),
+    *("is_duplicate", "label_text", "label_name", "choice", "choices", "y", "类别", "分类", *SCORES),
 )
 KNOWN_NAMES = (*(name for pair in PAIRS for name in pair), *TEXTS, *SURE_LABELS, *LIKELY_LABELS)
 
+_NUMBERED_LABEL = re.compile(r"(label|tag|category|class|topic|intent|emotion|genre|标签|类别)\d*")
 _ID_NAME = re.compile(r"(.*[\W_])?(id|idx|index|qid|uid|guid|uuid)\d?_*|unnamed.*", re.IGNORECASE)
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
 
@@ -52,6 +55,7 @@ class Columns:
     texts: tuple[str, ...]
     label: str | None = None
     flags: tuple[str, ...] = ()  # in place of `label`: a column of 0s and 1s for each label
+    names: tuple[str, ...] = ()  # or several columns, each with the name of one of a row's labels
     spans: str | None = None  # CLUE WSC's two spans, to be marked in the text
 
 
@@ -62,7 +66,7 @@ def choose_columns(
     *,
     labelled: bool = True,
     labels: Sequence[str] = (),
-    multi_label: bool = False,
+    problem_type: str | None = None,
 ) -> Columns:
     """Return the columns that the options name or, failing that, that their names or contents point to.
 
@@ -72,27 +76,47 @@ def choose_columns(
     spans = next((name for name, cells in values.items() if cells and _holds_spans(cells[0])), None)
     if label_column is not None and label_column.lower() == "none" and table.find(label_column) is None:
         labelled, label_column = False, None
-    label = table.column(label_column, "--label_column") if label_column is not None else None
-    others = {name: cells for name, cells in values.items() if name not in (label, spans)}
+    wanted = [] if label_column is None else [label_column] if table.find(label_column) else label_column.split(",")
+    asked = [table.column(name.strip(), "--label_column") for name in wanted]
+    others = {name: cells for name, cells in values.items() if name not in (*asked, spans)}
     if text_columns:
         texts = tuple(table.column(name, "--text_columns") for name in text_columns)
-        if len(texts) > 2 or len({*texts, label}) <= len(texts):
+        if len(texts) > 2 or len({*texts} - {*asked}) < len(texts):
             raise InputError("--text_columns takes one column or two, different from each other and the label")
     else:
         texts = _texts_by_name(table, others) or _texts_by_content(table, others, labels)
     if labelled and len(table.columns) == 1:
         _check_for_inline_labels(table, values[texts[0]], labels)
-    if not labelled or label is not None:
-        return Columns(texts, label if labelled else None, spans=spans)
-
+    if not labelled:
+        return Columns(texts, spans=spans)
     others = {name: cells for name, cells in others.items() if name not in texts}
-    if multi_label and table.has_header and not _present(table, SURE_LABELS, others):
-        flags = [name for name, cells in others.items() if _are_flags(cells) and not _ID_NAME.fullmatch(name)]
-        if labels and set(map(label_key, labels)) <= set(map(label_key, flags)):
-            flags = [name for name in flags if label_key(name) in map(label_key, labels)]
-        if len(flags) > 1:
-            return Columns(texts, flags=tuple(flags))
-    return Columns(texts, _label(table, others, labels), spans=spans)
+    several = asked or (_label_columns(table, others, labels, problem_type) if table.has_header else [])
+    if len(several) < 2:
+        return Columns(texts, several[0] if several else _label(table, others, labels), spans=spans)
+    if all(_are_flags(values[name]) for name in several):
+        return Columns(texts, flags=tuple(several))
+    return Columns(texts, names=tuple(several))
+
+
+def _label_columns(
+    table: Table, values: dict[str, list[Any]], labels: Sequence[str], problem_type: str | None
+) -> list[str]:
+    """Return the columns that the model's labels name, or that share a row's labels between them."""
+    keys, sure = set(map(label_key, labels)), _present(table, SURE_LABELS, values)
+    flags = [name for name, cells in values.items() if _are_flags(cells) and not _ID_NAME.fullmatch(name)]
+    if not sure and keys and keys <= set(map(label_key, flags)):
+        return [name for name in flags if label_key(name) in keys]
+    if problem_type not in (None, MULTI_LABEL) or len(labels) == 1:
+        return []
+    stems = {name: match[1] for name in values if (match := _NUMBERED_LABEL.fullmatch(column_key(name)))}
+    numbered = [name for name, stem in stems.items() if [*stems.values()].count(stem) > 1]
+    if len({stems[name] for name in numbered}) == 1 and set(sure) <= set(numbered):
+        return numbered
+    if problem_type is None or sure:
+        return []
+    filled = {name: [cell for cell in cells if not _is_blank(cell)] for name, cells in values.items()}
+    several = flags if len(flags) > 1 else [name for name, cells in filled.items() if _are_labels(cells, labels)]
+    return several if len(several) > 1 else []
 
 
 def _check_for_inline_labels(table: Table, texts: Sequence[Any], labels: Sequence[str]) -> None:
@@ -102,7 +126,7 @@ def _check_for_inline_labels(table: Table, texts: Sequence[Any], labels: Sequenc
         return
     for side, place in (("starts", 0), ("ends", -1)):
         words = {line[place] for line in lines}
-        are_labels = (word.isdecimal() or word.startswith("__label__") or _are_labels([word], labels) for word in words)
+        are_labels = (word.isdecimal() or _are_labels([word], labels) for word in words)
         if 1 < len(words) <= len(lines) / 2 and all(are_labels):
             raise InputError(
                 f"{table.path}: every row {side} with what looks like a label ({shown(sorted(words), 4)}); "
@@ -178,8 +202,8 @@ def _label(table: Table, values: dict[str, list[Any]], labels: Sequence[str]) ->
 def _unclear(table: Table, role: str, choices: Sequence[str]) -> InputError:
     remedy = {
         "text": "name one column, or two for a pair, with --text_columns",
-        "label": "name one with --label_column, or give --label_column none. For a column of 0s and 1s "
-        "a label, give --problem_type multi_label_classification",
+        "label": "name one with --label_column, or give --label_column none. If a row's labels are spread over "
+        "several, name them all, with commas between",
     }
     which = "the columns" if table.has_header else "it has no header, and the columns"
     return InputError(f"{table.path}: {which} {shown(choices)} leave it unclear where the {role} is; {remedy[role]}")
@@ -210,7 +234,12 @@ def _are_labels(cells: Sequence[Any], labels: Sequence[str]) -> bool:
 
 
 def _are_flags(cells: Sequence[Any]) -> bool:
-    return all(label_key(label_text(cell)) in ("0", "1", "true", "false") for cell in cells)
+    keys = {label_key(label_text(cell)) for cell in cells} - {*NO_LABEL}
+    return bool(keys) and keys <= {"0", "1", "true", "false"}
+
+
+def _is_blank(cell: Any) -> bool:
+    return not label_text(cell) or is_placeholder(label_text(cell))
 
 
 def _are_ids(cells: Sequence[Any]) -> bool:

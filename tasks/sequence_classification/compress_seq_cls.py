@@ -33,28 +33,36 @@ OPTIONS = ClassificationOptions
 
 
 def build_task(options: ClassificationOptions, source: Source, more_fields: MoreFields | None = None) -> Task:
-    from compression_core.terminal import warn
+    from compression_core.terminal import say, warn
 
     from .data import read_data
-    from .evaluator import Evaluator
+    from .evaluator import Evaluator, label_names
+    from .targets import MULTI_LABEL
 
     splits, problem, fresh = read_data(options, source, more_fields)
+    length = options.max_seq_length or source.default_length
     settings = {
         "task": Path(__file__).resolve().parent.name,
         **problem,
-        "max_seq_length": options.max_seq_length,
+        "max_seq_length": length,
     }
     evaluator = Evaluator(settings, source.tokenizer)
     sample = splits.dev.sample(LENGTH_SAMPLE, options.seed).take()
     if cut := evaluator.count_truncated(sample):
-        warn(
-            f"{cut / len(sample):.1%} of the dev rows ({cut:,} of {len(sample):,} looked at) are over "
-            f"--max_seq_length {options.max_seq_length}, and lose their ends; raise it if those matter"
-        )
+        over = f"{cut / len(sample):.1%} of the dev rows ({cut:,} of {len(sample):,} looked at) are over"
+        if length < source.default_length:
+            warn(
+                f"{over} --max_seq_length {length}, and lose their ends; "
+                f"leave it out to read {source.default_length} tokens, as the model does"
+            )
+        else:
+            say(f"{over} the model's {length} tokens, so it reads only their start.")
+    # One output is trained with binary cross-entropy, which a checkpoint's config can only say in this way.
+    problem_type = MULTI_LABEL if evaluator.sigmoid else settings["problem_type"]
     return Task(
         splits=splits,
-        head=Head("SequenceClassification", evaluator.labels, settings["problem_type"], reads="first", fresh=fresh),
-        outputs=(Output("logits", evaluator.kind),),
+        head=Head("SequenceClassification", label_names(settings), problem_type, reads="first", fresh=fresh),
+        outputs=(Output("logits", evaluator.output_kind),),
         evaluator=evaluator,
         metrics=evaluator.metrics,
         settings=settings,

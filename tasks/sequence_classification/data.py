@@ -1,32 +1,36 @@
 """Reading examples for sequence classification.
 
 A row has `text`, `text_pair` if the model takes a pair, and `label` if the file has labels:
-an id, a list of ids, or a number.
+an id, a list of ids, a number, or None for a row that has none.
 """
 
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from compression_core.data.dataset_path import as_path
 from compression_core.data.label_lists import LabelList, read_label_list
 from compression_core.data.labels import MORE_DATA_REMEDY, NEW_HEAD_REMEDY, LabelMatcher, shown
-from compression_core.data.splits import locate_files, read_splits
+from compression_core.data.splits import locate_files
 from compression_core.data.store import store_rows
 from compression_core.data.tables import Table
+from compression_core.data.unlabelled import labelled_rows, read_partly_labelled
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
 from compression_core.terminal import say, warn
 
 from . import targets
 from .columns import Columns
-from .evaluator import label_names
-from .heads import has_other_classes, named_labels, new_head
+from .evaluator import class_names, label_names, sigmoid_classes
+from .heads import has_other_classes, named_labels, new_head, one_output_type, sigmoid_list
+from .layouts import examples_file
+from .minus_one import settle_minus_one
 from .survey import Examples, survey
 from .targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Cell
 
@@ -36,16 +40,26 @@ MoreFields = Callable[[Table], Callable[[Mapping[str, Any], int], dict[str, Any]
 
 def read_data(options: Any, source: Any, more_fields: MoreFields | None = None) -> tuple[Splits, dict[str, Any], bool]:
     """Return a run's splits, the settings that the model and the data decide, and whether the head is replaced."""
-    files = locate_files(options)
+    files = locate_files(options, examples_file)
     given = read_label_list(options.label_names_file) if options.label_names_file else None
     trained = source.head_kind == "SequenceClassification"
     labels = tuple(source.labels) if trained else ()
     problem_type = _model_problem_type(options, source) if trained else options.problem_type
     look_at = partial(survey, labels=labels, problem_type=problem_type, given=given)
     surveyed = {path: look_at(path, options.text_columns, options.label_column) for path in files.paths}
-    first = surveyed[files.paths[0]]
     deciding = [surveyed[path] for path in files.deciding]
-    fresh = bool(trained and options.do_train and files.train) and has_other_classes(first, labels, problem_type)
+    settle_minus_one([*surveyed.values()], deciding, labels, retrains=options.do_train)
+    unstated = trained and problem_type is None
+    if unstated:
+        problem_type = one_output_type(labels[0], deciding)
+    classes, implied = labels, None
+    if problem_type == SINGLE_LABEL and len(labels) == 1:
+        classes, implied = sigmoid_classes(labels[0]), sigmoid_list(labels[0], deciding)
+        for examples in surveyed.values():
+            examples.listed = implied or examples.listed
+    training = [surveyed[path] for path in files.train_files] or deciding
+    first = replace(training[0], cells=sum((examples.cells for examples in training), Counter[Cell]()))
+    fresh = bool(trained and options.do_train and files.train) and has_other_classes(first, classes, problem_type)
     if fresh:
         problem_type, labels = new_head(first, options.problem_type)
         say(
@@ -53,7 +67,7 @@ def read_data(options: Any, source: Any, more_fields: MoreFields | None = None) 
             "so its head is replaced."
         )
     elif trained:
-        labels = named_labels(labels, deciding, given) if problem_type != REGRESSION else labels
+        labels = named_labels(labels, deciding, given) if len(labels) > 1 else labels
     elif files.train is None or not first.cells:
         raise InputError(
             f"{source.name} has no trained classification head, and fine-tuning one needs labelled examples; "
@@ -67,26 +81,28 @@ def read_data(options: Any, source: Any, more_fields: MoreFields | None = None) 
         "id2label": {str(number): label for number, label in enumerate(labels)},
         "pair": len(first.columns.texts) == 2,
     }
-    if problem_type == MULTI_LABEL:
+    if unstated and problem_type == REGRESSION and not any(examples.cells for examples in deciding):
+        settings["function_to_apply"] = "sigmoid"
+    if problem_type == MULTI_LABEL or (problem_type == SINGLE_LABEL and len(labels) == 1):
         settings["multi_label_threshold"] = options.multi_label_threshold
     elif options.multi_label_threshold != type(options).multi_label_threshold:
         raise InputError(
             f"--multi_label_threshold has no effect on {problem_type}; leave it out, "
             f"or give --problem_type {MULTI_LABEL} if the model gives several labels"
         )
-    if given is not None:
-        settings["label_names"] = dict(given.names)
+    if (listed := (None if fresh else implied) or given) is not None:
+        settings["label_names"] = dict(listed.names)
     keeps_head = trained and not fresh
     remedy = NEW_HEAD_REMEDY if keeps_head else MORE_DATA_REMEDY
     rows = {
-        path: _rows(examples, settings, remedy, more_fields if path == files.train else None)
+        path: _rows(examples, settings, remedy, more_fields if path in files.train_files else None)
         for path, examples in surveyed.items()
     }
     if keeps_head and problem_type == SINGLE_LABEL and not any(examples.listed for examples in deciding):
         counts = sum((examples.label_counts(several=False) for examples in deciding), Counter[str]())
         LabelMatcher(labels).check_ids(counts, " and ".join(map(str, files.deciding)))
-    splits = read_splits(
-        options, files, lambda path: Split(str(path), store_rows(rows[path]), bool(surveyed[path].cells))
+    splits = read_partly_labelled(
+        options, files, "label", lambda path: Split(str(path), store_rows(rows[path]), bool(surveyed[path].cells))
     )
     return splits, settings, fresh
 
@@ -99,10 +115,10 @@ def read_split(
     label_column: str | None = None,
     labels: bool = True,
 ) -> Split:
-    """Return a file's examples, in order, for the model that `settings` describes."""
+    """Return a file's examples, in order, for the model that `settings` describes, less any that lack their label."""
     names = settings.get("label_names")
     examples = survey(
-        Path(path),
+        examples_file(as_path(path)),
         text_columns,
         label_column,
         labels=label_names(settings),
@@ -110,7 +126,10 @@ def read_split(
         given=LabelList("the model's config.json", names, given=True) if names else None,
         labelled=labels,
     )
-    return Split(str(path), store_rows(_rows(examples, settings)), bool(examples.cells))
+    settle_minus_one([examples], [examples], class_names(settings))
+    if len(own := label_names(settings)) == 1 and settings["problem_type"] == SINGLE_LABEL:
+        examples.listed = sigmoid_list(own[0], [examples]) or examples.listed
+    return labelled_rows(Split(str(path), store_rows(_rows(examples, settings)), bool(examples.cells)), "label")
 
 
 def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
@@ -121,12 +140,16 @@ def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
     return dict(zip(("text", "text_pair"), map(_tidy, parts), strict=False))
 
 
-def _model_problem_type(options: Any, source: Any) -> str:
+def _model_problem_type(options: Any, source: Any) -> str | None:
+    """Return what the option or the config says. For one output, if both are silent, the labels will decide."""
     count = len(source.labels)
-    problem_type = options.problem_type or source.problem_type or (REGRESSION if count == 1 else SINGLE_LABEL)
-    if (problem_type == REGRESSION and count != 1) or (problem_type == SINGLE_LABEL and count < 2):
+    if count == 1:
+        stated = options.problem_type or source.config.get("problem_type")
+        return SINGLE_LABEL if stated == MULTI_LABEL else stated
+    problem_type = options.problem_type or source.problem_type or SINGLE_LABEL
+    if problem_type == REGRESSION:
         raise InputError(
-            f"{source.name} has {count} output(s), which does not suit {problem_type}; "
+            f"{source.name} has {count} outputs, which does not suit {problem_type}; "
             "give the --problem_type that it was trained for"
         )
     return str(problem_type)
@@ -144,7 +167,10 @@ def _rows(
             "choose the columns with --text_columns"
         )
     target = _target_reader(examples, settings, remedy)
-    known = {cell: target(cell, f"{path}, row {number}") for cell, number in examples.first_rows.items()}
+    known = {
+        cell: None if cell in examples.set_aside else target(cell, f"{path}, row {number}")
+        for cell, number in examples.first_rows.items()
+    }
     more = more_fields(examples.table) if more_fields else lambda row, number: {}
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -156,7 +182,7 @@ def _rows(
                 cell = examples.cell(row, number)
                 example["label"] = known[cell] if cell in known else target(cell, f"{path}, row {number}")
             count += 1
-            if not all(texts):
+            if not all(map(str.strip, texts)):
                 empty, first_empty = empty + 1, first_empty or number
             yield example
         if empty == count and known:
@@ -171,7 +197,7 @@ def _target_reader(examples: Examples, settings: Mapping[str, Any], remedy: str)
     if settings["problem_type"] == REGRESSION:
         return partial(targets.number_target, decimal_commas=targets.have_decimal_commas(examples.cells))
     several = settings["problem_type"] == MULTI_LABEL
-    matcher = LabelMatcher(label_names(settings), examples.listed, takes_lists=True, remedy=remedy)
+    matcher = LabelMatcher(class_names(settings), examples.listed, takes_lists=True, remedy=remedy)
     matcher.check_list(examples.label_counts(several=several), str(examples.table.path))
     read = targets.classes_target if several else targets.class_target
     return lambda cell, where: read(examples.unflagged(cell), matcher, where)
@@ -206,7 +232,5 @@ def _mark_spans(text: str, spans: Any, where: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    """Return text without outer spaces, with accents composed, and with no half of a surrogate pair."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text))
-    return text.strip()
+    """Return the text as it is, but for half of a surrogate pair, which no tokenizer takes."""
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from tokenizers import Tokenizer
 
+from compression_core.data.labels import are_placeholders, parse_number
 from compression_core.data.store import column_values
 from compression_core.errors import InputError
-from compression_core.task import Answer, Feature, Row, Split
+from compression_core.task import IGNORED, Answer, Feature, Row, Split
 
 KINDS: dict[str, Literal["class", "multi_label", "regression"]] = {
     "single_label_classification": "class",
@@ -30,7 +31,10 @@ class Evaluator:
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self.kind = KINDS[settings["problem_type"]]
-        self.labels = label_names(settings)
+        self.labels = class_names(settings)
+        self.sigmoid = len(self.labels) > len(settings["id2label"])  # two classes from one output
+        self.output_kind = "multi_label" if self.sigmoid else self.kind
+        self._squashes = settings.get("function_to_apply") == "sigmoid"
         is_binary = self.kind == "class" and len(self.labels) == 2
         self.metrics: tuple[str, ...] = METRICS[self.kind] + (("f1",) if is_binary else ())
         self._ids = {label: number for number, label in enumerate(self.labels)}
@@ -40,43 +44,48 @@ class Evaluator:
         least = tokenizer.num_special_tokens_to_add(len(self._fields) == 2) + len(self._fields)
         if length < least:
             raise InputError(f"--max_seq_length {length} leaves no room for the text; give at least {least}")
+        self._whole, self._length = tokenizer, length
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(length, strategy="longest_first")
-        self._most_characters = 100 * length  # spares tokenising a whole book to keep its first page
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
         """Return one feature a row, truncated from the end of its longer text."""
         features = []
         for start in range(0, len(rows), 1000):  # encodings are far larger than the ids that are kept
             chunk = [rows[index] for index in range(start, min(start + 1000, len(rows)))]
-            texts = [tuple(row[name][: self._most_characters] for name in self._fields) for row in chunk]
-            encodings = self._tokenizer.encode_batch([text if text[1:] else text[0] for text in texts])
+            encodings = self._tokenizer.encode_batch([*map(self._input, chunk)])
             for index, (row, encoding) in enumerate(zip(chunk, encodings, strict=True), start):
                 inputs = {"input_ids": encoding.ids, "token_type_ids": encoding.type_ids}
-                targets = {} if row.get("label") is None else {"logits": self._target(row["label"])}
+                targets = {"logits": self._target(row["label"])} if "label" in row else {}
                 features.append(Feature(index, inputs, targets))
         return features
 
     def count_truncated(self, rows: Sequence[Row]) -> int:
         """Return how many of the rows `encode` cuts short."""
-        whole = Tokenizer.from_str(self._tokenizer.to_str())
-        whole.no_truncation()
-        texts = [tuple(row[name][: self._most_characters] for name in self._fields) for row in rows]
-        encodings = whole.encode_batch([text if text[1:] else text[0] for text in texts])
-        return sum(len(encoding) > self._tokenizer.truncation["max_length"] for encoding in encodings)
+        return sum(len(encoding) > self._length for encoding in self._whole.encode_batch([*map(self._input, rows)]))
 
     def decode(
         self, rows: Sequence[Row], features: Sequence[Feature], logits: Sequence[Sequence[np.ndarray]]
     ) -> list[Answer]:
-        """Return each row's label and its probability, its labels and theirs, or its value."""
+        """Return each row's label and its probability, its labels and theirs, or its value.
+
+        With one output, `score` is its sigmoid whichever label is given, as in the pipeline of `transformers`.
+        """
         if not len(logits):
             return []
         values = np.array([outputs[0] for outputs in logits], dtype=np.float64).reshape(len(logits), -1)
+        sigmoids = 0.5 + 0.5 * np.tanh(values / 2)
         if self.kind == "regression":
-            return [{"value": round(value, 6)} for value in values[:, 0].tolist()]
+            return [
+                {"value": round(value, 6)} | ({"score": round(score, 6)} if self._squashes else {})
+                for value, score in zip(values[:, 0].tolist(), sigmoids[:, 0].tolist(), strict=True)
+            ]
         if self.kind == "multi_label":
-            return [self._labels_answer(row) for row in 0.5 + 0.5 * np.tanh(values / 2)]
+            return [self._labels_answer(row) for row in sigmoids]
+        if self.sigmoid:
+            scores = sigmoids[:, 0].tolist()
+            return [{"label": self.labels[score > self._threshold], "score": round(score, 6)} for score in scores]
         top = 1 / np.exp(values - values.max(axis=1, keepdims=True)).sum(axis=1)
         return [
             {"label": self.labels[best], "score": round(score, 6)}
@@ -133,7 +142,7 @@ class Evaluator:
             return {}
         counts: Counter[int] = Counter()
         for label in column_values(split.rows, "label"):
-            counts.update(label if self.kind == "multi_label" else (label,))
+            counts.update((label or ()) if self.kind == "multi_label" else (label,))
         return {name: counts[number] for number, name in enumerate(self.labels)}
 
     def chance(self, split: Split) -> dict[str, float]:
@@ -145,7 +154,26 @@ class Evaluator:
         shares = _count_scores(commonest * len(split), counts, commonest * counts)
         return {metric: 100 * float(shares[metric]) for metric in self.metrics}
 
+    def _input(self, row: Row) -> str | tuple[str, ...]:
+        """Return a row's text or pair. A book is cut well past the tokens that are kept, to spare time and memory."""
+        texts, most = [row[name] for name in self._fields], 100 * self._length
+        if max(map(len, texts)) > most:
+            if len(texts) == 1 and len(self._whole.encode(texts[0][:most])) > 2 * self._length + 100:
+                return texts[0][:most]
+            encodings = self._whole.encode_batch(texts, add_special_tokens=False)
+            for place, encoding in enumerate(encodings):
+                # The longer text of a pair stays the longer, because it gets the odd token.
+                kept = 100 + self._length * (3 if len(encoding) > min(map(len, encodings)) else 2)
+                if len(encoding) > kept:
+                    texts[place] = texts[place][: encoding.token_to_chars(kept)[0]]
+        return tuple(texts) if texts[1:] else texts[0]
+
     def _target(self, label: Any) -> Any:
+        if self.sigmoid:
+            return np.array([IGNORED if label is None else label], dtype=np.float32)
+        if label is None:
+            masks = {"multi_label": np.full(len(self.labels), IGNORED, np.float32), "regression": np.float32("nan")}
+            return masks.get(self.kind, IGNORED)
         if self.kind == "multi_label":
             flags = np.zeros(len(self.labels), dtype=np.float32)
             flags[label] = 1
@@ -166,6 +194,17 @@ def label_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the labels in the order of their ids."""
     names = settings["id2label"]
     return tuple(names[str(number)] for number in range(len(names)))
+
+
+def class_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the labels that the data and the answers have. A classifier with one output has two."""
+    labels = label_names(settings)
+    return sigmoid_classes(labels[0]) if len(labels) == 1 and KINDS[settings["problem_type"]] == "class" else labels
+
+
+def sigmoid_classes(label: str) -> tuple[str, str]:
+    """Return what to call the classes 0 and 1 of a model whose one output has this label."""
+    return ("0", "1") if are_placeholders([label]) or parse_number(label) is not None else (f"not {label}", label)
 
 
 def _count_scores(given: np.ndarray, true: np.ndarray, both: np.ndarray) -> dict[str, float]:

@@ -2,16 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from compression_core.data.label_lists import LabelList
-from compression_core.data.labels import LabelMatcher, are_other_classes, are_placeholders, new_labels
+from compression_core.data.labels import (
+    BOOLEANS,
+    LabelMatcher,
+    are_other_classes,
+    are_placeholders,
+    label_key,
+    new_labels,
+    parse_number,
+)
 from compression_core.errors import InputError
 
 from . import targets
 from .columns import is_score_column
+from .evaluator import sigmoid_classes
 from .survey import Examples
-from .targets import MULTI_LABEL, REGRESSION
+from .targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+
+
+def is_named(label: str) -> bool:
+    """Tell whether the label of a model's one output names a class, such as `toxic`."""
+    return not (are_placeholders([label]) or is_score_column(label) or parse_number(label) is not None)
+
+
+def one_output_type(label: str, files: Sequence[Examples]) -> str:
+    """Return whether one output is two classes or a number, where neither the config nor an option says."""
+    keys = {label_key(text) for examples in files for text in examples.label_counts(several=False)}
+    if not keys:  # agreement on one side of 0.5 would say little of a ranker's or a regressor's scores
+        return SINGLE_LABEL if is_named(label) else REGRESSION
+    has_numbers = any(parse_number(key.replace(",", ".")) is not None for key in keys)
+    return SINGLE_LABEL if keys <= {"0", "1"} or keys == {"-1", "1"} or not has_numbers else REGRESSION
+
+
+def sigmoid_list(label: str, files: Sequence[Examples]) -> LabelList | None:
+    """Return the two classes of a model with one output, if the data has -1 and 1, or names just one of them."""
+    (no, yes), key = sigmoid_classes(label), label_key(label)
+    keys = {label_key(text) for examples in files for text in examples.label_counts(several=False)}
+    listed = next((examples.listed for examples in files if examples.listed), None)
+    if listed is not None:
+        if len(listed.names) != 2 or key not in map(label_key, listed.names.values()):
+            return None
+        names = {text: yes if label_key(entry[1]) == key else no for entry in listed.names.items() for text in entry}
+    elif keys == {"-1", "1"}:
+        names = {"-1": no, "1": yes}
+    elif key in keys and len(others := keys - {key}) <= 1 and not others & {"0", "1", *BOOLEANS}:
+        names = {"0": no, "1": yes, next(iter(others), ""): no, label: yes}
+    else:
+        return None
+    return LabelList(str(files[0].table.path), names)
 
 
 def has_other_classes(train: Examples, labels: tuple[str, ...], problem_type: str) -> bool:
@@ -35,7 +76,8 @@ def named_labels(labels: tuple[str, ...], files: Iterable[Examples], given: Labe
         return given.labels
     matcher = LabelMatcher(labels)
     for examples in files:
-        named = any(matcher.find(label) is None for label in examples.label_counts(several=True))
+        written = examples.label_counts(several=True)
+        named = any(matcher.find(label) is None or label_key(label) in BOOLEANS for label in written)
         if named and examples.listed is not None and len(examples.listed.names) == len(labels):
             return examples.listed.labels
     return labels

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from compression_core.data.labels import LabelMatcher, label_key, label_text, parse_number
+from compression_core.data.labels import NO_LABEL, LabelMatcher, label_key, label_text, parse_number
 from compression_core.errors import InputError
 
 SINGLE_LABEL = "single_label_classification"
@@ -24,6 +26,11 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 def read_cell(value: Any) -> Cell:
     """Return a cell in one form, whether it is a JSON list or a list that was printed into a CSV file."""
+    if isinstance(value, str) and value.startswith('{"choices"'):  # Label Studio's
+        with suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, dict) and "choices" in value:
+        value = value["choices"]
     if isinstance(value, list):
         return tuple(map(label_text, value))
     text = label_text(value)
@@ -33,9 +40,9 @@ def read_cell(value: Any) -> Cell:
     return text
 
 
-def are_hidden(cells: Collection[Cell]) -> bool:
-    """Tell whether a label column is there in name only, as in benchmarks' test sets."""
-    return all(cell in ("", "-1", "-1.0") for cell in cells)
+def marks_no_label(cell: Cell) -> bool:
+    """Tell whether a cell holds nothing but -1 or -100."""
+    return bool(cell) and all(label_key(part) in NO_LABEL for part in (cell if isinstance(cell, tuple) else [cell]))
 
 
 def are_flag_lists(cells: Collection[Cell]) -> bool:
@@ -97,10 +104,12 @@ def _combine(texts: Iterable[str]) -> bool:
     return any(count > 1 for count in Counter(key for keys in combinations for key in keys).values())
 
 
-def class_target(cell: Cell, matcher: LabelMatcher, where: str) -> int:
-    """Return the id of the one label in a cell."""
-    if isinstance(cell, str) and (found := matcher.find(cell)) is not None:
+def class_target(cell: Cell, matcher: LabelMatcher, where: str) -> int | None:
+    """Return the id of the one label in a cell. An empty list, as annotation tools leave one, has none."""
+    if (isinstance(cell, str) or not cell) and (found := matcher.find(cell or "")) is not None:
         return found
+    if cell == ():
+        return None
     parts = parts_of(cell)
     if not parts:
         raise _no_label(where)
@@ -145,4 +154,4 @@ def _number(text: str) -> float | None:
 
 
 def _no_label(where: str) -> InputError:
-    return InputError(f"{where}: no label, though other rows have one; add it, or give --label_column none")
+    return InputError(f"{where}: no label, though other rows have one; add it, write -1, or give --label_column none")

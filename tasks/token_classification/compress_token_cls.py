@@ -38,7 +38,7 @@ def build_task(options: TaggingOptions, source: Source) -> Task:
         "task": Path(__file__).resolve().parent.name,
         "problem_type": "token_classification",
         "id2label": {str(index): label for index, label in enumerate(tags.labels)},
-        "max_seq_length": min(options.max_seq_length, source.max_length),
+        "max_seq_length": options.max_seq_length or source.default_length,
         "tag_scheme": tags.scheme,
         "word_unit": data.word_unit,
     }

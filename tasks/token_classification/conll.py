@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from compression_core.data.chunks import looks_like_tag
+from compression_core.data.labels import NO_LABEL
 from compression_core.data.text import read_lines
 from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
@@ -81,20 +82,20 @@ def _columns(request: Request, lines: Sequence[str], separator: str) -> _Layout 
     if width < 2 or not columns or len(columns[0]) < len(rows) / 2:
         return None
 
-    tagged = [index for index, cells in enumerate(columns) if _share(list(map(looks_like_tag, cells))) > 0.5]
+    tagged = [index for index, cells in enumerate(columns) if _share([*map(looks_like_tag, _given(cells))]) > 0.5]
     if not tagged:
-        known = (_share([cell.lower() in request.known for cell in cells]) for cells in columns)
+        known = (_share([cell.lower() in request.known for cell in _given(cells)]) for cells in columns)
         tagged = [index for index, share in enumerate(known) if share > 0.9]
     # Bare tags, such as numbers or parts of speech, show only in the file's shape.
     regular = _has_breaks(lines) and len(columns[0]) > 0.9 * len(rows)
-    repeats = len(set(columns[-1])) < len(columns[-1]) or all(map(str.isdigit, columns[-1]))
+    repeats = len(set(columns[-1])) < len(columns[-1]) or all(cell.lstrip("-").isdigit() for cell in columns[-1])
     if not (tagged or (regular and repeats)):
         return None
 
-    tag = _chosen(request, "--label_column", request.tag_column, header, width)
+    tag = chosen_column(request, "--label_column", request.tag_column, header, width)
     if tag is None:
         tag = _tag_column(request, header, columns, tagged)
-    word = _chosen(request, "--text_columns", request.word_column, header, width)
+    word = chosen_column(request, "--text_columns", request.word_column, header, width)
     if word is None:
         named = [header.index(name) for name in WORD_COLUMNS if name in header]
         others = [index for index in range(width) if index != tag]
@@ -118,7 +119,8 @@ def _is_header(request: Request, row: Sequence[str]) -> bool:
     return bool(usual or names & asked) and not any(map(looks_like_tag, row))
 
 
-def _chosen(request: Request, option: str, name: str | None, header: list[str], width: int) -> int | None:
+def chosen_column(request: Request, option: str, name: str | None, header: list[str], width: int) -> int | None:
+    """Return the index of the column that `option` names, or numbers from 1."""
     if name is None:
         return None
     if name.lower() in header:
@@ -193,6 +195,11 @@ def _is_comment(line: str, fields: Sequence[str], layout: _Layout) -> bool:
     if len(fields) != layout.width:
         return True
     return layout.width > 2 and not any(map(looks_like_tag, fields))
+
+
+def _given(cells: Sequence[str]) -> Sequence[str]:
+    """Return the cells that do not say "no label", unless all do."""
+    return [cell for cell in cells if cell not in NO_LABEL] or cells
 
 
 def _share(flags: Sequence[bool]) -> float:

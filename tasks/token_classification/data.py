@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.data.chunks import TagSet, UnknownTagError, looks_like_tag, translate_tags
-from compression_core.data.dataset_path import card_class_names
+from compression_core.data.dataset_path import as_path, card_class_names
 from compression_core.data.json_rows import is_json
 from compression_core.data.label_lists import LabelList, lists_beside
-from compression_core.data.labels import MAX_LABELS, NEW_HEAD_REMEDY, are_placeholders, label_key, shown
+from compression_core.data.labels import MAX_LABELS, NEW_HEAD_REMEDY, NO_LABEL, are_placeholders, label_key, shown
 from compression_core.data.store import column_values, each_row, store_rows
 from compression_core.data.text import check_file, read_lines
+from compression_core.data.unlabelled import labelled_rows
 from compression_core.data.words import text_row
 from compression_core.errors import InputError
-from compression_core.task import Row, Split
+from compression_core.task import IGNORED, Row, Split
 from compression_core.terminal import say, warn
 
 from .conll import read_conll
+from .conllu import read_conllu
 from .evaluator import tag_set
 from .records import PADDLE_SEPARATOR, find_tag_column, open_table, paddle_table, read_records
 from .sentence import Request, Sentence
@@ -44,18 +46,21 @@ class Reader:
 
     def read(self, path: Path) -> Split:
         """Return one row for each sentence of a file."""
-        seen = _Seen(path)
+        seen = _Seen(path, {*NO_LABEL}.difference(self.listed.names if self.listed else ()))
         rows = store_rows(map(seen.note, self._sentences(self._request(path))))
-        if seen.places.keys() <= {"", "-1"}:  # benchmarks hide their test labels so
+        if seen.places.keys() <= {""}:  # benchmarks hide their test labels so
             bare = ({name: value for name, value in row.items() if name != "tags"} for row in each_row(rows))
-            return Split(str(path), store_rows(bare) if seen.places else rows, labelled=False)
+            return Split(str(path), store_rows(bare) if seen.places or seen.untagged else rows, labelled=False)
         seen.check_lengths(len(rows))
         names = self._names(path, seen.places)
         standard = translate_tags({names[tag]: place for tag, place in seen.places.items()}, self.model, self.tags)
         self.tags.update(standard.values())
         self.by_character.add(seen.by_character)
-        if any(standard[names[tag]] != tag for tag in names):
-            rows = store_rows(row | {"tags": [standard[names[tag]] for tag in row["tags"]]} for row in each_row(rows))
+        renamed = {tag: standard[name] for tag, name in names.items()}
+        if any(tag != name for tag, name in renamed.items()):
+            rows = store_rows(row | {"tags": [*map(renamed.get, row["tags"])]} for row in each_row(rows))
+        if seen.untagged:
+            say(f"{path}: {seen.untagged:,} words have no tag; they count in no loss and no score.")
         return Split(str(path), rows)
 
     def named_labels(self, labels: Sequence[str], paths: Sequence[Path]) -> Sequence[str]:
@@ -88,7 +93,7 @@ class Reader:
             return read_records(request, open_table(request))
         if any(PADDLE_SEPARATOR in line for line in read_lines(path)):
             return read_records(request, paddle_table(request))
-        if (sentences := read_conll(request)) is not None:
+        if (sentences := read_conllu(request) or read_conll(request)) is not None:
             return sentences
         table = open_table(request)
         is_plain = not table.has_header and len(table.columns) == 1
@@ -141,9 +146,9 @@ def read_split(
     label_column: str | None = None,
     labels: bool = True,
 ) -> Split:
-    """Return a file's sentences, in order, for the model that `settings` describes."""
+    """Return a file's sentences, in order, for the model that `settings` describes, less any without a label."""
     reader = Reader(tag_set(settings), text_columns, label_column, labels=labels, unit=settings["word_unit"])
-    return reader.read(Path(path))
+    return labelled_rows(reader.read(as_path(path)), "tags")
 
 
 def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
@@ -157,7 +162,7 @@ def label_counts(split: Split, tags: TagSet) -> dict[str, int]:
     """Return how many words have each of the model's labels."""
     sentences = column_values(split.rows, "tags") if split.labelled else ()
     counts = Counter(index for sentence in sentences for index in tags.label_ids(sentence))
-    return {tags.labels[index]: counts[index] for index in sorted(counts)}
+    return {tags.labels[index]: counts[index] for index in sorted(counts) if index != IGNORED}
 
 
 @dataclass
@@ -165,20 +170,24 @@ class _Seen:
     """What a file's sentences show as they stream past."""
 
     path: Path
+    no_label: set[str]  # the tags that say so
     places: dict[str, str] = field(default_factory=dict)  # where each tag first occurs
+    untagged: int = 0  # words
     longest: int = 0
     by_character: bool = True
 
     def note(self, sentence: Sentence) -> dict[str, Any]:
-        """Return the sentence's row, with its tags as the file has them."""
-        for tag, number in zip(sentence.tags or (), sentence.numbers, strict=True):
-            if tag not in self.places:
+        """Return the sentence's row, with its tags as the file has them, and None for "no label"."""
+        tags = [None if tag[:1] == "-" and label_key(tag) in self.no_label else tag for tag in sentence.tags or ()]
+        self.untagged += tags.count(None)
+        for tag, number in zip(tags, sentence.numbers, strict=True):
+            if tag is not None and tag not in self.places:
                 self.places[tag] = f"{self.path}, row {number}"
                 if len(self.places) > MAX_LABELS:
                     raise InputError(f"{self.places[tag]}: over {MAX_LABELS:,} different tags; check --label_column")
         self.longest = max(self.longest, len(sentence.row["starts"]))
         self.by_character = self.by_character and _is_by_character(sentence)
-        return sentence.row if sentence.tags is None else sentence.row | {"tags": sentence.tags}
+        return sentence.row if sentence.tags is None else sentence.row | {"tags": tags}
 
     def check_lengths(self, count: int) -> None:
         """Warn of the two signs that the breaks between a file's `count` sentences were lost."""
@@ -196,4 +205,5 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _is_by_character(sentence: Sentence) -> bool:
-    return all(end - start <= 1 for start, end in zip(sentence.row["starts"], sentence.row["ends"], strict=True))
+    spans = zip(sentence.row["starts"], sentence.row["ends"], strict=True)
+    return not sentence.row.get("raw") and all(end - start <= 1 for start, end in spans)

@@ -11,8 +11,9 @@ from typing import Any
 from compression_core.data.chunks import OUTSIDE, TagSet, UnknownTagError, new_labels, scheme_of, standard_tags
 from compression_core.data.label_lists import read_label_list
 from compression_core.data.labels import MORE_DATA_REMEDY, NEW_HEAD_REMEDY, are_other_classes, shown
-from compression_core.data.splits import DataFiles, locate_files, read_splits
+from compression_core.data.splits import DataFiles, locate_files
 from compression_core.data.store import column_values
+from compression_core.data.unlabelled import read_partly_labelled
 from compression_core.errors import InputError
 from compression_core.task import Split, Splits
 from compression_core.terminal import say
@@ -46,7 +47,7 @@ def read_data(options: Any, source: Any) -> Tagging:
     except UnknownTagError:
         if not (options.do_train and files.train):
             raise
-        if not _has_other_types(reader(None, former_labels=labels).read(files.train), trained):
+        if not _has_other_types([*map(reader(None, former_labels=labels).read, files.train_files)], trained):
             raise
         tagging = _read(options, source, files, reader(None, former_labels=labels))
         say(
@@ -71,16 +72,16 @@ def _read(options: Any, source: Any, files: DataFiles, reader: Reader) -> Taggin
     def read_test(path: Path) -> Split:
         return Reader(tags(), reader.text_columns, reader.label_column, reader.listed).read(path)
 
-    splits = read_splits(options, files, reader.read, read_test)
+    splits = read_partly_labelled(options, files, "tags", reader.read, read_test)
     if reader.model is None and not splits.train.labelled:
         raise _no_tags(source)
     unit = "character" if reader.by_character == {True} else "word"
     return Tagging(splits, tags(), unit, fresh=reader.model is None and source.head_kind == HEAD)
 
 
-def _has_other_types(train: Split, trained: TagSet) -> bool:
-    sentences = column_values(train.rows, "tags") if train.labelled else ()
-    counts = Counter(tag[2:].casefold() for tags in sentences for tag in tags if tag != OUTSIDE)
+def _has_other_types(train: list[Split], trained: TagSet) -> bool:
+    sentences = (tags for part in train if part.labelled for tags in column_values(part.rows, "tags"))
+    counts = Counter(tag[2:].casefold() for tags in sentences for tag in tags if tag not in (OUTSIDE, None))
     return are_other_classes(counts, counts.keys() - {kind.casefold() for kind in trained.types})
 
 

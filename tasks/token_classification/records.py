@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from compression_core.data.annotations import unnested
 from compression_core.data.chunks import looks_like_tag
-from compression_core.data.labels import label_text
+from compression_core.data.labels import NO_LABEL, label_text
 from compression_core.data.tables import Table, read_table
 from compression_core.data.text import read_lines
 from compression_core.data.words import text_row, words_row
@@ -18,6 +19,7 @@ from compression_core.errors import InputError
 from compression_core.terminal import warn
 
 from .sentence import TAG_COLUMNS, WORD_COLUMNS, Request, Sentence
+from .spans import read_spans, span_column
 
 PADDLE_SEPARATOR = "\002"
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -26,7 +28,7 @@ _PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_STRING})[,\s]*)*\]|\[[-\d,\s]+\]")
 
 def open_table(request: Request) -> Table:
     asked = filter(None, (request.word_column, request.tag_column))
-    return read_table(request.path, (*WORD_COLUMNS, *TAG_COLUMNS, *asked))
+    return unnested(read_table(request.path, (*WORD_COLUMNS, *TAG_COLUMNS, *asked)))
 
 
 def paddle_table(request: Request) -> Table:
@@ -53,6 +55,9 @@ def paddle_table(request: Request) -> Table:
 
 def read_records(request: Request, table: Table) -> Iterator[Sentence]:
     """Yield a sentence for each row."""
+    if not _has_tag_lists(request, table) and (spans := span_column(request, table)):
+        yield from read_spans(request, table, spans)
+        return
     tag_column = find_tag_column(request, table)
     word_column = _word_column(request, table, tag_column)
     has_tags = tag_column is not None and any(_entries(record[tag_column]) for _, record in table)
@@ -70,11 +75,20 @@ def read_records(request: Request, table: Table) -> Iterator[Sentence]:
         if not (request.labels and has_tags):
             yield Sentence(row)
         elif any(isinstance(tag, list | dict) for tag in tags):
-            raise InputError(f"{place}: {tag_column!r} holds spans; give one tag for each word")
+            raise InputError(f"{place}: {tag_column!r} holds neither a tag for each word, nor entities with offsets")
+        elif len(tags) == 1 and label_text(tags[0]) in NO_LABEL:  # for the whole row
+            yield Sentence(row, [NO_LABEL[1]] * len(row["starts"]), [number] * len(row["starts"]))
         elif len(tags) != len(row["starts"]):
             raise InputError(f"{place}: {len(row['starts'])} words but {len(tags)} tags; give each word one")
         else:
             yield Sentence(row, [label_text(tag) for tag in tags], [number] * len(tags))
+
+
+def _has_tag_lists(request: Request, table: Table) -> bool:
+    """Tell whether a column with a usual name has a tag for each word, which some data sets give beside offsets."""
+    column = None if request.tag_column else next(filter(None, map(table.find, TAG_COLUMNS)), None)
+    lists = map(_listed, table.first_values(100)[column]) if column else ()
+    return any(tags and not isinstance(tags[0], list | dict) for tags in lists)
 
 
 def _row(cell: Any, tag_count: int, unit: str) -> dict[str, Any]:
@@ -106,11 +120,13 @@ def find_tag_column(request: Request, table: Table) -> str | None:
 def _word_column(request: Request, table: Table, tag_column: str | None) -> str:
     if request.word_column:
         return table.column(request.word_column, "--text_columns")
-    if named := next(filter(None, map(table.find, WORD_COLUMNS)), None):
-        return named
+    first = table.first_values(100)
+    for named in filter(None, map(table.find, WORD_COLUMNS)):
+        # Prodigy's and spaCy's `tokens` only point into the text.
+        if not any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in first[named]):
+            return named
     others = [column for column in table.columns if column != tag_column]
     if len(others) > 1:
-        first = table.first_values(100)
         others = [name for name in others if not all(str(cell).isdigit() for cell in first[name])]
     if len(others) != 1:
         raise InputError(

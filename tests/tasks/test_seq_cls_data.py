@@ -2,63 +2,31 @@ import json
 import shutil
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import task_building
+from classifier_building import MULTI, SENTIMENT, TEXTS, build, labelled, labels_of, on, saved, script
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models
 
 from compression_core import InputError, folder_package
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "tasks" / "sequence_classification"
 REAL_DATA = ROOT.parent / "shared" / "data"
-script = import_module(f"{folder_package(FOLDER)}.compress_seq_cls")
 data = import_module(f"{folder_package(FOLDER)}.data")
-
-SENTIMENT = ("NEGATIVE", "POSITIVE")
-MULTI = "multi_label_classification"
-TEXTS = ["a lovely little film", "dull from start to end", "what a fine cast", "I left at half time"]
-
-
-def build(labels=SENTIMENT, model_type=None, script=script, **options):
-    """Return the task for a model with these labels or, without any, for one that has no head."""
-    source = SimpleNamespace(
-        name="model",
-        tokenizer=Tokenizer(models.WordLevel({"?": 0}, unk_token="?")),
-        head_kind="SequenceClassification" if labels else None,
-        labels=labels,
-        problem_type=model_type,
-    )
-    options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
-    return script.build_task(script.OPTIONS(output_dir="out", **options), source)
-
-
-def saved(folder, text, name="data.csv", encoding="utf-8"):
-    (folder / name).write_bytes(text.encode(encoding))
-    return folder / name
 
 
 def lines(layout, labels, header=""):
     return header + "".join(layout.format(text=t, label=label) for t, label in zip(TEXTS, labels, strict=True))
 
 
-def on(path, *arguments, **options):
-    return build(*arguments, train_file=path, dev_file=path, **options)
-
-
-def labels_of(task):
-    return [row["label"] for row in task.splits.dev.rows]
-
-
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
         (lines("{text},{label}\n", "1010", "sentence,label\n"), "utf-8-sig"),
-        (lines("{label}\t{text} \r\n", "1010"), "utf-16"),
-        (lines("{label};x;{text}\n\n", ["Positive", "negative", " POSITIVE ", "0.0"], "Label;Note;TEXT\n"), "gbk"),
+        (lines("{label}\t{text}\r\n", "1010"), "utf-16"),
+        (lines("{label};x;{text}\n\n", ["Positive", "negative", " POSITIVE ", "0.0"], "Label;Note;TEXT\n"), "utf-8"),
         (lines("{text},{label}\n", "1010", "My export\n\nFeedback,Verdict\n"), "utf-8"),
         (lines('{{"label": {label}, "review": "{text}"}}\n', "1010"), "utf-8"),
     ],
@@ -87,7 +55,7 @@ def test_plain_text_has_no_labels(tmp_path):
         (lines("{text},{label}\n", "1010", "sentence1,label\n"), SENTIMENT, "not both of"),
         (lines("{text}\t{label}\t{label}\n", "1010"), SENTIMENT, "--label_column"),
         (lines("{text}, {text}\n", "1010"), SENTIMENT, "sentences with a comma each"),
-        (lines("__label__{label} {text}\n", "1010"), SENTIMENT, "looks like a label"),
+        (lines("{label} {text}\n", "1010"), SENTIMENT, "looks like a label"),
         (lines("{text}\t{label}\n", ["1,5", "2", "3,4", "2"]), (), "decimal number or two labels"),
         (lines("{text}\t{label}\n", ["1,500", "2", "3", "2"]), ("score",), "decimals or thousands"),
         (lines("{text},{label}\n", [1.5, "n/a", 2.5, 3], "text,label\n"), (), "row 3: .*not a usable number"),
@@ -169,7 +137,7 @@ def test_prediction_ignores_labels_and_keeps_every_row(tmp_path):
     model = {"problem_type": "single_label_classification", "id2label": {"0": "a", "1": "b"}, "pair": False}
     split = data.read_split(saved(tmp_path, "text,label\nfirst,what\n,a\nlast,\n"), model, labels=False)
     assert (split.labelled, split.take()) == (False, [{"text": "first"}, {"text": ""}, {"text": "last"}])
-    assert data.row_from_text([" cafe\u0301 "], model) == {"text": "café"}
+    assert data.row_from_text([" cafe\u0301 "], model) == {"text": " cafe\u0301 "}
     with pytest.raises(InputError, match="takes one text"):
         data.row_from_text(["a", "b"], model)
 
@@ -178,7 +146,7 @@ def test_clue_spans_are_marked_by_offset(tmp_path):
     spans = {"span1_text": "猫", "span1_index": 4, "span2_text": "它", "span2_index": 3}
     row = {"text": " 猫说它猫", "target": spans, "label": "false"}
     task = on(saved(tmp_path, json.dumps(row), "a.json"), ("LABEL_0", "LABEL_1"))
-    assert task.splits.dev.take() == [{"text": "猫说[它]_猫_", "label": 1}]
+    assert task.splits.dev.take() == [{"text": " 猫说[它]_猫_", "label": 1}]
     with pytest.raises(InputError, match="row 1: span1_text '猫' is not at character 4"):
         on(saved(tmp_path, json.dumps(row | {"text": "猫说它"}), "a.json"), ("true", "false"))
 
@@ -254,10 +222,6 @@ def test_public_data_sets_need_no_options(capsys, train, dev, rows, kind, labels
     assert (task.outputs[0].kind, len(task.head.labels), task.settings["pair"]) == (kind, labels, pair)
     assert data.read_split(dev, task.settings).rows.to_list() == task.splits.dev.rows.to_list()
     assert capsys.readouterr().err == ""
-
-
-def labelled(folder, labels, name="data.csv"):
-    return saved(folder, "text,label\n" + "".join(f"some words,{label}\n" for label in labels), name)
 
 
 def test_a_data_sets_label_list_counts_and_its_messages_name_the_split(tmp_path):

@@ -73,7 +73,7 @@ def test_every_layout_gives_the_same_sentences(tmp_path, name):
     assert read(path, labels=False) == (WORDS, [None, None])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_chinese_columns(tmp_path, encoding):
     path = write(tmp_path / "zh.txt", "在 O\n  O\n北 B-LOC\n京 I-LOC\n\n我 O\n\u3000 O\n", encoding)
     assert [row["text"] for row in read_split(path, SETTINGS).take()] == ["在 北京", "我\u3000"]
@@ -103,7 +103,7 @@ def test_unlabelled_text(tmp_path, text, words):
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "row 1: 2 words but 1 tags"),
         ("a.jsonl", '{"tokens": ["a"], "tags": ["O"]}\n{"tokens": ["b"]}', "row 2: 1 words but 0 tags"),
         ("a.jsonl", '{"tokens": ["a"], "tags": [7]}', "row 1: the tag 7 is not among the 5"),
-        ("a.jsonl", '{"text": "Ada", "label": [[0, 3, "PER"]]}', "holds spans"),
+        ("a.jsonl", '{"text": "Ada", "label": [["Ada", "PER"]]}', "holds neither"),
         ("a.jsonl", '{"x": ["a"], "y": ["b"], "tags": ["O"]}', "--text_columns"),
     ],
 )

@@ -72,7 +72,7 @@ def test_a_word_is_labelled_at_its_first_sub_word():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_words_are_tokenised_as_in_running_text(kind):
-    (feature,) = make(tokenizer=kind()).encode([text_row("ada met bob")])
+    (feature,) = make(tokenizer=kind()).encode([words_row(["ada", "met", "bob"])])
     assert feature.inputs["input_ids"] == kind().encode(" ada met bob").ids
     assert feature.targets == {}
 
