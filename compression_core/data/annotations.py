@@ -41,9 +41,11 @@ def verdict(row: Mapping[str, Any]) -> str:
 
 
 def _unnester(row: Record) -> Callable[[Record], Iterator[Record]] | None:
-    if isinstance(row.get("data"), dict):
+    is_task = row.keys() & {"annotations", "completions"} or row.keys() <= {"id", "data", "meta", "predictions"}
+    if is_task and isinstance(row.get("data"), dict):
         return _label_studio
-    if isinstance(row.get("paragraphs"), list):
+    paragraphs = row["paragraphs"] if isinstance(row.get("paragraphs"), list) else ()
+    if any(isinstance(paragraph, dict) and paragraph.keys() & {"raw", "sentences"} for paragraph in paragraphs):
         return _spacy_paragraphs
     if list(row) == ["1", "2"] and _is_pair([*row.values()]):
         return lambda row: iter([{"text": row["1"], **row["2"]}])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tokenizers import Encoding, Regex, Tokenizer, pre_tokenizers
+from tokenizers import Encoding, Regex, Tokenizer, pre_tokenizers, processors
 
 from compression_core.task import IGNORED, Feature, Row
 
@@ -60,6 +60,17 @@ def words_of(row: Row) -> list[str]:
     return [text[start:end] for start, end in zip(row["starts"], row["ends"], strict=True)]
 
 
+def add_prefix_space(tokenizer: Tokenizer) -> None:
+    """Have byte-level BPE, which marks a word's start only after a space, read a first word like any other.
+
+    A list of words needs that. So does raw text, for a head that is trained on such lists.
+    """
+    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        tokenizer.pre_tokenizer.add_prefix_space = True
+        if isinstance(tokenizer.post_processor, processors.RobertaProcessing):
+            tokenizer.post_processor.add_prefix_space = True
+
+
 @dataclass(frozen=True)
 class Window:
     """One sequence for the model, and the run of a sentence's words whose tags it decides."""
@@ -91,9 +102,9 @@ class WordAligner:
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._for_text = self._for_words = tokenizer
-        if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):  # it marks a word's start only after a space
+        if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             self._for_words = Tokenizer.from_str(tokenizer.to_str())
-            self._for_words.pre_tokenizer.add_prefix_space = True
+            add_prefix_space(self._for_words)
         self._continuation = getattr(tokenizer.model, "continuing_subword_prefix", None)
         probe = tokenizer.encode(getattr(tokenizer.model, "unk_token", None) or "?")
         inside = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]
@@ -140,7 +151,8 @@ class WordAligner:
         reached = 0  # the end of the last word that has tokens
         for start, end in zip(row["starts"], row["ends"], strict=True):
             place = bisect_right(ends, start)
-            if place == len(ends) or offsets[place][0] >= end or self._is_dropped(text[start:end]):
+            is_passed = place == len(ends) or (offsets[place][0] >= end and ends[place] > end)
+            if is_passed or self._is_dropped(text[start:end]):
                 yield SKIPPED
                 continue
             continues = self._continuation and tokens[place].startswith(self._continuation)

@@ -20,6 +20,7 @@ def build_task(options: Options, source: Source) -> Task:
     from compression_core.data import chunks, labels
     from compression_core.data.splits import locate_files
     from compression_core.data.unlabelled import read_partly_labelled
+    from compression_core.data.words import add_prefix_space
 
     from .data import Reader, label_counts, reject_columns, words_file
     from .evaluator import Evaluator
@@ -43,6 +44,7 @@ def build_task(options: Options, source: Source) -> Task:
         intents = labels.new_labels(found.intent_counts, None, str(files.train))
         slots = chunks.new_labels(found.tags)
         remedy = labels.MORE_DATA_REMEDY
+        add_prefix_space(source.tokenizer)  # and it is saved so, with the new head
     head_settings = {"intent_labels": list(intents), "slot_labels": list(slots)}
     settings = {
         "task": Path(__file__).resolve().parent.name,

@@ -48,7 +48,7 @@ def read_data(options: Any, source: Any, more_fields: MoreFields | None = None) 
     look_at = partial(survey, labels=labels, problem_type=problem_type, given=given)
     surveyed = {path: look_at(path, options.text_columns, options.label_column) for path in files.paths}
     deciding = [surveyed[path] for path in files.deciding]
-    settle_minus_one([*surveyed.values()], deciding, labels, retrains=options.do_train)
+    settle_minus_one([*surveyed.values()], deciding, labels, problem_type, retrains=options.do_train)
     unstated = trained and problem_type is None
     if unstated:
         problem_type = one_output_type(labels[0], deciding)
@@ -126,7 +126,7 @@ def read_split(
         given=LabelList("the model's config.json", names, given=True) if names else None,
         labelled=labels,
     )
-    settle_minus_one([examples], [examples], class_names(settings))
+    settle_minus_one([examples], [examples], class_names(settings), settings["problem_type"])
     if len(own := label_names(settings)) == 1 and settings["problem_type"] == SINGLE_LABEL:
         examples.listed = sigmoid_list(own[0], [examples]) or examples.listed
     return labelled_rows(Split(str(path), store_rows(_rows(examples, settings)), bool(examples.cells)), "label")

@@ -55,7 +55,7 @@ def sigmoid_list(label: str, files: Sequence[Examples]) -> LabelList | None:
     return LabelList(str(files[0].table.path), names)
 
 
-def has_other_classes(train: Examples, labels: tuple[str, ...], problem_type: str) -> bool:
+def has_other_classes(train: Examples, labels: tuple[str, ...], problem_type: str | None) -> bool:
     """Tell whether a training file is about other classes than a trained head with these labels."""
     if problem_type == REGRESSION or not train.cells:
         return False

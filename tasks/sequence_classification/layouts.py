@@ -40,7 +40,7 @@ def examples_file(path: Path) -> Path:
         for folder in classes:
             label = NO_LABEL[1] if folder.name in _UNLABELLED_FOLDERS else folder.name
             for file in _visible(folder):
-                text = read_text(file) if file.is_dir() or file.stat().st_size > 2 else file.read_text().strip()
+                text = read_text(file) if file.stat().st_size else ""
                 print(json.dumps({"text": text, "label": label}), file=stream)
     return rows
 
@@ -54,14 +54,14 @@ def open_examples(path: Path, names: Collection[str], labels: Sequence[str], lab
         return table
     label_of, used = found
     kept = [name for name in table.columns if name not in used and label_key(name) != "label"]
+    column = label_column if label_column and label_column not in (*kept, "none") else "label"
 
     def rows() -> NumberedRows:
         for number, row in table:
             label = NO_LABEL[1] if verdict(row) == "ignore" else label_of(row)
-            yield number, {name: row[name] for name in kept} | dict.fromkeys(names_of_label, label)
+            yield number, {name: row[name] for name in kept} | {column: label}
 
-    names_of_label = [label_column if label_column and label_column not in (*kept, "none") else "label"]
-    return replace(table, columns=(*kept, *names_of_label), rows=rows)
+    return replace(table, columns=(*kept, column), rows=rows)
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -102,10 +102,11 @@ def _labeller(table: Table, label_column: str | None) -> tuple[Labeller, Collect
         return (lambda row: _categories(row["cats"])), ("cats",)
     if any(isinstance(cell, list) for cell in values.get("accept", ())):  # Prodigy, choosing among options
         return (lambda row: NO_LABEL[1] if verdict(row) == "reject" else row["accept"] or []), ("accept",)
-    if "label" in values and {*map(str, values.get("answer", [None]))} <= {"accept", "reject", "ignore"}:
+    answers = {*map(str, values.get("answer", [None]))}
+    if (answers == {"ignore"} or "label" in values) and answers <= {"accept", "reject", "ignore"}:
         # Prodigy, with a yes or a no. Where it asked about several labels, a no does not say which is right.
-        alone = len({str(row["label"]) for _, row in table}) == 1
-        rejected = f"not {values['label'][0]}" if alone else NO_LABEL[1]
+        asked = {str(row.get("label")) for _, row in table}
+        rejected = f"not {asked.pop()}" if len(asked) == 1 else NO_LABEL[1]
         return (lambda row: rejected if verdict(row) == "reject" else row["label"]), ()
     is_doccano = {"id", "label"} <= values.keys() and bool({"data", "Comments"} & values.keys())
     if is_doccano and all(isinstance(cell, str) for cell in values["label"]):

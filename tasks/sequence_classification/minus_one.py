@@ -13,12 +13,18 @@ from compression_core.errors import InputError
 
 from .heads import is_named
 from .survey import Examples
+from .targets import REGRESSION
 
 _POLARITY = {"-1": "negative", "0": "neutral", "1": "positive"}
 
 
 def settle_minus_one(
-    files: Sequence[Examples], deciding: Sequence[Examples], labels: Sequence[str], *, retrains: bool = False
+    files: Sequence[Examples],
+    deciding: Sequence[Examples],
+    labels: Sequence[str],
+    problem_type: str | None,
+    *,
+    retrains: bool = False,
 ) -> None:
     """Count -1 among the labels of all the `files`, if the model or the `deciding` ones show that it is one.
 
@@ -33,7 +39,7 @@ def settle_minus_one(
     lists = [examples.listed for examples in deciding if examples.listed]
     known = {*labels, *(text for listed in lists for entry in listed.names.items() for text in entry)}
     numbers = (parse_number(key.replace(",", ".")) for key in counts.keys() - {"-1", "-100"})
-    polar = not lists and "-1" not in known and _is_polarity(counts, deciding[0], labels)
+    polar = not lists and "-1" not in known and _is_polarity(counts, deciding[0], labels, problem_type)
     signed = any(number is not None and number < 0 for number in numbers)
     if polar or signed or "-1" in known:
         for examples in files:
@@ -42,7 +48,7 @@ def settle_minus_one(
                 examples.listed = _polarity_list(counts, labels, str(examples.table.path), retrains)
 
 
-def _is_polarity(counts: Counter[str], first: Examples, labels: Sequence[str]) -> bool:
+def _is_polarity(counts: Counter[str], first: Examples, labels: Sequence[str], problem_type: str | None) -> bool:
     keys = counts.keys() - {"-100"}
     if keys == {"-1", "1"}:
         return True
@@ -50,7 +56,7 @@ def _is_polarity(counts: Counter[str], first: Examples, labels: Sequence[str]) -
         return False
     if labels and len(labels) != 1:
         return len(labels) == 3
-    if column_key(first.columns.label or "") in ("sentiment", "polarity", "stance"):
+    if problem_type == REGRESSION or column_key(first.columns.label or "") in ("sentiment", "polarity", "stance"):
         return True
     if 2 * counts["-1"] <= min(counts["0"], counts["1"]) or (labels and is_named(labels[0])):
         return False

@@ -114,7 +114,7 @@ def survey(
     else:
         if examples.cells[cell] == 1 and _TOTAL.fullmatch(str(row[table.columns[0]]).strip()):
             raise InputError(f"{path}, row {number}: a row of totals, not an example; remove it")
-    if examples.cells.keys() <= {""} and not ("-1" in labels and examples.set_aside):
+    if examples.cells.keys() <= {"", ()} and not ("-1" in labels and examples.set_aside):
         warn(f"{path}: its labels are empty or -1 throughout, so the file counts as unlabelled")
         return Examples(table, columns)
     if targets.are_flag_lists(examples.cells) and not columns.names:

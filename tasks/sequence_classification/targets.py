@@ -106,7 +106,7 @@ def _combine(texts: Iterable[str]) -> bool:
 
 def class_target(cell: Cell, matcher: LabelMatcher, where: str) -> int | None:
     """Return the id of the one label in a cell. An empty list, as annotation tools leave one, has none."""
-    if (isinstance(cell, str) or not cell) and (found := matcher.find(cell or "")) is not None:
+    if isinstance(text := cell or "", str) and (found := matcher.find(text)) is not None:
         return found
     if cell == ():
         return None

@@ -28,11 +28,15 @@ OPTIONS = TaggingOptions
 
 
 def build_task(options: TaggingOptions, source: Source) -> Task:
+    from compression_core.data.words import add_prefix_space
+
     from .data import label_counts
     from .evaluator import Evaluator
     from .heads import HEAD, read_data
 
     data = read_data(options, source)
+    if data.fresh or source.head_kind != HEAD:
+        add_prefix_space(source.tokenizer)  # and it is saved so, with the new head
     tags = data.tags
     settings = {
         "task": Path(__file__).resolve().parent.name,

@@ -28,8 +28,7 @@ def read_conllu(request: Request) -> Iterator[Sentence] | None:
     if sample and sample[0].startswith(_DECLARED):
         columns = sample[0].removeprefix(_DECLARED).lower().split()
     rows = [_fields(line) for line in sample if not line.startswith("#")]
-    rows = [row for row in rows[:1] if len(row) == len(columns) and _ID.fullmatch(row[0])] and rows
-    if not rows or "form" not in columns:
+    if not (rows and len(rows[0]) == len(columns) and _ID.fullmatch(rows[0][0]) and "form" in columns):
         return None
     word = chosen_column(request, "--text_columns", request.word_column or "form", columns, len(columns))
     tag = _tag_column(request, columns, [row for row in rows if len(row) == len(columns)]) if request.labels else None
@@ -54,7 +53,7 @@ def _tag_column(request: Request, columns: list[str], rows: Sequence[Sequence[st
 
 def _sentences(request: Request, columns: Sequence[str], word: int, tag: int | None) -> Iterator[Sentence]:
     for filled, lines in groupby(enumerate(read_lines(request.path), 1), key=lambda entry: bool(entry[1].strip())):
-        rows = {}
+        rows: dict[int, list[str]] = {}
         for number, line in lines if filled else ():
             if line.startswith("#"):
                 continue

@@ -13,7 +13,7 @@ from typing import Any
 
 from compression_core.data.annotations import verdict
 from compression_core.data.chunks import OUTSIDE
-from compression_core.data.labels import NO_LABEL, label_text
+from compression_core.data.labels import NO_LABEL
 from compression_core.data.tables import Table
 from compression_core.data.words import text_row
 from compression_core.errors import InputError
@@ -113,8 +113,10 @@ def _span(entry: Any) -> _Span | None:
         entry = [next((entry[key] for key in keys if entry.get(key) is not None), None) for keys in fields]
     if not isinstance(entry, list | tuple) or len(entry) < 3 or not type(entry[0]) is type(entry[1]) is int:
         return None
-    label = label_text(entry[2][0] if isinstance(entry[2], list) and entry[2] else entry[2] or "")
-    return _Span(entry[0], entry[1], label, text if isinstance(text, str) else None) if label else None
+    label = entry[2][0] if isinstance(entry[2], list) and entry[2] else entry[2]
+    if not (isinstance(label, str) and label.strip()):
+        return None
+    return _Span(entry[0], entry[1], label.strip(), text if isinstance(text, str) else None)
 
 
 def _spans(cell: Any, text: str, place: str) -> list[_Span]:

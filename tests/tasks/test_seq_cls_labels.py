@@ -69,11 +69,11 @@ def test_one_output_takes_the_column_of_its_name(tmp_path):
 def test_a_sigmoid_is_fine_tuned_on_partly_labelled_rows(tmp_path):
     model = write_checkpoint(tmp_path / "model", labels=("toxic",), layers=1)
     path = write(tmp_path / "a.csv", "text,label\n" + "awful dull,1\ngood fun,0\na film,-1\n" * 8)
-    out = tmp_path / "out"
-    flags = f"--model_name_or_path {model} --train_file {path} --dev_file {path} --output_dir {out} --do_train"
+    dev, out = write(tmp_path / "b.csv", "text,label\nawful dull dull,1\ngood fun fun,0\n"), tmp_path / "out"
+    flags = f"--model_name_or_path {model} --train_file {path} --dev_file {dev} --output_dir {out} --do_train"
     assert compress_seq_cls.main([*flags.split(), "--max_steps", "30", "--learning_rate", "3e-3"]) == 0
     report = json.loads((out / "report.json").read_text())
-    assert (report["metric"], report["models"][0]["score"]) == ("accuracy", 100)
+    assert (report["metric"], report["original"]["score"]) == ("accuracy", 100)
 
 
 @pytest.mark.parametrize(
@@ -192,6 +192,7 @@ def test_only_labelled_rows_are_held_out(tmp_path):
         ((), [-1, 1, 1], [0, 1, 1]),
         ((), [-2, -1, 0], [0, 1, 2]),
         ((), [-0.5, -1, 2], [-0.5, -1, 2]),
+        (("score",), [-1, 1, -0.5], [-1, 1, -0.5]),
         (("1", "0", "-1"), [-1, 0, 1], [2, 1, 0]),
         (("POS", "NEG"), [-1, 1, 1], [1, 0, 0]),
         (("negative", "neutral", "positive"), [-1, 0, 1], [0, 1, 2]),
@@ -208,3 +209,12 @@ def test_an_ambiguous_minus_one_is_settled_by_a_list(tmp_path, labels):
         on(path, labels)
     assert labels_of(on(path, labels, label_names_file=write(tmp_path / "n.txt", "-1\n0\n1\n"))) == [0, 1, 2] * 2
     assert labels_of(on(path, labels, label_names_file=write(tmp_path / "n.txt", "0\n1\n2\n"))) == [0, 1] * 2
+
+
+def test_a_regression_keeps_its_polarity(tmp_path):
+    task = on(path := labelled(tmp_path, [-1, 0, 1]), ("score",), "regression")
+    assert labels_of(task) == [row["label"] for row in read_split(path, task.settings).rows] == [-1, 0, 1]
+
+
+def test_an_export_that_nobody_annotated_is_plain_text(tmp_path):
+    assert not on(jsonl(tmp_path, [{"id": 1, "data": {"text": text}} for text in TEXTS])).splits.dev.labelled

@@ -1,12 +1,16 @@
 """Every task gives the model the ids that its tokenizer gives for the user's text."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from slimline.tasks.intent_and_slots import evaluator as intents
 from slimline.tasks.sequence_classification import evaluator as classifying
 from slimline.tasks.sequence_classification.data import row_from_text
+from slimline.tasks.token_classification import compress_token_cls
 from slimline.tasks.token_classification import evaluator as tagging
-from tokenizer_kinds import KINDS, sentence_piece, word_piece
+from task_building import write
+from tokenizer_kinds import KINDS, byte_level, sentence_piece, word_piece
 
 from compression_core.data.words import text_row, words_of, words_row
 from compression_core.task import IGNORED
@@ -114,3 +118,13 @@ def test_a_classifier_reads_the_text_as_it_is(kind, texts):
     reference = kind()
     reference.enable_truncation(16)
     assert feature.inputs["input_ids"] == reference.encode(*texts).ids
+
+
+def test_a_new_head_reads_a_raw_texts_first_word_as_it_was_trained_to(tmp_path):
+    source = SimpleNamespace(name="model", head_kind=None, tokenizer=byte_level(), default_length=64)
+    path = str(write(tmp_path / "a.txt", "a B-PER\nmet O\n\nbob B-PER\nsat O\n"))
+    options = compress_token_cls.OPTIONS(output_dir="out", train_file=path, dev_file=path)
+    task = compress_token_cls.build_task(options, source)
+    trained, served = task.evaluator.encode([task.splits.train.rows[0], text_row("a met")])
+    assert trained.inputs["input_ids"] == served.inputs["input_ids"] == source.tokenizer.encode("a met").ids
+    assert trained.read == served.read
