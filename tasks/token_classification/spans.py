@@ -80,8 +80,8 @@ def read_spans(request: Request, table: Table, column: str) -> Iterator[Sentence
 def _text_column(request: Request, table: Table, spans: str) -> str:
     if request.word_column:
         return table.column(request.word_column, "--text_columns")
-    first = table.first_values(1)
-    texts = [name for name in table.columns if name not in (spans, "answer") and isinstance(first[name][0], str)]
+    first = table.first_values(100)
+    texts = [name for name in table.columns if name not in (spans, "answer") and str in map(type, first[name])]
     named = [found for name in _TEXT_COLUMNS if (found := table.find(name)) is not None and found in texts]
     if not named and len(texts) != 1:
         raise InputError(

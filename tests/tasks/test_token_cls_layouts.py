@@ -100,6 +100,11 @@ def test_wrong_offsets_are_refused(tmp_path, span, message):
         found(jsonl(tmp_path, [{"text": "Tom left", "label": [span]}]))
 
 
+def test_a_row_without_its_text_is_named(tmp_path):
+    with pytest.raises(InputError, match="row 1: 'text' is not a text"):
+        found(jsonl(tmp_path, [{"label": []}, {"text": "Tom left", "label": [[0, 3, "PER"]]}]))
+
+
 def test_a_rejected_example_is_only_text(tmp_path):
     rows = [
         {"text": "Tom left", "spans": objects([(0, 3, "PER")]), "answer": a} for a in ("reject", "accept", "ignore")
