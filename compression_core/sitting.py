@@ -79,7 +79,8 @@ class Sitting:
 
     def _scores_alike(self, judge: Judge, report: Report) -> bool:
         options, path = self.job.options, self.folder.path
-        for model in filter(None, (report["original"], report["best"])):
+        served = report["best"] and report["best"] | {"path": f"{BEST}/model.onnx"}
+        for model in filter(None, (report["original"], served)):
             score = judge(OnnxRunner(path / model["path"], options.thread_count), options.serve_batch_size).score
             if math.isclose(score, model["score"], abs_tol=1e-3):
                 continue

@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor, nn
 
 from compression_core import team
-from compression_core.batches import Batch
+from compression_core.batches import Batch, has_label
 from compression_core.job import Job
 from compression_core.judging import Judge
 from compression_core.losses import task_loss
@@ -181,7 +181,7 @@ def _start_at_base_rates(model: Model, job: Job) -> None:
     for output in (output for output in job.task.outputs if output.kind == "multi_label"):
         sample = job.training_sample("base rates", tokens=0, least=2000)
         targets = np.array([feature.targets[output.name] for feature in sample])
-        rates = (targets.sum(axis=0) + 0.5) / (len(targets) + 1)
+        rates = ((targets == 1).sum(axis=0) + 0.5) / (has_label(output, targets).sum(axis=0) + 1)
         linears = [layer for layer in model.network.sublayers() if isinstance(layer, nn.Linear)]
         if fitting := [layer for layer in linears if layer.bias is not None and layer.bias.shape == [len(rates)]]:
             fitting[-1].bias.set_value(np.log(rates / (1 - rates)).astype(np.float32))

@@ -59,6 +59,7 @@ def _classifier_settings(trainer: Any, model: Model, features: Sequence[Feature]
     return {
         "problem_type": "single_label_classification" if _is_sigmoid(model) else model.head.problem_type,
         "pair": pair,
+        "truncation_side": model.source.truncation_side,
         "multi_label_threshold": options.multi_label_threshold,
     }
 

@@ -145,8 +145,8 @@ def _labels_suit_outputs(live: LiveModel) -> bool:
 def _by_output(feature: Feature, live: LiveModel, ignored: int | None) -> dict[str, Any]:
     targets = {}
     for output, labels in zip(live.outputs, feature.targets.values(), strict=True):
-        is_tags = output.kind == "token"
-        targets[output.name] = np.where((labels < 0) | (labels == ignored), IGNORED, labels) if is_tags else labels
+        may_lack = output.kind in ("token", "class", "multi_label")
+        targets[output.name] = np.where((labels < 0) | (labels == ignored), IGNORED, labels) if may_lack else labels
     return targets
 
 

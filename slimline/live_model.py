@@ -18,7 +18,7 @@ from compression_core.models.model import Model, as_outputs, set_training
 from compression_core.task import Head, Output
 from compression_core.terminal import warn
 from slimline.collation import Collation
-from slimline.live_outputs import Returned
+from slimline.live_outputs import Returned, one_output_kind
 
 _BUILT_IN_OUTPUTS = {
     "SequenceClassification": {"logits": "sequence"},
@@ -72,7 +72,7 @@ def adopt(trainer: Any, dataset: Any) -> LiveModel:
     kind = head_kind(network)
     if kind and tuple(_BUILT_IN_OUTPUTS[kind].values()) != returned.forms:
         kind = None  # a subclass that has made it another task
-    outputs = _outputs(network, kind, returned, collation)
+    outputs = _outputs(network, kind, returned, collation, dataset)
     head = Head(kind or type(network).__name__)
     if kind in ("SequenceClassification", "TokenClassification"):
         head = replace(head, labels=_label_list(trainer, returned.sizes[0]))
@@ -105,7 +105,9 @@ def _with_tokenizer(network: nn.Layer, tokenizer: Any) -> Model:
         return model
 
 
-def _outputs(network: nn.Layer, kind: str | None, returned: Returned, collation: Collation) -> tuple[Output, ...]:
+def _outputs(
+    network: nn.Layer, kind: str | None, returned: Returned, collation: Collation, dataset: Any
+) -> tuple[Output, ...]:
     count = len(returned.forms)
     if kind:
         names = list(_BUILT_IN_OUTPUTS[kind])
@@ -123,7 +125,9 @@ def _outputs(network: nn.Layer, kind: str | None, returned: Returned, collation:
             outputs.append(Output(name, form))
         elif stated == _PROBLEM_TYPES["multi_label"] and (kind or not label_shapes):
             outputs.append(Output(name, "multi_label"))
-        elif size == 1 or stated == "regression":
+        elif size == 1:
+            outputs.append(Output(name, one_output_kind(stated, collation, dataset)))
+        elif stated == "regression":
             outputs.append(Output(name, "regression"))
         else:
             outputs.append(Output(name, "multi_label" if multi_label and stated is None else "class"))

@@ -53,7 +53,7 @@ def cut_embeddings(
     pieces = Pieces(source.tokenizer)
     kept = _checked_index(word_emb_index, source, max_vocab_size)
     _check_tokens(pieces, set(kept), source.pad_token_id)
-    check_folder(folder, overwrite=True)
+    check_folder(folder)
     weights = {key: tensor.numpy() for key, tensor in model.state_dict().items()}
     with writing_folder(folder) as staged:
         Cut(source, pieces, kept, max_seq_length, cut_tokenizer(pieces, kept)).write(staged, weights, raw, settings)

@@ -21,6 +21,7 @@ def build(labels=SENTIMENT, model_type=None, script=script, **options):
         problem_type=model_type,
         config={"problem_type": model_type},
         default_length=128,
+        truncation_side="right",
     )
     options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
     return script.build_task(script.OPTIONS(output_dir="out", **options), source)

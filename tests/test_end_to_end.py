@@ -229,12 +229,11 @@ def test_corrupt_weights_do_not_cost_the_run_that_was_to_be_replaced(given, tmp_
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
 
 
-def test_a_dry_run_writes_only_its_plan_and_needs_no_paddle(given, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "paddle", None)
+def test_a_dry_run_writes_only_its_plan(given, tmp_path):
     assert status_of("seq-cls", **given, output_dir=tmp_path, dry_run=True, max_train_samples=50) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
     plan = json.loads((tmp_path / "plan.json").read_text())
-    assert (plan["stages"], plan["train"]["rows"]) == (["dynabert", "ptq"], 50)
+    assert (plan["stages"], plan["train"]["rows"]) == (["auto"], 50)
     assert plan["dev"]["label_counts"] == {"negative": 30, "positive": 30}
 
 

@@ -86,13 +86,15 @@ def test_a_small_parquet_file_is_not_unpacked_to_a_huge_row(tmp_path, capsys, sh
 def test_a_label_that_first_comes_after_very_many_combinations_is_a_class(tmp_path):
     triples = itertools.islice(itertools.combinations([f"c{n}" for n in range(70)], 3), 50_100)
     rows = [*triples, *[("late", f"c{n}") for n in range(9)]]
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": "good", "labels": row}) for row in rows))
+    (tmp_path / "a.jsonl").write_text(
+        "\n".join(json.dumps({"text": f"good {n}", "labels": r}) for n, r in enumerate(rows))
+    )
     assert dry_run(tmp_path, "seq-cls", tmp_path / "a.jsonl", trained=False) == 0
     assert "late" in json.loads((tmp_path / "out/plan.json").read_text())["train"]["label_counts"]
 
 
 def test_a_trained_head_is_not_trained_on_a_single_class(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("text,label\n" + "good,positive\n" * 9)
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"good {n},positive\n" for n in range(9)))
     options = {"model_name_or_path": write_checkpoint(tmp_path / "model"), "train_file": tmp_path / "a.csv"}
     for more, status in [({"do_train": True}, 2), ({"strategy": "qat"}, 2), ({"strategy": "ptq"}, 0)]:
         assert status_of("seq-cls", output_dir=tmp_path / "out", dry_run=True, **options, **more) == status

@@ -106,6 +106,16 @@ def test_regression_on_a_data_set_with_other_columns(tmp_path):
     assert report["original"]["score"] == pytest.approx(100 * np.corrcoef(values, table["label"])[0, 1], abs=0.01)
 
 
+def test_one_output_with_labels_0_and_1_is_two_classes(tmp_path, capsys):
+    tokenizer, model = bert_tokenizer(tmp_path), bert(num_labels=1, id2label={0: "odd"})
+    rows = classified(tokenizer)
+    rows[0]["labels"] = -1
+    report = make_trainer(tmp_path, model, rows, {"strategy": "dynabert"}, tokenizer=tokenizer).compress()
+    right = [(logits_of(model, row)[0][0] > 0) == row["labels"] for row in rows[1:]]
+    assert (report["metric"], report["original"]["score"]) == ("accuracy", pytest.approx(100 * np.mean(right)))
+    assert predicted(capsys, tmp_path / "out", "anna").keys() == {"label", "score"}
+
+
 def test_tagging_with_the_collators_own_label_padding(tmp_path, capsys):
     tokenizer, model = bert_tokenizer(tmp_path), bert("TokenClassification", num_labels=5)
     rows = classified(tokenizer, label=lambda words: [max(tag, -1) for tag in tags_of(words)])

@@ -7,7 +7,6 @@ ONNX Runtime and on Paddle Inference, and ONNX Runtime's own dynamic and static 
 from __future__ import annotations
 
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +23,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "models", nargs="+", type=Path, metavar="MODEL",
         help="a run's folder or a best/ folder; after the first, also .onnx files with the same inputs",
     )  # fmt: skip
-    parser.add_argument("--dev_file", type=Path, required=True, help="examples to score and time on")
-    parser.add_argument("--train_file", type=Path, help="calibrates the static baseline (default: the dev file)")
+    parser.add_argument("--dev_file", nargs="+", required=True, help="files or glob patterns to score and time on")
+    parser.add_argument("--train_file", nargs="+", help="calibrates the static baseline (default: the dev file)")
     parser.add_argument("--label_column", help="the label column, where the file is ambiguous")
     parser.add_argument("--max_eval_samples", type=positive, help="use a seeded random sample of the dev file")
     parser.add_argument("--seed", type=int, default=42, help="seeds that sample (default: 42)")
@@ -45,11 +44,12 @@ def benchmark(arguments: Namespace) -> None:
     from compression_core.machine import prepare_for_paddle
 
     prepare_for_paddle(arguments.threads)
+    from compression_core.scratch import scratch
     from compression_core.terminal import noise_to
     from slimline.benchmarking.comparison import compare
 
-    with tempfile.TemporaryDirectory() as scratch, noise_to(Path(scratch) / "framework.log"):
-        compare(arguments, TASKS, Path(scratch))
+    with scratch() as folder, noise_to(folder / "framework.log"):
+        compare(arguments, TASKS, folder)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -54,41 +54,42 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
 def read_texts(path: Path, task: str, columns: tuple[str, ...]) -> Iterator[Any]:
     """Yield a file's texts, without its labels. A tagger's are lists of words."""
-    from compression_core.data.tables import read_table
     from compression_core.data.words import words_of
 
     if task == "token-cls":
         reader = _module("token_classification", "data").Reader(None, columns, None, labels=False)
-        # As in a run, each word follows a space, which byte-level BPE makes part of its first token.
-        yield from ([f" {word}" for word in words_of(row)] for row in reader.read(path).rows)
+        for row in reader.read(path).rows:
+            # In a list, each word follows a space, which byte-level BPE makes part of its first token.
+            yield row["text"] if row.get("raw") else "".join(f" {word}" for word in words_of(row))
     elif task == "qa":
         for row in _module("question_answering", "data").read_split(path, {}, text_columns=columns, labels=False).rows:
             yield from (row["question"].strip(), row["context"])
     else:
-        chooser = _module("sequence_classification", "columns")
-        table = read_table(path, (*chooser.KNOWN_NAMES, *columns))
+        chooser, layouts = (_module("sequence_classification", name) for name in ("columns", "layouts"))
+        table = layouts.open_examples(layouts.examples_file(path), (*chooser.KNOWN_NAMES, *columns), (), "none")
         names = chooser.choose_columns(table, columns, None, labelled=False).texts
-        yield from (text for _, row in table for name in names if row[name] and (text := str(row[name]).strip()))
+        yield from (text for _, row in table for name in names if (text := str(row[name] or "")).strip())
 
 
 def token_ids(tokenizer: Tokenizer, texts: Iterator[Any]) -> Iterator[list[int]]:
     while batch := list(itertools.islice(texts, TEXTS_AT_A_TIME)):
-        encodings = tokenizer.encode_batch(batch, is_pretokenized=isinstance(batch[0], list), add_special_tokens=False)
+        encodings = tokenizer.encode_batch(batch, add_special_tokens=False)
         yield from (encoding.ids for encoding in encodings)
 
 
 def cut_embeddings(arguments: Namespace) -> None:
+    from compression_core.data.files import find_files, matching_paths
     from compression_core.models.source import open_source
     from compression_core.models.weights import PADDLE_WEIGHTS
     from compression_core.terminal import say
     from compression_core.vocabulary.cut import plan_cut
     from compression_core.vocabulary.effect import describe_effect, show_effect
-    from compression_core.vocabulary.folder import check_folder, writing_folder
+    from compression_core.vocabulary.folder import check_folder, listed_folder
 
     train, output = arguments.train_file.expanduser(), arguments.output_dir.expanduser()
     dev = arguments.dev_file.expanduser() if arguments.dev_file else train
     for name, path in (("train_file", train), ("dev_file", dev)):
-        if not path.exists():
+        if not matching_paths(str(path)):
             raise InputError(f"{path}: no such file; check --{name}")
     source = open_source(
         arguments.model_name_or_path,
@@ -96,17 +97,19 @@ def cut_embeddings(arguments: Namespace) -> None:
         subfolder=arguments.model_subfolder,
         lower_case=arguments.do_lower_case,
     )
-    check_folder(output, overwrite=arguments.overwrite_output_dir, source=source.folder)
+    check_folder(output, source.folder)
+    folder = listed_folder(output, overwrite=arguments.overwrite_output_dir)
     source.check_length(length := arguments.max_seq_length or source.max_length)
     task = arguments.task or TASK_OF_HEAD.get(source.head_kind or "", "seq-cls")
 
     def texts(path: Path) -> Iterator[Any]:
-        return read_texts(path, task, tuple(arguments.text_columns))
+        for file in find_files([str(path)]):
+            yield from read_texts(file, task, tuple(arguments.text_columns))
 
     cut = plan_cut(source, token_ids(source.tokenizer, texts(train)), arguments.max_vocab_size, length, str(train))
     sides = map(token_ids, (source.tokenizer, cut.tokenizer), itertools.tee(texts(dev)))
     show_effect(describe_effect(cut.pieces, cut.kept, zip(*sides, strict=True), str(dev)))
-    with writing_folder(output) as staged:
+    with folder.claimed(), folder.writing(durably=True) as staged:
         cut.save(staged)
     before, after = sum(path.stat().st_size for path in source.weight_files()), (output / PADDLE_WEIGHTS).stat().st_size
     say(f"weights: {before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after, in {output}")

@@ -17,7 +17,7 @@ from compression_core.batches import Batch
 from compression_core.job import Job
 from compression_core.losses import task_loss
 from compression_core.models.model import Model
-from compression_core.task import Feature, Row, Split
+from compression_core.task import IGNORED, Feature, Row, Split
 from compression_core.training import fit
 
 HARD = "hard"
@@ -81,7 +81,8 @@ def _mistakes(fresh: Callable[[int], Model], seed: int, job: Job, held: np.ndarr
     for rows in np.split(np.flatnonzero(held), range(_SCORED_ROWS, held.sum(), _SCORED_ROWS)):
         features = job.task.evaluator.encode(train.take(rows))
         answers = [logits.argmax() for (logits,) in job.signature.run(model, features, _BATCH_SIZE)]
-        wrong[rows] = np.not_equal(answers, [feature.targets[name] for feature in features])
+        labels = np.array([feature.targets[name] for feature in features])
+        wrong[rows] = (labels != answers) & (labels != IGNORED)
     return wrong
 
 

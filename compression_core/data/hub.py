@@ -18,6 +18,7 @@ from compression_core.data.folders import Contents, folder_contents, split_roles
 from compression_core.data.labels import shown
 from compression_core.data.store import scratch_folder
 from compression_core.errors import InputError
+from compression_core.stopwatch import downloading
 from compression_core.terminal import say
 
 HUB_SECONDS = 5.0
@@ -93,6 +94,7 @@ def _saved_splits(folder: Path) -> dict[str, Path]:
     return {path.parent.name: path.parent for path in sorted(folder.glob("*/state.json"))}
 
 
+@downloading()
 def _from_hub(datasets: Any, dataset: str, listing: Listing) -> dict[str, list[Path]]:
     """Find the splits in a folder of empty files with the hub's names, and fetch only what they need."""
     from huggingface_hub import hf_hub_download
@@ -163,6 +165,7 @@ def _as_parquet(rows: Any, dataset: str, split: str) -> DatasetPath:
     return path
 
 
+@downloading()
 def _listing(name: str) -> Listing | None:
     """Return a data set's full name, revision and files. Offline, they are what the hub said last, if anything."""
     from huggingface_hub import constants

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.dataset_path import DatasetPath
+from compression_core.data.dataset_path import DatasetPath, as_path
 from compression_core.data.json_rows import json_rows
 from compression_core.data.text import read_lines
 from compression_core.errors import InputError
@@ -38,9 +38,11 @@ class LabelList:
 def lists_beside(path: Path) -> list[LabelList]:
     """Return the label lists in a data file's folder. A file that only has such a name is passed over."""
     found = []
-    folders = [path.parent, *([path.folder] if isinstance(path, DatasetPath) and path.folder else [])]
     names = [f"{stem}{suffix}" for stem in LIST_STEMS for suffix in (".txt", ".json")]
-    for candidate in (folder / name for folder in dict.fromkeys(folders) for name in names):
+    candidates = [path.with_name(name) for name in names]  # in its archive, if it was unpacked
+    if isinstance(path, DatasetPath) and path.folder:
+        candidates += [path.folder / name for name in names]
+    for candidate in dict.fromkeys(candidates):
         if candidate.is_file() and not candidate.samefile(path):
             try:
                 found.append(replace(read_label_list(candidate), given=False))
@@ -51,7 +53,7 @@ def lists_beside(path: Path) -> list[LabelList]:
 
 def read_label_list(path: str | Path) -> LabelList:
     """Read names one a line or in a JSON array, or pairs of a code and a name in JSON or with tabs."""
-    path = Path(path)
+    path = as_path(path)
     if path.suffix.lower() in (".json", ".jsonl"):
         entries = _json_entries([record for _, record in json_rows(path)()])
     else:

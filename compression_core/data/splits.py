@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from compression_core.data.dataset_path import as_path
-from compression_core.data.files import find_files, join_splits, origin
+from compression_core.data.files import find_files, join_splits
 from compression_core.data.hub import dataset_files
 from compression_core.data.text import check_file
 from compression_core.errors import InputError
 from compression_core.options import Options
 from compression_core.task import Split, Splits
-from compression_core.terminal import say, warn
+from compression_core.terminal import say
 
 DEV_SHARE = 0.1
 MAX_DEV_ROWS = 5000
@@ -103,8 +103,6 @@ def read_splits(
         train, dev = _hold_out(train, options.seed)
     else:
         dev = joined(files.dev_files)
-        if both := [path for path in files.dev_files if origin(path) in map(origin, files.train_files)]:
-            warn(f"{both[0]} is both the training and the dev file, so scores after training will flatter")
     test = joined(files.test_files) if files.test else None
     if options.dataset and test is not None and not test.labelled:
         test = None  # benchmarks hide their test labels

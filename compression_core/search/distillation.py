@@ -76,6 +76,7 @@ def train_by_the_clock(
                 for loss in optimiser.in_precision(losses, student, lesson):
                     optimiser.learn(loss, 1 / count)
             optimiser.step(rate_share * learning_rate(options, tick, _TICKS), done + 1)
+    optimiser.report_skipped_steps()
     del optimiser
     gc.collect()  # Paddle's optimiser refers to itself, and would keep twice the model's size in moments
     freeze_tables(student, False)

@@ -13,7 +13,7 @@ import numpy as np
 from compression_core.errors import InputError
 from compression_core.models.source import refuse_strays
 from compression_core.models.weights import PADDLE_WEIGHTS
-from compression_core.results import MANIFEST, make_folder
+from compression_core.results import OutputFolder, make_folder
 
 CUT_FOLDER, UNCUT_FOLDER = "pretrained_model", "uncut"
 """Within a run's folder: the cut checkpoint, and the export of the trained model that it was cut from."""
@@ -21,20 +21,21 @@ CUT_FOLDER, UNCUT_FOLDER = "pretrained_model", "uncut"
 FILES = (PADDLE_WEIGHTS, "vocab.txt", "tokenizer.json", "tokenizer_config.json", "config.json")
 
 
-def check_folder(path: Path, *, overwrite: bool, source: Path | None = None) -> None:
+def check_folder(path: Path, source: Path | None = None) -> None:
     """Raise unless a cut of the model in `source` may be written to `path`."""
     if source is not None and path.resolve().is_relative_to(source.resolve()):
         raise InputError(f"--output_dir lies in the model's folder {source}, which is never written to; choose another")
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file; give --output_dir the name of a folder")
     refuse_strays(path, FILES)
-    if (path / MANIFEST).exists() and not overwrite:
-        raise InputError(f"{path} holds a run; choose another --output_dir, or pass --overwrite_output_dir")
-    if (found := [name for name in FILES if (path / name).exists()]) and not overwrite:
-        raise InputError(
-            f"{path} already holds {', '.join(found)}; choose another --output_dir, "
-            "or pass --overwrite_output_dir to replace them"
-        )
+
+
+def listed_folder(path: Path, *, overwrite: bool) -> OutputFolder:
+    """Return the folder of the command's cut, which replaces only what a manifest lists, and only on request."""
+    folder = OutputFolder(path, "cut-embeddings", FILES, overwrite)
+    if folder.files and not overwrite:
+        raise InputError(f"{path} already holds a cut; choose another --output_dir, or pass --overwrite_output_dir")
+    return folder
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def plan_run_cut(job: Job, source: Source) -> Cut:
 def apply_cut(cut: Cut, job: Job, folder: OutputFolder) -> tuple[Source, Job, dict[str, Any]]:
     """Write the cut model. Return it as it reloads, the job that tokenises for it, and the effect on dev."""
     dev = job.task.splits.dev
-    check_folder(folder.path / CUT_FOLDER, overwrite=True)
+    check_folder(folder.path / CUT_FOLDER)
     with folder.writing(CUT_FOLDER, as_a_whole=True) as staged:
         cut.save(staged)
     source, cut_job = open_cut(folder.path / CUT_FOLDER, job)

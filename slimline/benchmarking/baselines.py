@@ -26,15 +26,17 @@ def onnx_entrant(name: str, graph: Path, threads: int) -> Entrant:
     return Entrant(name, open_graph(graph, threads), graph_size(graph), graph)
 
 
-def float_name(run: Path) -> str:
-    """Return what a run's `model.onnx` is. The original of a cut vocabulary lies elsewhere, and reads other ids."""
-    original = read_versioned(run / "report.json").get("original", {})
-    return "original" if original.get("path", "model.onnx") == "model.onnx" else "cut model"
+def float_model(run: Path) -> tuple[str, Path]:
+    """Return the name and the folder of the run's float model that reads the same token ids as its `best/`."""
+    report = read_versioned(run / "report.json")
+    original, best = (Path((report.get(key) or {}).get("path", "model.onnx")) for key in ("original", "best"))
+    uncut = original in (Path("model.onnx"), best)
+    return ("original", run / original.parent) if uncut else ("cut model", run)
 
 
 def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path) -> list[Entrant]:
     """Return the baselines of the run in the folder `run`, starting with the one that speed-ups refer to."""
-    name = float_name(run)
+    name, run = float_model(run)
     if name != "original":
         say("the run cut the vocabulary, so the baselines start from the cut model; its report has the cut's loss")
     entrants = [onnx_entrant(f"{name}, ONNX Runtime", run / "model.onnx", threads)]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from compression_core.batches import Batch
+from compression_core.data.files import read_files
 from compression_core.errors import InputError
 from compression_core.formats import FORMAT_VERSION
 from compression_core.judging import Judge
@@ -18,7 +20,7 @@ from compression_core.serving.profile import milliseconds_by_operator
 from compression_core.serving.timing import sample_workload, time_models
 from compression_core.task import Split
 from compression_core.terminal import progress, say
-from slimline.benchmarking.baselines import Entrant, baselines, onnx_entrant
+from slimline.benchmarking.baselines import Entrant, baselines, float_model, onnx_entrant
 from slimline.benchmarking.openvino_peer import openvino_peers
 
 CALIBRATION_ROWS = 64
@@ -40,7 +42,8 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     if not arguments.no_baselines and (run / "report.json").is_file() and (run / "model.onnx").is_file():
         calibration = _calibration(served, dev, arguments)
         dtype, threads = served.config["input_dtype"], arguments.threads
-        peers = openvino_peers(run / "model.onnx", dtype, calibration, threads, scratch) if arguments.openvino else []
+        graph = float_model(run)[1] / "model.onnx"
+        peers = openvino_peers(graph, dtype, calibration, threads, scratch) if arguments.openvino else []
         entrants = baselines(run, dtype, calibration, threads, scratch) + peers + entrants
     elif arguments.openvino:
         raise InputError("--openvino adds to the baselines, so name a run's folder first and leave out --no_baselines")
@@ -82,9 +85,9 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
         write_json(arguments.output_file, result)
 
 
-def _read(served: Served, path: Path, arguments: Namespace) -> Split:
+def _read(served: Served, names: Sequence[str], arguments: Namespace) -> Split:
     columns = {"text_columns": tuple(arguments.text_columns), "label_column": arguments.label_column}
-    return served.data.read_split(path, served.config, **columns)
+    return read_files(names, lambda path: served.data.read_split(path, served.config, **columns))
 
 
 def _named(path: Path, first: Served, tasks: Path, arguments: Namespace) -> Entrant:

@@ -14,6 +14,7 @@ from compression_core.data.headers import column_key
 from compression_core.data.labels import label_text
 from compression_core.data.store import column_values, store_rows
 from compression_core.data.tables import Table, not_too_long, read_table
+from compression_core.data.taken_columns import note_columns
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
 from compression_core.terminal import say, warn
@@ -53,6 +54,7 @@ class Reader:
         question, context = self._text_columns(table)
         column = self._answer_column(table, (question, context)) if self.labels else None
         golds = _gold_answers(table, column, context, noun) if column else None
+        note_columns(path, [question, context], [column] if golds else [])
         locator, blank = Locator(), Counter[str]()
 
         def rows() -> Iterator[dict[str, Any]]:

@@ -45,6 +45,7 @@ def build_task(options: ClassificationOptions, source: Source, more_fields: More
         "task": Path(__file__).resolve().parent.name,
         **problem,
         "max_seq_length": length,
+        "truncation_side": source.truncation_side,
     }
     evaluator = Evaluator(settings, source.tokenizer)
     sample = splits.dev.sample(LENGTH_SAMPLE, options.seed).take()
@@ -56,7 +57,7 @@ def build_task(options: ClassificationOptions, source: Source, more_fields: More
                 f"leave it out to read {source.default_length} tokens, as the model does"
             )
         else:
-            say(f"{over} the model's {length} tokens, so it reads only their start.")
+            say(f"{over} the model's {length} tokens, so they are truncated on the {source.truncation_side}.")
     # One output is trained with binary cross-entropy, which a checkpoint's config can only say in this way.
     problem_type = MULTI_LABEL if evaluator.sigmoid else settings["problem_type"]
     return Task(

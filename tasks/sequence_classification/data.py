@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from compression_core.data.labels import MORE_DATA_REMEDY, NEW_HEAD_REMEDY, Labe
 from compression_core.data.splits import locate_files
 from compression_core.data.store import store_rows
 from compression_core.data.tables import Table
+from compression_core.data.taken_columns import note_columns
 from compression_core.data.unlabelled import labelled_rows, read_partly_labelled
 from compression_core.errors import InputError
 from compression_core.task import Row, Split, Splits
@@ -31,7 +31,7 @@ from .evaluator import class_names, label_names, sigmoid_classes
 from .heads import has_other_classes, named_labels, new_head, one_output_type, sigmoid_list
 from .layouts import examples_file
 from .minus_one import settle_minus_one
-from .survey import Examples, survey
+from .survey import Examples, pooled, survey
 from .targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Cell
 
 MoreFields = Callable[[Table], Callable[[Mapping[str, Any], int], dict[str, Any]]]
@@ -57,8 +57,7 @@ def read_data(options: Any, source: Any, more_fields: MoreFields | None = None) 
         classes, implied = sigmoid_classes(labels[0]), sigmoid_list(labels[0], deciding)
         for examples in surveyed.values():
             examples.listed = implied or examples.listed
-    training = [surveyed[path] for path in files.train_files] or deciding
-    first = replace(training[0], cells=sum((examples.cells for examples in training), Counter[Cell]()))
+    first = pooled([surveyed[path] for path in files.train_files] or deciding)
     fresh = bool(trained and options.do_train and files.train) and has_other_classes(first, classes, problem_type)
     if fresh:
         problem_type, labels = new_head(first, options.problem_type)
@@ -166,6 +165,7 @@ def _rows(
             f"{path} has {has} a row ({', '.join(columns.texts)}), but the model is used on {takes}; "
             "choose the columns with --text_columns"
         )
+    note_columns(path, columns.texts, [columns.label, *columns.flags, *columns.names] if examples.cells else [])
     target = _target_reader(examples, settings, remedy)
     known = {
         cell: None if cell in examples.set_aside else target(cell, f"{path}, row {number}")

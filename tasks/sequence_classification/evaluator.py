@@ -47,10 +47,11 @@ class Evaluator:
         self._whole, self._length = tokenizer, length
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(length, strategy="longest_first")
+        self._side = settings.get("truncation_side", "right")
+        self._tokenizer.enable_truncation(length, strategy="longest_first", direction=self._side)
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
-        """Return one feature a row, truncated from the end of its longer text."""
+        """Return one feature a row, with its longer text truncated."""
         features = []
         for start in range(0, len(rows), 1000):  # encodings are far larger than the ids that are kept
             chunk = [rows[index] for index in range(start, min(start + 1000, len(rows)))]
@@ -157,7 +158,7 @@ class Evaluator:
     def _input(self, row: Row) -> str | tuple[str, ...]:
         """Return a row's text or pair. A book is cut well past the tokens that are kept, to spare time and memory."""
         texts, most = [row[name] for name in self._fields], 100 * self._length
-        if max(map(len, texts)) > most:
+        if max(map(len, texts)) > most and self._side == "right":
             if len(texts) == 1 and len(self._whole.encode(texts[0][:most])) > 2 * self._length + 100:
                 return texts[0][:most]
             encodings = self._whole.encode_batch(texts, add_special_tokens=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +125,15 @@ def survey(
     examples.listed = given or _own_list(examples) or _abbreviated(examples, labels, several)
     examples.listed = examples.listed or _named_by_column(examples, labels)
     return examples
+
+
+def pooled(files: Sequence[Examples]) -> Examples:
+    """Return the first file with the label cells of them all. Each may have its flags in its own order."""
+    alike = len({examples.flag_names for examples in files}) == 1
+    cells: Counter[Cell] = Counter()
+    for examples in files:
+        cells.update({cell if alike else examples.unflagged(cell): count for cell, count in examples.cells.items()})
+    return replace(files[0], cells=cells, flag_names=files[0].flag_names if alike else ())
 
 
 def _own_list(examples: Examples) -> LabelList | None:

@@ -13,6 +13,7 @@ from itertools import islice
 
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.labels import NO_LABEL
+from compression_core.data.taken_columns import note_columns
 from compression_core.data.text import read_lines
 from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
@@ -108,6 +109,8 @@ def _columns(request: Request, lines: Sequence[str], separator: str) -> _Layout 
     ids = (index for index, name in enumerate(header) if index != word and _SENTENCE_COLUMN.fullmatch(name))
     if any(line.strip(" \t,;") for line in lines[: max(skip - 1, 0)]):
         warn(f"{request.path}: the header is row {skip}; what is above it is not read")
+    names = header or [str(index + 1) for index in range(width)]
+    note_columns(request.path, [names[word]], [] if tag is None else [names[tag]])
     return _Layout(separator, width, word, tag, next(ids, None), skip)
 
 

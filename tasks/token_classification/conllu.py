@@ -8,6 +8,7 @@ from itertools import groupby, islice
 
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.labels import NO_LABEL
+from compression_core.data.taken_columns import note_columns
 from compression_core.data.text import read_lines
 from compression_core.data.words import words_row
 from compression_core.errors import InputError
@@ -32,6 +33,7 @@ def read_conllu(request: Request) -> Iterator[Sentence] | None:
         return None
     word = chosen_column(request, "--text_columns", request.word_column or "form", columns, len(columns))
     tag = _tag_column(request, columns, [row for row in rows if len(row) == len(columns)]) if request.labels else None
+    note_columns(request.path, [columns[word or 0]], [] if tag is None else [columns[tag]])
     return _sentences(request, columns, word or 0, tag)
 
 

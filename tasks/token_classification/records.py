@@ -13,6 +13,7 @@ from compression_core.data.annotations import unnested
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.labels import NO_LABEL, label_text
 from compression_core.data.tables import Table, read_table
+from compression_core.data.taken_columns import note_columns
 from compression_core.data.text import read_lines
 from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
@@ -61,6 +62,7 @@ def read_records(request: Request, table: Table) -> Iterator[Sentence]:
     tag_column = find_tag_column(request, table)
     word_column = _word_column(request, table, tag_column)
     has_tags = tag_column is not None and any(_entries(record[tag_column]) for _, record in table)
+    note_columns(request.path, [word_column], [tag_column] if has_tags else [])
     if request.labels and not has_tags and len(table.columns) > 1:
         warn(
             f"{table.path}: no tags were found among {', '.join(table.columns)}, so it is read as "

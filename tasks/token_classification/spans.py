@@ -15,6 +15,7 @@ from compression_core.data.annotations import verdict
 from compression_core.data.chunks import OUTSIDE
 from compression_core.data.labels import NO_LABEL
 from compression_core.data.tables import Table
+from compression_core.data.taken_columns import note_columns
 from compression_core.data.words import text_row
 from compression_core.errors import InputError
 from compression_core.terminal import say, warn
@@ -52,6 +53,7 @@ def span_column(request: Request, table: Table) -> str | None:
 def read_spans(request: Request, table: Table, column: str) -> Iterator[Sentence]:
     """Yield each row's text with a tag for each word. A rejected or skipped example has no tags."""
     text_column = _text_column(request, table, column)
+    note_columns(request.path, [text_column], [column])
     faults: dict[str, list[int]] = defaultdict(list)  # the row of each entity that has one
     count = 0
     for number, record in table:

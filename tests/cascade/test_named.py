@@ -170,6 +170,7 @@ def test_bare_models_are_cut_trained_and_quantised_and_the_floor_sets_the_thresh
 
 def test_the_regulariser_makes_the_first_stage_doubt_the_rows_marked_hard(tmp_path, capsys):
     _, *lines = write_sentiment(tmp_path / "dev.tsv", 300).read_text().splitlines()
+    lines = [f"a {line}" for line in lines]  # or they would be left out, as dev's
     marked = [f"{line}\t{'Hard' if 'plot' in line else 'easy'}" for line in lines]
     (tmp_path / "train.tsv").write_text("\n".join(["sentence\tlabel\tdifficulty", *marked]))
     bare, big = write_checkpoint(tmp_path / "bare", head=None), write_checkpoint(tmp_path / "big")

@@ -45,8 +45,6 @@ def machine(monkeypatch):
     time = SimpleNamespace(monotonic=lambda: next(ticks), perf_counter=lambda: 0.0)
     for module in (clock, distillation, trials, stopwatch):
         monkeypatch.setattr(module, "time", time)
-    for name in ("run", "sitting"):
-        monkeypatch.setattr(f"compression_core.{name}.time", time)
 
     def work(details):
         layers = len(details["heads"]) - details.get("first_layers", 0)

@@ -218,3 +218,12 @@ def test_a_regression_keeps_its_polarity(tmp_path):
 
 def test_an_export_that_nobody_annotated_is_plain_text(tmp_path):
     assert not on(jsonl(tmp_path, [{"id": 1, "data": {"text": text}} for text in TEXTS])).splits.dev.labelled
+
+
+def test_a_new_multi_label_head_trains_beside_unlabelled_rows(tmp_path):
+    model = write_checkpoint(tmp_path / "model", head=None, layers=1)
+    path = write(tmp_path / "a.csv", "text,label\n" + "awful dull,a;b\ngood fun,b\na film,-1\n" * 8)
+    dev, out = write(tmp_path / "b.csv", "text,label\nawful dull dull,a;b\ngood fun fun,b\n"), tmp_path / "out"
+    flags = f"--model_name_or_path {model} --train_file {path} --dev_file {dev} --output_dir {out} --do_train"
+    assert compress_seq_cls.main([*flags.split(), "--max_steps", "40", "--learning_rate", "3e-3"]) == 0
+    assert json.loads((out / "report.json").read_text())["original"]["score"] == 100

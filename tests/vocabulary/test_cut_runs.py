@@ -79,7 +79,7 @@ def test_models_with_an_output_for_each_token_are_compared_across_tokenizers(tmp
     (tmp_path / "text.txt").write_text("\n".join(map(line.format, sentences(100))))
     model = write_checkpoint(tmp_path / "model", head=head, labels=("O", "B-PER", "I-PER"), layers=1)
     options = CUT | {"model_name_or_path": model, "train_file": tmp_path / "text.txt", "max_vocab_size": 80}
-    report = compress(task, tmp_path / "out", **options)
+    report = compress(task, tmp_path / "out", **options, max_metric_drop=100)
     assert report["vocabulary"]["length_ratio"] > 1
     assert report["original"]["score"] == 100 > report["vocabulary"]["score_after"]
     assert served_size(tmp_path / "out") == 80

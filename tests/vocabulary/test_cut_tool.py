@@ -110,6 +110,9 @@ def test_a_model_is_replaced_only_on_request_and_never_the_source(paths):
     assert cut(paths, "--overwrite_output_dir", max_vocab_size=50) == 0
     assert open_source(paths["output_dir"]).config["vocab_size"] == 50
     assert cut(paths, "--overwrite_output_dir", output_dir=model) == 2
+    (paths["output_dir"] / "manifest.json").unlink()  # the model there is now someone else's
+    assert cut(paths, "--overwrite_output_dir") == 2
+    assert open_source(paths["output_dir"]).config["vocab_size"] == 50
 
 
 def test_a_subfolder_is_cut_and_a_revision_needs_the_hub(paths, capsys):
