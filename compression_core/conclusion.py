@@ -103,7 +103,7 @@ class Conclusion:
         with roster.stopwatch("scoring"):
             if winner is not None:
                 best = _describe(winner, original, speeds) | self._examine(winner, final)
-                report["best"] = best | {"met": best["speedup"] >= (job.options.speed_target or 0)}
+                report["best"] = best | {"met": bool(best["speedup"] >= (job.options.speed_target or 0))}
                 report["shortfall"] = self._shortfall(winner, speeds) or shortfall or None
                 report["changes"] = describe_changes(roster.judge, original.verdict, winner.verdict)
                 with folder.writing("best", as_a_whole=True, durably=True) as staged:

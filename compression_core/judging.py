@@ -53,7 +53,7 @@ class Judge:
     def __call__(self, runner: Runner, batch_size: int) -> Verdict:
         return self._verdict(self.signature.run(runner, self.features, batch_size))
 
-    def rescaled(self, verdict: Verdict, rescalings: Rescalings, runner: Runner) -> Verdict:
+    def rescaled(self, verdict: Verdict, rescalings: Rescalings, runner: Runner | None) -> Verdict:
         """Return the verdict on the same `runner` once its logits are rescaled."""
         return self._verdict([rescaled(outputs, rescalings) for outputs in verdict.logits])
 

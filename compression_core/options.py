@@ -185,6 +185,10 @@ class Options:
         given = {option: getattr(self, option) for option in ("train_file", "dev_file", "test_file")}
         return {option: names if isinstance(names, tuple) else (names,) for option, names in given.items() if names}
 
+    def default_length(self, models_own: int) -> int:
+        """Return `max_seq_length` where it is not given. A task with windows may want less than the model's own."""
+        return models_own
+
     @property
     def trains(self) -> bool:
         """Whether a stage of the strategy trains for a number of steps."""

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from compression_core.data.splits import MAX_DEV_ROWS
+from compression_core.data.splits import HELD_OUT, MAX_DEV_ROWS
 from compression_core.data.store import column_values
 from compression_core.errors import InputError
 from compression_core.job import Job
 from compression_core.task import Feature, Row, Split, Splits
-from compression_core.terminal import warn
+from compression_core.terminal import say, warn
 
 LEAST_LEFT = 0.1  # the share of the training rows below which the shared rows are divided between the splits
 _ROWS_AT_ONCE, _PROBED_ROWS, _COMPARED_CHARACTERS = 500, 8, 128
@@ -51,9 +51,16 @@ def without_overlap(job: Job, train_first: bool, training: Numbered | None = Non
     hashes = {name: _hashed(job, _encoded(job, split, range(len(split)))) for name, split in scored.items()}
     if training is None:
         training = _encoded(job, splits.train, _lookalikes(job, [*scored.values()]))
-    train = _hashed(job, training)
+    train, overlap = _hashed(job, training), dict[str, int]()
+    twins = _rows_among(hashes["dev"], train[:, 1])
+    if splits.dev.source.endswith(HELD_OUT) and 0 < 2 * len(twins) <= len(splits.dev):
+        # The choice of these rows was ours, and a text that recurs is one that training can least do without.
+        scored["dev"], hashes["dev"] = _without(splits.dev, twins), hashes["dev"][~np.isin(hashes["dev"][:, 0], twins)]
+        hashes["dev"][:, 0] -= np.searchsorted(twins, hashes["dev"][:, 0])
+        overlap["removed_from_dev"] = len(twins)
+        say(f"{len(twins):,} of the held-out rows have a copy among the training rows, so they are not scored on.")
     shared = {name: _rows_among(found, train[:, 1]) for name, found in hashes.items()}
-    overlap = {f"{name}_rows": len(rows) for name, rows in shared.items()}
+    overlap |= {f"{name}_rows": len(rows) for name, rows in shared.items()}
 
     removed = _rows_among(train, np.concatenate([*hashes.values()])[:, 1])
     if not (train_first or options.trains or options.reads_training_text or options.prune_embeddings):
@@ -63,7 +70,7 @@ def without_overlap(job: Job, train_first: bool, training: Numbered | None = Non
         for name, found in hashes.items():
             leaving = _rows_among(found, for_training)
             scored[name], hashes[name] = _without(scored[name], leaving), found[~np.isin(found[:, 0], leaving)]
-            overlap[f"removed_from_{name}"] = len(leaving)
+            overlap[f"removed_from_{name}"] = overlap.get(f"removed_from_{name}", 0) + len(leaving)
         removed = _rows_among(train, np.concatenate([*hashes.values()])[:, 1])
         names = " or ".join(scored[name].source for name, rows in shared.items() if len(rows))
         problem = f"the rows of {splits.train.source} are all, or nearly all, in {names} too"

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from compression_core import team
-from compression_core.candidates import UNOPTIMISED
 from compression_core.cautions import warn_of_a_doubtful_baseline
 from compression_core.conclusion import Conclusion
 from compression_core.export.exporter import Exporter
@@ -83,8 +81,7 @@ def run_pipeline(
         uncut = None  # fine-tuning has made up for the cut, and its result sets the higher floor
     if uncut:
         stages.uncut = uncut.original.verdict
-        lost = stages.lost_classes(stages.original.verdict.tallies)
-        stages.candidates.append(replace(stages.original, work=UNOPTIMISED, lost_classes=lost))
+        stages.candidates.append(stages.unoptimised(stages.original.name))
     warn_of_a_doubtful_baseline(job, (uncut or stages).original.score, train_first)
     if options.do_export:
         with stopwatch("export"):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from compression_core.batches import Runner, relative_error
-from compression_core.candidates import Candidate
+from compression_core.batches import Logits, Runner, relative_error
+from compression_core.candidates import UNOPTIMISED, Candidate
 from compression_core.export.exporter import Saved
 from compression_core.export.parity import Parity
 from compression_core.job import Job
@@ -69,24 +69,37 @@ class Roster:
         self._admit(candidate, baseline=bool(baseline))
         return verdict
 
-    def _beside_the_original(self, candidate: Candidate, runner: Runner) -> Candidate:
+    def _beside_the_original(self, candidate: Candidate, runner: Runner | None = None) -> Candidate:
         """Return the candidate as it would be served, with how it differs from the original, and without its logits."""
         original, verdict, outputs = self.original, candidate.verdict, self.job.task.outputs
-        beside = original.verdict.logits, self.judge.compared, outputs
+        beside = self.expected_logits, self.judge.compared, outputs
         drift = relative_error(verdict.logits, original.verdict.logits, outputs)
         if any(rescalings := fit_rescalings(verdict.logits, *beside)):
             verdict = self.judge.rescaled(verdict, rescalings, runner)
         if (joined := candidate.joined) and original.joined:
             score = original.score - original.joined.score + joined.score
             candidate = replace(candidate, joined=replace(joined, logits=[]), joined_score=score)
+        if (moved := describe_probabilities(verdict.logits, *beside)) and self.uncut:
+            moved["against"] = "original" if beside[0] is self.uncut.logits else "cut model"
         return replace(
             candidate,
             verdict=replace(verdict, logits=[]),
             logit_error=drift,
-            details={**candidate.details, "probabilities": describe_probabilities(verdict.logits, *beside)},
+            details={**candidate.details, "probabilities": moved},
             rescalings=rescalings,
             lost_classes=self.lost_classes(verdict.tallies),
         )
+
+    @property
+    def expected_logits(self) -> Logits:
+        """The original's on dev. Outputs by position can be compared only with a model that has the same tokens."""
+        by_row = not any(output.per_position for output in self.job.task.outputs)
+        return (self.uncut if self.uncut and by_row else self.original.verdict).logits
+
+    def unoptimised(self, name: str) -> Candidate:
+        """Return `original` as a candidate. After a cut of the vocabulary it has to prove itself like any other."""
+        candidate = replace(self.original, name=name, work=UNOPTIMISED)
+        return self._beside_the_original(candidate) if self.uncut else candidate
 
     def lost_classes(self, tallies: np.ndarray | None) -> tuple[str, ...]:
         """Return the classes that a model with these tallies on dev loses too much of."""

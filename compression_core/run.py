@@ -54,8 +54,7 @@ def run(
                 dry_run=options.dry_run,
             )
             length = default_length(options, source)
-        if "max_seq_length" not in options.changed:  # a task's own default is its window, which the model may shorten
-            options = replace(options, max_seq_length=min(options.max_seq_length or length, length))
+        options = replace(options, max_seq_length=options.max_seq_length or options.default_length(length))
         source.check_length(options.max_seq_length)
         task = build_task(options, source)
         task = replace(task, program=task.program or f"python {shlex.quote(inspect.getfile(build_task))}")

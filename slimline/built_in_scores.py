@@ -91,7 +91,7 @@ def _tagger_settings(trainer: Any, model: Model, features: Sequence[Feature], op
     if model.head.labels[0] == "LABEL_0":
         warn("the tags have no names, so each token counts as a chunk; set the data set's label_list")
     scheme = TagSet(model.head.labels, options.tag_scheme).scheme
-    return {"problem_type": "token_classification", "tag_scheme": scheme, "word_unit": "word"}
+    return {"problem_type": "token_classification", "tag_scheme": scheme, "word_unit": "word", "whole_texts": True}
 
 
 def _tagger_rows(trainer: Any, model: Model, features: Sequence[Feature]) -> list[Row]:

@@ -83,7 +83,8 @@ class CustomJudge(Judge):
     def compared(self) -> list[Feature]:
         return self.features[:: math.ceil(len(self.features) / _COMPARED_FEATURES)]
 
-    def rescaled(self, verdict: Verdict, rescalings: Rescalings, runner: Runner) -> Verdict:
+    def rescaled(self, verdict: Verdict, rescalings: Rescalings, runner: Runner | None) -> Verdict:
+        assert runner is not None
         return self(lambda inputs: rescaled(runner(inputs), rescalings), self._batch_size)
 
     def on_joined_rows(self, max_length: int, seed: int) -> None:

@@ -233,7 +233,7 @@ def test_a_dry_run_writes_only_its_plan(given, tmp_path):
     assert status_of("seq-cls", **given, output_dir=tmp_path, dry_run=True, max_train_samples=50) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
     plan = json.loads((tmp_path / "plan.json").read_text())
-    assert (plan["stages"], plan["train"]["rows"]) == (["auto"], 50)
+    assert (plan["stages"], plan["train"]["rows"] + plan["overlap"]["removed_from_train"]) == (["auto"], 50)
     assert plan["dev"]["label_counts"] == {"negative": 30, "positive": 30}
 
 

@@ -109,7 +109,7 @@ def test_a_damaged_manifest_has_a_way_out(given, capsys, manifest):
 
 
 def test_a_cut_model_is_not_written_into_a_run(given, capsys):
-    (given["output_dir"] / "manifest.json").write_text("{}")
+    (given["output_dir"] / "manifest.json").write_text('{"format_version": 1, "files": ["report.json"]}')
     assert tool("cut_embeddings", *(word for name, value in given.items() for word in (f"--{name}", value))) == 2
     assert "holds a run" in capsys.readouterr().err
 

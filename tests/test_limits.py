@@ -52,7 +52,7 @@ FAULTS = [
     ("seq-cls", "a.csv", lambda: "text,label\n" + "".join(f"a,c{n}\n" for n in range(MAX_LABELS + 1)), "over 20,000"),
     ("token-cls", "a.txt", lambda: "".join(f"a B-c{n}\n\n" for n in range(MAX_LABELS + 1)), "over 20,000"),
     ("seq-cls", "a.csv", lambda: "text,label\n" + "good,yes\n" * 9, "a single class"),
-    ("token-cls", "a.txt", lambda: "tom O\nsaw O\n\n" * 9, "a single class"),
+    ("token-cls", "a.txt", lambda: "".join(f"tom O\n{n} O\n\n" for n in range(9)), "a single class"),
     ("seq-cls", "a.jsonl", lambda: json.dumps({"text": long_text()}) + '\n{"text": "a"}', "row 1: longer than"),
     ("token-cls", "a.json", lambda: json.dumps([{"tokens": ["a" * 1000] * 10_000}]), "row 1: longer than"),
     ("seq-cls", "a.csv", lambda: ("1," * 500_000 + "1\n") * 20, "over 5,000 columns"),

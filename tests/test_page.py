@@ -63,7 +63,7 @@ def test_an_axis_goes_below_zero_only_for_a_value_that_does(values, first):
 def test_the_changes_are_those_between_the_two_saved_models(run, capsys):
     folder, report, _ = run
     changes = report["changes"]
-    assert changes["count"] == round(200 * (1 - report["best"]["agreement"] / 100)) > 0
+    assert changes["count"] == round(report["rows"]["dev"] * (1 - report["best"]["agreement"] / 100)) > 0
     assert [found["label"] for found in changes["classes"]] == list(LABELS)
     example = changes["examples"][0]
     assert predict(capsys, folder / "out", "--text", *example["text"])[0]["label"] == example["best"]

@@ -94,7 +94,7 @@ class Cascade:
     def _rescaling(self, stage: Stage, answered: np.ndarray) -> Rescaling | None:
         """Fit a stage's logits to the original's on the dev rows that it answers or, if those are few, on all."""
         rows = np.flatnonzero(answered | (answered.sum() < VALUES_A_KNOT))
-        parts = stage.verdict.logits, self.roster.original.verdict.logits, self.roster.judge.features
+        parts = stage.verdict.logits, self.roster.expected_logits, self.roster.judge.features
         found, expected, features = ([part[row] for row in rows] for part in parts)
         return fit_rescalings(found, expected, features, self.roster.job.task.outputs)[0]  # type: ignore[arg-type]
 

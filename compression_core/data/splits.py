@@ -16,6 +16,7 @@ from compression_core.options import Options
 from compression_core.task import Split, Splits
 from compression_core.terminal import say
 
+HELD_OUT = "(held out)"  # ends the name of a dev split that was taken from the training file
 DEV_SHARE = 0.1
 MAX_DEV_ROWS = 5000
 
@@ -120,4 +121,4 @@ def _hold_out(whole: Split, seed: int) -> tuple[Split, Split]:
     held = set(random.Random(seed).sample(range(len(whole)), size))
     say(f"There is no dev file, so {size:,} of the {len(whole):,} training examples are held out for scoring.")
     train = whole.subset([index for index in range(len(whole)) if index not in held])
-    return train, replace(whole.subset(sorted(held)), source=f"{whole.source} (held out)")
+    return train, replace(whole.subset(sorted(held)), source=f"{whole.source} {HELD_OUT}")

@@ -100,8 +100,10 @@ class WordAligner:
     The ids are those of `transformers`: for a raw text as it stands, and for a list with `is_split_into_words`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_length: int, whole_texts: bool = False) -> None:
+        """Without `whole_texts`, a raw text is tokenised as a list of its words too."""
         self._for_text = self._for_words = tokenizer
+        self._whole_texts = whole_texts
         if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             self._for_words = Tokenizer.from_str(tokenizer.to_str())
             add_prefix_space(self._for_words)
@@ -113,13 +115,14 @@ class WordAligner:
 
     def windows(self, rows: Sequence[Row]) -> Iterator[Window]:
         """Yield at least one window for each row, in order."""
-        texts = [row["text"] for row in rows if row.get("raw")]
-        lists = [words_of(row) for row in rows if not row.get("raw")]
+        whole = [self._whole_texts and row.get("raw") for row in rows]
+        texts = [row["text"] for row, raw in zip(rows, whole, strict=True) if raw]
+        lists = [words_of(row) for row, raw in zip(rows, whole, strict=True) if not raw]
         of_texts = iter(self._for_text.encode_batch(texts, add_special_tokens=False))
         of_lists = iter(self._for_words.encode_batch(lists, is_pretokenized=True, add_special_tokens=False))
         for example, row in enumerate(rows):
-            encoding = next(of_texts if row.get("raw") else of_lists)
-            firsts = self._firsts_in_text(row, encoding) if row.get("raw") else self._firsts_in_list(row, encoding)
+            encoding = next(of_texts if whole[example] else of_lists)
+            firsts = self._firsts_in_text(row, encoding) if whole[example] else self._firsts_in_list(row, encoding)
             yield from self._cut(example, encoding.ids, np.fromiter(firsts, np.intp))
 
     def gold_tags(self, row: Row) -> list[str | None]:
@@ -157,7 +160,7 @@ class WordAligner:
                 continue
             continues = self._continuation and tokens[place].startswith(self._continuation)
             if offsets[place][0] < reached or (continues and not _is_wide(text[start])):
-                yield JOINED if any(map(str.isalnum, text[start:end])) else SKIPPED
+                yield JOINED if continues or any(map(str.isalnum, text[start:end])) else SKIPPED
             else:  # a word's leading space may be a token of its own, and is then its first
                 yield place - (place > 0 and tokens[place - 1] in ("▁", "Ġ") and tokens[place][0] not in "▁Ġ")
             reached = end

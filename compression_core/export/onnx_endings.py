@@ -15,7 +15,8 @@ Ending = Callable[[Builder, str], str]
 
 def endings_of(winner: Candidate, original: Candidate, task: Task, subwords: Subwords | None) -> dict[str, Ending]:
     """Return what each output has to pass through, by name. Only pruning leaves later sub-words meaningless."""
-    pruned = any(winner.details.get(key) != original.details.get(key) for key in ("heads", "neurons", "tokens"))
+    cut = any(winner.details.get(key) != original.details.get(key) for key in ("heads", "neurons"))
+    pruned = cut or "tokens" in winner.details
     endings: dict[str, Ending] = {}
     for index, output in enumerate(task.outputs):
         steps: list[Ending] = [rescaling.write for rescaling in winner.rescalings[index : index + 1] if rescaling]

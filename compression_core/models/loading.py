@@ -50,7 +50,9 @@ def load_model(source: Source, head: Head, seed: int = 0) -> Model:
         if head.kind == "SequenceClassification" or head.build:
             optional = set()
         if unused := [n for n in stored.head if n not in state and not n.startswith(PRETRAINING_HEADS)]:
-            warn(f"{file}: a {head.kind} head does not use {_listed(unused)}, so results may differ")
+            warn(
+                f"{file}: a {head.kind} head has no place for {_listed(unused)}; they are left out, as in transformers"
+            )
     else:
         optional |= {name for name in state if not name.startswith(prefix)}
     essential = (f"{prefix}embeddings", f"{prefix}encoder.")

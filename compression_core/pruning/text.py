@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from compression_core.batches import Batch, length, read_positions
 from compression_core.job import Job, in_groups
 from compression_core.pruning.rewording import Rewording
-from compression_core.subwords import find_subwords, with_every_word_read
+from compression_core.subwords import Subwords, find_subwords, with_every_word_read
 from compression_core.task import Feature
 
 POOL_TOKENS = 16_000
@@ -26,9 +26,11 @@ class Text:
     def __init__(self, job: Job, tokenizer: Tokenizer | None = None) -> None:
         self.signature, self._random = job.signature, np.random.default_rng(job.options.seed)
         dev = job.task.evaluator.encode(job.task.splits.dev.sample(SURVEYED_ROWS, job.options.seed).take())
-        self.subwords = find_subwords(tokenizer, job.task.outputs, dev)
+        self.subwords: Subwords | None = None
         self._features = job.with_joined_rows(self._as_long_as_dev(job, dev))
         if any(output.kind == "token" for output in job.task.outputs):
+            whole_dev = job.task.evaluator.encode(job.task.splits.dev.take())  # as `best/` goes by
+            self.subwords = find_subwords(tokenizer, job.task.outputs, whole_dev)
             self._features = (with_every_word_read(feature, self.subwords) for feature in self._features)
 
     def _as_long_as_dev(self, job: Job, dev: Sequence[Feature]) -> Iterator[Feature]:

@@ -41,7 +41,8 @@ def describe_shift(probabilities: dict[str, Any]) -> str:
         f"{row['share']:.0%} of the answers are above {row['threshold']:g}, against {row['original']:.0%}"
         for row in probabilities["above"]
     ]
+    against = probabilities.get("against", "original")
     return (
-        f"Probabilities are {probabilities['mean_change']:.3f} from the original's on average, and within "
+        f"Probabilities are {probabilities['mean_change']:.3f} from the {against}'s on average, and within "
         f"{probabilities['p95_change']:.3f} for 95% of the answers; {'; '.join(shares)}."
     )

@@ -116,7 +116,7 @@ class CascadeSearch(Search):
         if not self.job.task.outputs[0].per_position:
             return ()
         ids, subwords = self.stages.judge.features[0].inputs["input_ids"], self.text.subwords
-        return ids[0], ids[-1], *(np.flatnonzero(subwords.continues).tolist() if subwords else ())
+        return ids[0], ids[-1], *(np.flatnonzero(subwords.continues).tolist() if subwords and subwords.by_id else ())
 
     def _cut_without_distilling(self) -> None:
         """Find the floor roughly, in half the time that is left at most. The rest is worth more to the first stage."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.candidates import ROUNDS, UNOPTIMISED, Candidate, choose, within
+from compression_core.candidates import ROUNDS, Candidate, choose, within
 from compression_core.cascade.assembly import CASCADE_LOSES, Stage
 from compression_core.cascade.lineup import can_route
 from compression_core.cascade.options import CascadeOptions
@@ -115,9 +115,7 @@ class Trials:
         return restore_checkpoint(self.unpruned, folder) if trial.pruned else self.unpruned
 
     def enter_uncompressed(self) -> Trial:
-        lost = self.stages.lost_classes(self.stages.original.verdict.tallies)  # by a cut of the vocabulary
-        candidate = replace(self.stages.original, name=UNCOMPRESSED, work=UNOPTIMISED, lost_classes=lost)
-        return self.admit(Trial(candidate, Sighting(0.0, 0.0, 0.0), "nothing"))
+        return self.admit(Trial(self.stages.unoptimised(UNCOMPRESSED), Sighting(0.0, 0.0, 0.0), "nothing"))
 
     def admit(self, trial: Trial, beside: Trial | None = None) -> Trial:
         """Time a model beside another, or the fastest so far. That takes far less time than beside the original."""

@@ -42,8 +42,9 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     if not arguments.no_baselines and (run / "report.json").is_file() and (run / "model.onnx").is_file():
         calibration = _calibration(served, dev, arguments)
         dtype, threads = served.config["input_dtype"], arguments.threads
-        graph = float_model(run)[1] / "model.onnx"
-        peers = openvino_peers(graph, dtype, calibration, threads, scratch) if arguments.openvino else []
+        name, folder = float_model(run)
+        graph = folder / "model.onnx"
+        peers = openvino_peers(name, graph, dtype, calibration, threads, scratch) if arguments.openvino else []
         entrants = baselines(run, dtype, calibration, threads, scratch) + peers + entrants
     elif arguments.openvino:
         raise InputError("--openvino adds to the baselines, so name a run's folder first and leave out --no_baselines")

@@ -13,11 +13,11 @@ import numpy as np
 from compression_core.batches import Arrays, Batch
 from compression_core.errors import InputError
 from compression_core.terminal import say
-from slimline.benchmarking.baselines import Entrant, float_name
+from slimline.benchmarking.baselines import Entrant
 
 
 def openvino_peers(
-    original: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path
+    name: str, original: Path, input_dtype: str, calibration: Sequence[Batch], threads: int, scratch: Path
 ) -> list[Entrant]:
     if missing := [name for name in ("openvino", "nncf") if not find_spec(name)]:
         raise InputError(f"--openvino needs {' and '.join(missing)}; install requirements-peers.txt")
@@ -46,4 +46,4 @@ def openvino_peers(
     integers = nncf.quantize(
         model.clone(), samples, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(calibration)
     )
-    return [entrant(f"{float_name(original.parent)}, OpenVINO", model), entrant("OpenVINO, NNCF INT8", integers)]
+    return [entrant(f"{name}, OpenVINO", model), entrant("OpenVINO, NNCF INT8", integers)]

@@ -51,6 +51,7 @@ def build_task(options: Options, source: Source) -> Task:
         "problem_type": "intent_and_slots",
         "id2label": {str(index): intent for index, intent in enumerate(intents)},
         "max_seq_length": options.max_seq_length or source.default_length,
+        "whole_texts": True,
         **head_settings,
     }
 

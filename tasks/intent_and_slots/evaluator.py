@@ -21,7 +21,7 @@ class Evaluator:
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self._intents = list(settings["intent_labels"])
         self._slots = TagSet(settings["slot_labels"])
-        self._aligner = WordAligner(tokenizer, settings["max_seq_length"])
+        self._aligner = WordAligner(tokenizer, settings["max_seq_length"], settings.get("whole_texts", False))
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
         features = []

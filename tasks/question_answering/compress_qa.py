@@ -23,10 +23,12 @@ from compression_core import (
 if TYPE_CHECKING:
     from compression_core.models.source import Source
 
+WINDOW = 384  # as in the pipeline of transformers
+
 
 @dataclass(frozen=True)
 class QAOptions(Options):
-    max_seq_length: int = option(384, "the most tokens in one window, with the question", least=4)
+    max_seq_length: int = option(None, f"the most tokens in one window, with the question; unset, {WINDOW}", least=4)
     doc_stride: int = option(128, "tokens from the start of one window to the start of the next", least=1)
     max_query_length: int = option(64, "the most tokens of a question", least=1)
     max_empty_windows: int | None = option(
@@ -41,6 +43,9 @@ class QAOptions(Options):
     language: str | None = option(
         None, "SQuAD's metric or CMRC's; by default, that of the questions", choices=("en", "zh")
     )
+
+    def default_length(self, models_own: int) -> int:
+        return min(WINDOW, models_own)
 
 
 OPTIONS = QAOptions
@@ -66,7 +71,7 @@ def build_task(options: QAOptions, source: Source) -> Task:
         "task": Path(__file__).resolve().parent.name,
         "problem_type": "question_answering",
         "id2label": {},
-        "max_seq_length": min(options.max_seq_length, source.max_length),
+        "max_seq_length": min(options.max_seq_length or WINDOW, source.max_length),
         "doc_stride": options.doc_stride,
         "max_query_length": options.max_query_length,
         "n_best_size": options.n_best_size,

@@ -45,6 +45,7 @@ def build_task(options: TaggingOptions, source: Source) -> Task:
         "max_seq_length": options.max_seq_length or source.default_length,
         "tag_scheme": tags.scheme,
         "word_unit": data.word_unit,
+        "whole_texts": True,
     }
     return Task(
         splits=data.splits,

@@ -26,7 +26,7 @@ class Evaluator:
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self._tags = tag_set(settings)
-        self._aligner = WordAligner(tokenizer, settings["max_seq_length"])
+        self._aligner = WordAligner(tokenizer, settings["max_seq_length"], settings.get("whole_texts", False))
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
         labels = [self._tags.label_ids(self._aligner.gold_tags(row)) if "tags" in row else None for row in rows]

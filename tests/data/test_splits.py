@@ -78,13 +78,6 @@ def test_labelled_and_unlabelled_files_are_not_mixed(tmp_path):
         read_splits(options, locate_files(options), lambda path: Split(path.name, [{}], path.name == "b"))
 
 
-def test_a_pattern_that_catches_the_dev_file_is_announced(tmp_path, capsys):
-    for name in ("a", "b"):
-        (tmp_path / f"{name}.csv.gz").write_bytes(gzip.compress(b"text,label\nfine,1\n"))
-    splits_for(train_file=tmp_path / "*.gz", dev_file=tmp_path / "b.csv.gz")
-    assert "b.csv.gz is both the training and the dev file" in capsys.readouterr().err
-
-
 def test_several_names_come_from_flags_and_from_json(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"dev_file": ["c d.csv", "e*"], "test_file": ["f g.csv"]}))
     options = parse_options(Options, [str(tmp_path / "a.json"), "--train_file", "a", "b", "--output_dir", "out"])

@@ -1,6 +1,5 @@
 """The order of the search's steps, on a simulated model whose cuts and distillation follow a formula."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,10 +29,10 @@ class Simulated(Search):
         options = SimpleNamespace(max_metric_drop=1, target_speedup=None, budget_seconds=budget, max_logit_error=1)
         task = SimpleNamespace(splits=SimpleNamespace(test=None, dev=[0]))
         original, stopwatch = SimpleNamespace(score=90), SimpleNamespace(started=0, seconds={"export": 0, "scoring": 0})
-        job = SimpleNamespace(options=options, task=task)
+        job, source = SimpleNamespace(options=options, task=task), SimpleNamespace(tokenizer=None)
         stages = SimpleNamespace(original=original, job=job, stopwatch=stopwatch)
-        monkeypatch.setattr("compression_core.search.auto.Text", nullcontext)
-        super().__init__(stages, SimpleNamespace(original=original, floor=89), None)
+        monkeypatch.setattr("compression_core.search.auto.Text", lambda *_: None)
+        super().__init__(stages, SimpleNamespace(original=original, floor=89), SimpleNamespace(source=source))
         self.clock.rates |= {"entry": ENTRY, "distil": 0.003}
         self.trials.base, self.root = Speed(10, 100), self._add("quantised", 1, 0.01)
         study = Study.__new__(Study)

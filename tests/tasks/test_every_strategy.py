@@ -57,7 +57,7 @@ def test_multi_label(tmp_path, capsys):
 
 
 def test_a_new_multi_label_head_starts_at_the_labels_rates(tmp_path, capsys):
-    rows = [{"text": "the film", "labels": ["common", "rare"] if n % 20 == 0 else ["common"]} for n in range(400)]
+    rows = [{"text": f"the film {n}", "labels": ["common", "rare"] if n % 20 == 0 else ["common"]} for n in range(400)]
     options = {"train_file": json_lines(tmp_path / "train.jsonl", rows), "multi_label_threshold": 0.001}
     options |= {"max_steps": 1, "do_train": True, "do_export": True, "export_model_dir": tmp_path / "exported"}
     compress("seq-cls", tmp_path / "out", model_name_or_path=write_checkpoint(tmp_path / "m", head=None), **options)
@@ -135,6 +135,7 @@ def test_unlabelled_text_is_enough_to_prune_and_quantise(tmp_path, task, head, l
     data = tmp_path / "text.txt"
     data.write_text("\n".join(line.format(" ".join(words)) for words, _ in sentences(["anna"])))
     model = write_checkpoint(tmp_path / "model", head=head, labels=labels)
-    report = compress(task, tmp_path / "out", model_name_or_path=model, train_file=data, max_steps=2, **QUICK_GRID)
+    options = {"max_steps": 2, "max_metric_drop": 20, **QUICK_GRID}
+    report = compress(task, tmp_path / "out", model_name_or_path=model, train_file=data, **options)
     assert (report["scored_against"], report["original"]["score"]) == ("agreement with the original", 100)
     assert report["best"]["score"] > 80

@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 from jobs import sentences, write_sentiment
 from runs import QUICK_GRID, compress, predict, status_of, tool
-from tiny import write_checkpoint
+from scipy.special import softmax
+from tiny import encode, write_checkpoint
 
 from compression_core.models.source import open_source
+from compression_core.serving.runtime import OnnxRunner
 
 CUT = {"prune_embeddings": True, "max_vocab_size": 64, "max_seq_length": 24, "strategy": "embeddings"}
 
@@ -109,3 +112,14 @@ def test_the_budget_is_checked_before_any_work(inputs, tmp_path, capsys):
     assert status_of("seq-cls", output_dir=out, dry_run=True, **inputs, **CUT) == 0
     plan = json.loads((out / "plan.json").read_text())
     assert (plan["stages"], plan["vocabulary"]["size_after"]) == (["cut_vocabulary", "embeddings"], 64)
+
+
+def test_probabilities_are_compared_with_the_uncut_model(inputs, tmp_path, capsys):
+    report = compress("seq-cls", tmp_path / "out", **inputs, **CUT | {"max_vocab_size": 54}, max_metric_drop=100)
+    source = open_source(str(inputs["model_name_or_path"]))
+    (logits,) = OnnxRunner(tmp_path / "out/uncut/model.onnx", 1)(encode(source, sentences(60)))
+    answers = predict(capsys, tmp_path / "out", "--file", inputs["dev_file"])
+    positive = [answer["score"] if answer["label"] == "positive" else 1 - answer["score"] for answer in answers]
+    moved = np.abs(softmax(logits, axis=1)[:, 1] - positive).mean()
+    assert report["best"]["probabilities"]["mean_change"] == pytest.approx(moved, abs=1e-4)
+    assert moved > 0.01
