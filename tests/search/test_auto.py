@@ -28,9 +28,10 @@ SCRIPT = Path(__file__).parents[2] / "tasks/sequence_classification/compress_seq
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    data = {
-        f"{name}_file": write_sentiment(folder / f"{name}.tsv", 400, seed) for seed, name in enumerate(("train", "dev"))
-    }
+    data = {"train_file": write_sentiment(folder / "train.tsv", 400), "dev_file": folder / "dev.tsv"}
+    header, *rows = write_sentiment(data["dev_file"], 500, seed=1).read_text().splitlines()
+    seen = data["train_file"].read_text().splitlines()
+    data["dev_file"].write_text("\n".join([header, *[row for row in rows if row not in seen][:400]]))
     bare = write_checkpoint(folder / "bare", head=None, layers=4, hidden=64, neurons=256)
     learning = {"learning_rate": 2e-3, "max_steps": 100, "per_device_train_batch_size": 16}
     report = compress("seq-cls", folder / "model", model_name_or_path=bare, do_train=True, **data, **learning)

@@ -52,8 +52,8 @@ def test_the_cut_of_a_trained_model_counts_against_the_floor(inputs, tmp_path, c
 
     assert tool("benchmark", out, "--dev_file", inputs["dev_file"], "--rounds", 1) == 0
     shown = capsys.readouterr().out
-    assert "cut model, ONNX Runtime" in shown
-    assert "original, " not in shown
+    assert "original, ONNX Runtime" in shown
+    assert "cut model" not in shown
 
 
 def test_a_model_that_is_fine_tuned_in_the_run_is_cut_first(inputs, tmp_path, capsys):
@@ -123,3 +123,7 @@ def test_probabilities_are_compared_with_the_uncut_model(inputs, tmp_path, capsy
     moved = np.abs(softmax(logits, axis=1)[:, 1] - positive).mean()
     assert report["best"]["probabilities"]["mean_change"] == pytest.approx(moved, abs=1e-4)
     assert moved > 0.01
+    assert tool("benchmark", tmp_path / "out", "--dev_file", inputs["dev_file"], "--rounds", 1) == 0
+    shown = capsys.readouterr().out
+    assert "cut model, ONNX Runtime" in shown
+    assert "original, " not in shown
