@@ -25,6 +25,7 @@ from compression_core.preflight import check_data, check_framework, check_paths,
 from compression_core.report.plan import describe_plan, save_plan, show_plan
 from compression_core.results import LOG, OutputFolder
 from compression_core.scratch import scratch
+from compression_core.scored_rows import within_the_budget
 from compression_core.sitting import Sitting, rows_digest
 from compression_core.stopwatch import Stopwatch, downloading
 from compression_core.task import Task
@@ -74,7 +75,7 @@ def run(
             return load_model(source, task.head, options.seed)
 
         train_first = untrained or options.do_train
-        job = without_overlap(job, train_first)
+        job = without_overlap(within_the_budget(job, source.shape), train_first)
         return carry_out(job, source, load, warnings, stopwatch, train_first=train_first, data_digest=rows, code=code)
 
 

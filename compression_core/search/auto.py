@@ -26,6 +26,7 @@ LEAST_GAIN, MOST_GAIN = 1.05, 1.8  # of one cut over the best so far
 AIM, NEAR = 0.85, 0.5  # shares of the largest divergence that should meet the floor
 BOLD, BOLD_TIME = 3, 0.15  # a bold cut's divergence over that one, and the most that it takes of the time left
 FATIGUE = 0.7  # how much a spell of distillation should gain, beside the one before
+SLACK = 0.02  # the share of the budget for steps that run longer than they did before, and for exiting
 NO_TIME = "no time was left for another model"
 _LEARNT = "root", "logit_error", "export_seconds", "last_checks", "cuts_of", "distilled", "harm_factor", "learning"
 
@@ -51,6 +52,7 @@ class Search:
         # At the end the winner is exported in full, and it and the original are scored on the test file.
         self.export_seconds = seconds["export"]
         self.last_checks = 2 * seconds["export"] + 1.4 * len(splits.test or ()) / len(splits.dev) * seconds["scoring"]
+        self.last_checks += SLACK * self.clock.budget
         self.handed: Trial | None = None
         self.survey: _Survey | None = None
         self.cuts_of: dict[Trial, list[tuple[Cut, Trial]]] = {}
@@ -69,7 +71,7 @@ class Search:
         return ""
 
     def _quantise(self, exporter: Exporter) -> str:
-        if self.clock.left + 0.1 * self.clock.budget < 1.5 * self.clock.rates["entry"]:
+        if self.clock.left < 1.5 * self.clock.rates["entry"]:
             return "scoring the original left no time to compress; give a longer --time_budget"
         stores = self.options.activation_quantize_type != "abs_max"
         while True:
@@ -238,8 +240,7 @@ class Search:
                 self.survey = _Survey(study, trial, self.cuts_of.setdefault(trial, []))
             elif self.survey is not None:
                 return None
-        late = 0.05 * self.clock.budget if self.survey and not self.survey.tried else 0
-        return self.survey if self.survey and self._refit_seconds(self.survey) <= self.clock.spare + late else None
+        return self.survey if self.survey and self._refit_seconds(self.survey) <= self.clock.spare else None
 
     def _make(self, survey: _Survey, cut: Cut) -> None:
         """Make a cut, and learn from how it turns out."""

@@ -274,3 +274,20 @@ def test_prune_combines_with_the_other_stages(trained, tmp_path, strategy, writt
 def test_bad_options_are_refused(tmp_path, capsys, options, said):
     assert status_of("seq-cls", output_dir=tmp_path, **options) == 2
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"time_budget": "0.1s"}, range(400, 1000)),
+        ({"time_budget": "0.01s"}, [300]),
+        ({"time_budget": "1s"}, [2000]),
+        ({"time_budget": "0.1s", "max_eval_samples": 1500}, [1500]),
+        ({"time_budget": "0.1s", "strategy": "ptq"}, [2000]),
+    ],
+)
+def test_dev_and_test_are_sampled_to_what_the_budget_has_time_for(trained, tmp_path, options, rows):
+    files = {f"{name}_file": write_sentiment(tmp_path / f"{name}.tsv", 2000, 7) for name in ("dev", "test")}
+    assert status_of("seq-cls", output_dir=tmp_path / "out", dry_run=True, **trained | files, **options) == 0
+    plan = json.loads((tmp_path / "out/plan.json").read_text())
+    assert plan["dev"]["rows"] == plan["test"]["rows"] in rows
