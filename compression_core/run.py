@@ -24,8 +24,8 @@ from compression_core.overlap import without_overlap
 from compression_core.preflight import check_data, check_framework, check_paths, check_teacher, exported_prefix
 from compression_core.report.plan import describe_plan, save_plan, show_plan
 from compression_core.results import LOG, OutputFolder
-from compression_core.scratch import scratch
 from compression_core.scored_rows import within_the_budget
+from compression_core.scratch import scratch
 from compression_core.sitting import Sitting, rows_digest
 from compression_core.stopwatch import Stopwatch, downloading
 from compression_core.task import Task
