@@ -150,7 +150,7 @@ def test_head_weights_that_go_unused_draw_a_warning(folder):
     rewrite(folder, lambda weights: weights | {"crf.transitions": np.zeros((2, 2))})
     with collected_warnings() as warnings:
         logits(folder)
-    assert "does not use crf.transitions" in warnings[0]
+    assert "has no place for crf.transitions" in warnings[0]
 
 
 def test_a_head_that_the_config_does_not_name_is_refused(folder):

@@ -26,12 +26,13 @@ TEXTS = [
 
 
 def tagger(tokenizer, length=64):
-    settings = {"id2label": dict(enumerate(TAGS)), "tag_scheme": None, "max_seq_length": length}
+    settings = {"id2label": dict(enumerate(TAGS)), "tag_scheme": None, "max_seq_length": length, "whole_texts": True}
     return tagging.Evaluator(settings, tokenizer)
 
 
 def slot_filler(tokenizer):
-    return intents.Evaluator({"intent_labels": ["a", "b"], "slot_labels": TAGS, "max_seq_length": 64}, tokenizer)
+    settings = {"intent_labels": ["a", "b"], "slot_labels": TAGS, "max_seq_length": 64, "whole_texts": True}
+    return intents.Evaluator(settings, tokenizer)
 
 
 def found(row, by_token, tokenizer=None):
@@ -128,3 +129,18 @@ def test_a_new_head_reads_a_raw_texts_first_word_as_it_was_trained_to(tmp_path):
     trained, served = task.evaluator.encode([task.splits.train.rows[0], text_row("a met")])
     assert trained.inputs["input_ids"] == served.inputs["input_ids"] == source.tokenizer.encode("a met").ids
     assert trained.read == served.read
+
+
+def test_a_folder_without_whole_texts_reads_raw_text_word_by_word():
+    settings = {"id2label": dict(enumerate(TAGS)), "tag_scheme": None, "max_seq_length": 64}
+    (feature,) = tagging.Evaluator(settings, byte_level()).encode([text_row("ada (york)")])
+    assert feature.inputs["input_ids"] == byte_level().encode(" ada ( york )").ids
+
+
+def test_a_symbol_that_the_tokenizer_joins_to_a_word_stays_in_its_entity():
+    tokenizer = word_piece()
+    vocabulary = tokenizer.get_vocab()
+    tokenizer.model = type(tokenizer.model)(vocabulary | {"##€": len(vocabulary)}, unk_token="[UNK]")
+    evaluator, rows = tagger(tokenizer), [text_row("5€ in")]
+    (answer,) = evaluator.decode(rows, evaluator.encode(rows), [(np.eye(5)[[0, 1, 0, 0, 0]],)])
+    assert [entity["text"] for entity in answer["entities"]] == ["5€"]
