@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from compression_core.errors import InputError
 from compression_core.task import IGNORED, Feature, Output
 
 Arrays = Mapping[str, np.ndarray]
@@ -27,10 +30,10 @@ class Batch:
     unread: np.ndarray | None = None  # [batch, length]: the positions whose outputs no answer depends on
     # In a step of several batches, each counts by its rows. These factors make a mean over its tokens, or over an
     # output's targets, count by those instead.
-    densities: Mapping[str, float] = field(default_factory=dict)
+    weights: Mapping[str, float] = field(default_factory=dict)
 
-    def density(self, output: str = "attention_mask") -> float:
-        return self.densities.get(output, 1.0)
+    def weight(self, output: str = "attention_mask") -> float:
+        return self.weights.get(output, 1.0)
 
     @property
     def real(self) -> np.ndarray:
@@ -58,6 +61,21 @@ class Signature:
     outputs: tuple[Output, ...]
     pad_token_id: int
 
+    @classmethod
+    def of(cls, model: Any) -> Signature:
+        """Return the signature of a `Model` with a built-in head."""
+        head = model.head
+        several = head.problem_type == "multi_label_classification"
+        sequence_kind = "multi_label" if several else "regression" if len(head.labels) == 1 else "class"
+        outputs = {
+            "SequenceClassification": (Output("logits", sequence_kind),),
+            "TokenClassification": (Output("logits", "token"),),
+            "QuestionAnswering": (Output("start_logits", "position"), Output("end_logits", "position")),
+        }
+        if head.kind not in outputs:
+            raise InputError(f"{head.kind} is not a built-in head, so its outputs must be named")
+        return cls(model.source.input_names, outputs[head.kind], model.source.pad_token_id)
+
     def collate(self, features: Sequence[Feature]) -> Batch:
         """Return the features as one batch, padded on the right."""
         inputs = {}
@@ -67,11 +85,11 @@ class Signature:
             else:
                 rows = [feature.inputs.get(name, [0] * length(feature)) for feature in features]
             inputs[name] = _padded(rows, self.pad_token_id if name == "input_ids" else 0)
-        kinds = {output.name: output.kind for output in self.outputs}
+        per_token = {output.name for output in self.outputs if output.kind.per_token}
         targets = {}
         for name in features[0].targets:
             values = [feature.targets[name] for feature in features]
-            targets[name] = _padded(values, IGNORED) if kinds.get(name) == "token" else np.asarray(values)
+            targets[name] = _padded(values, IGNORED) if name in per_token else np.asarray(values)
         return Batch(inputs, targets, _padded([~read_positions(feature) for feature in features], 1) > 0)
 
     def sorted_batches(self, features: Sequence[Feature], size: int) -> Iterator[tuple[list[int], Batch]]:
@@ -95,19 +113,13 @@ class Signature:
         return logits
 
 
-def as_one_step(batches: Sequence[Batch], outputs: Sequence[Output]) -> list[Batch]:
-    """Return the batches with the densities at which their losses add up to that of one batch of them all."""
-    counts = {"attention_mask": [batch.real.sum() for batch in batches]}
-    for output in (output for output in outputs if output.name in batches[0].targets):
-        counts[output.name] = [has_label(output, batch.targets[output.name]).sum() for batch in batches]
-    rows = np.array([len(batch.lengths) for batch in batches])
-    factors = {name: np.array(found) / max(sum(found), 1) * rows.sum() / rows for name, found in counts.items()}
-    return [replace(batch, densities={n: float(f[at]) for n, f in factors.items()}) for at, batch in enumerate(batches)]
-
-
-def has_label(output: Output, targets: np.ndarray) -> np.ndarray:
-    """Return which entries of an output's targets count in its loss."""
-    return ~np.isnan(targets) if output.kind == "regression" else targets != IGNORED
+def text_batches(model: Any, texts: Sequence[str | tuple[str, str]], size: int = 16) -> list[Batch]:
+    """Return texts, or pairs of them, as batches for a `Model`, truncated as its tokenizer was saved to."""
+    source = model.source
+    tokenizer = copy.deepcopy(source.tokenizer)
+    tokenizer.enable_truncation(source.default_length, direction=source.truncation_side)
+    features = [Feature(0, {"input_ids": e.ids, "token_type_ids": e.type_ids}) for e in tokenizer.encode_batch(texts)]
+    return [batch for _, batch in Signature(source.input_names, (), source.pad_token_id).sorted_batches(features, size)]
 
 
 def length(feature: Feature) -> int:
@@ -119,26 +131,6 @@ def read_positions(feature: Feature) -> np.ndarray:
     read = np.full(length(feature), feature.read is None)
     read[list(feature.read or ())] = True
     return read
-
-
-def by_output(logits: Logits, outputs: Sequence[Output]) -> list[np.ndarray]:
-    """Return each output as one matrix, with a row for each feature or each real position."""
-    matrices = []
-    for index, output in enumerate(outputs):
-        parts = [feature[index] for feature in logits]
-        rows = np.concatenate(parts) if output.per_position else np.stack(parts)
-        matrices.append(rows.reshape(len(rows), -1))
-    return matrices
-
-
-def relative_error(found: Logits, expected: Logits, outputs: Sequence[Output]) -> float:
-    """Return the root mean square difference of the logits, as a share of how much they vary.
-
-    They vary between the labels of one row as well as between rows, so a sample that holds only one
-    class still has a scale. With several outputs, the worst counts.
-    """
-    pairs = zip(by_output(found, outputs), by_output(expected, outputs), strict=True)
-    return float(np.max([np.sqrt(np.mean((a - b) ** 2)) / max(b.std(), 1e-6) for a, b in pairs]))
 
 
 def _padded(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> np.ndarray:

@@ -16,8 +16,7 @@ from compression_core.errors import InputError
 
 STAGES = ("auto", "prune", "dynabert", "ptq", "qat", "embeddings")
 ALGORITHMS = ("abs_max", "min_max", "avg", "mse", "emd", "hist", "KL")
-RUN_TIME = "dynamic"  # the PTQ candidate whose activation scales are taken at run time
-SEARCH_FOLDER = "auto"
+DYNAMIC = "dynamic"  # the PTQ candidate whose activation scales are dynamic
 CLASSIC_STRATEGY = "dynabert+ptq"  # PaddleNLP's default
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
 
@@ -58,7 +57,7 @@ class Options:
     dev_file: str | tuple[str, ...] | None = option(
         None, "examples to score on; without it, a split of the training file"
     )
-    test_file: str | tuple[str, ...] | None = option(None, "examples scored once, for the original and the winner")
+    test_file: str | tuple[str, ...] | None = option(None, "examples scored once, for the original and best/")
     dataset: str | None = option(None, "a hub name or folder, then optionally a subset: 'glue sst2'")
     text_columns: tuple[str, ...] = option((), "the text column or two, by name or number from 1")
     label_column: str | None = option(None, "the label column, by name or number from 1")
@@ -81,10 +80,10 @@ class Options:
     threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
     input_dtype: str = option("int64", "type of an exported model's inputs", choices=("int32", "int64"))
 
-    prune_embeddings: bool = option(False, "first cut the vocabulary to the training text, and the position table")
+    prune_embeddings: bool = option(False, "first cut the vocabulary to the training text, and the position embeddings")
     max_vocab_size: int = option(8000, "the most tokens that --prune_embeddings keeps", least=1)
 
-    keep_flops: float = option(0.5, "the share of the encoder's operations that prune keeps", above=0, most=1)
+    keep_flops: float = option(0.5, "the share of the encoder's FLOPs that prune keeps", above=0, most=1)
     width_mult_list: tuple[str, ...] = option(("3/4",), "shares of heads and FFN neurons to keep, in (0, 1]")
 
     algo_list: tuple[str, ...] = option(("mse", "KL"), "how activation thresholds are chosen", choices=ALGORITHMS)
@@ -97,12 +96,12 @@ class Options:
     )
     max_logit_error: float | None = option(
         None,
-        "relative error of the logits past which products are spared INT8; follows max_metric_drop",
+        "relative error of the logits past which matmuls fall back to float; follows max_metric_drop",
         above=0,
     )
     activation_quantize_type: str | None = option(
         None,
-        "abs_max scales activations at run time; unset, ptq takes range_abs_max and qat the moving average",
+        "abs_max makes activation scales dynamic; unset, ptq takes range_abs_max and qat the moving average",
         choices=("range_abs_max", "moving_average_abs_max", "abs_max"),
     )
     round_type: str = option("round", "how ptq rounds weights", choices=("round", "adaround"))
@@ -113,7 +112,7 @@ class Options:
     use_pact: bool = option(True, "in qat, learn a clipping bound for each activation and weight")
     moving_rate: float = option(0.9, "the decay of qat's moving average", least=0, below=1)
     embedding_quantize_type: str = option(
-        "per_row", "a step for each row of a table, or a logarithmic codebook", choices=("per_row", "log")
+        "per_row", "a scale for each row of an embedding matrix, or a logarithmic codebook", choices=("per_row", "log")
     )
 
     device: str | None = option(None, "where training runs; unset, a GPU if there is one", choices=("cpu", "gpu"))

@@ -7,8 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from compression_core.errors import InputError
+
 if TYPE_CHECKING:
     import numpy as np
+
+    from compression_core.outputs import OutputKind
 
 Row = Mapping[str, Any]
 """One example, with the fields that the task's reader gave it."""
@@ -68,37 +72,37 @@ class Feature:
     read: Sequence[int] | None = None  # the positions whose outputs `decode` looks at, if not all
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Output:
-    """One output of the model. Its kind decides its shape, its loss and its distillation loss.
-
-    | kind        | logits                  | target                                  |
-    | class       | [batch, labels]         | a label id                              |
-    | multi_label | [batch, labels]         | 0 or 1 for each label                   |
-    | regression  | [batch, 1]              | a number                                |
-    | token       | [batch, length, labels] | a label id or IGNORED for each position |
-    | position    | [batch, length]         | the index of a position                 |
-
-    A row without a label among labelled ones has IGNORED throughout its target or, in a regression, NaN.
-    """
+    """One output of the model. Its kind is an `OutputKind`, or the name of one in `outputs.KINDS`."""
 
     name: str
-    kind: Literal["class", "multi_label", "regression", "token", "position"]
+    kind: OutputKind
+
+    def __init__(self, name: str, kind: str | OutputKind) -> None:
+        from compression_core.outputs import KINDS  # only now, because it imports NumPy
+
+        if isinstance(kind, str) and kind not in KINDS:
+            raise InputError(
+                f"the output {name} has the unknown kind {kind!r}; give {', '.join(KINDS)} or an OutputKind"
+            )
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "kind", KINDS[kind] if isinstance(kind, str) else kind)
 
     @property
     def per_position(self) -> bool:
-        return self.kind in ("token", "position")
+        return self.kind.per_position
 
 
 @dataclass(frozen=True)
 class Head:
     """What goes on top of the encoder."""
 
-    kind: str  # the end of PaddleNLP's class name, as in `SequenceClassification`, or a custom head's name
+    kind: str  # the end of the model's class name, as in `SequenceClassification`, or a custom head's name
     labels: tuple[str, ...] = ()
     problem_type: str | None = None
     reads: Literal["first", "all"] = "all"  # the positions of the last layer that it looks at
-    # A custom head: given the family's bare PaddleNLP model, returns the whole network.
+    # A custom head: given the backbone, returns the whole network.
     build: Callable[[Any], Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # saved with a checkpoint, for `build`
     fresh: bool = False  # train a new head even if the source has one of this kind

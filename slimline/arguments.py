@@ -1,109 +1,174 @@
-"""Our options as PaddleNLP's training arguments, and the parser that fills them in."""
+"""Turning a command line, a JSON file or keyword arguments into options."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
+import argparse
+import json
+import os
 import typing
-from dataclasses import dataclass, field, fields, make_dataclass
-from typing import Any, Optional
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
-import paddle
-from paddlenlp import trainer
+from compression_core.errors import InputError
+from compression_core.options import CLASSIC_STRATEGY, Options, suggestion, usable_cores
 
-from compression_core.options import CLASSIC_STRATEGY, Options
-from compression_core.terminal import say
+AnyOptions = TypeVar("AnyOptions", bound=Options)
 
-SCRIPT_OPTIONS = frozenset(
-    {"model_name_or_path", "export_model_dir", "dataset", "train_file", "dev_file", "test_file"}
-    | {"text_columns", "label_column", "max_train_samples", "max_eval_samples", "max_seq_length"}
-    | {"do_lower_case", "config", "max_vocab_size", "model_revision", "model_subfolder"}
-)
-"""A trainer is handed its model and data, so these are left to the user's own dataclasses."""
-
-_OURS = {declared.name: declared for declared in fields(Options) if declared.name not in SCRIPT_OPTIONS}
-_DEFAULTS = {name: declared.default for name, declared in _OURS.items()} | {"strategy": CLASSIC_STRATEGY}
-_TRAINING = {declared.name: declared for declared in fields(trainer.TrainingArguments)}
-
-_COMPRESSION = [name for name in _OURS if name not in _TRAINING]
-_PADDLENLP_HAS = {"strategy", "do_compress", "prune_embeddings", "onnx_format", "input_infer_model_path"}
-_PADDLENLP_HAS |= {"activation_quantize_type", "round_type", "bias_correction", "use_pact", "moving_rate"}
-_ADDED = set(_COMPRESSION) - _PADDLENLP_HAS
-
-
-def int_or_none(text: str) -> int | None:
-    """An entry of a list of counts, which may be None."""
-    return None if text == "None" else int(text)
-
-
-def _field(name: str, hint: Any, default: Any, text: str) -> tuple[str, Any, Any]:
-    """Declare a field in the only spellings that PaddleNLP's parser knows: `list[X]` and `Optional[X]`."""
-    metadata = {"help": text.replace("%", "%%")}
-    kind: Any = next(iter(typing.get_args(hint)), hint)
-    if typing.get_origin(hint) is tuple:
-        entry: Any = int_or_none if kind is int else kind
-        return name, list[entry], field(default_factory=lambda: list(default), metadata=metadata)
-    return name, kind if default is not None else Optional[kind], field(default=default, metadata=metadata)  # noqa: UP045
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_ASK_FOR_COMPRESSION = {
+    *("strategy", "max_metric_drop", "width_mult_list", "algo_list", "batch_size_list", "batch_num_list"),
+    *("weight_quantize_type", "max_class_drop", "max_logit_error", "activation_quantize_type", "round_type"),
+    *("bias_correction", "input_infer_model_path", "onnx_format", "use_pact", "moving_rate"),
+    *("embedding_quantize_type", "smooth_outliers", "keep_flops", "time_budget", "target_speedup"),
+}
+# Without --strategy, the first group that holds one of the given options chooses it.
+_IMPLIED_STRATEGIES = {
+    "ptq": {"input_infer_model_path"},
+    CLASSIC_STRATEGY: {"width_mult_list", "algo_list", "batch_size_list", "batch_num_list", "use_pact", "moving_rate"},
+    "prune+ptq": {"keep_flops"},
+}
+# PaddleNLP's options that have one setting here, which a command line may spell out, and why.
+_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "overwrite_cache": ((False, True), ""),  # no tokenised data is cached, so both are true of what happens
+    "preprocessing_num_workers": ((1,), "rows are tokenised as they are drawn, in this process"),
+    "dataloader_num_workers": ((0,), "rows are tokenised as they are drawn, in this process"),
+    "remove_unused_columns": ((True,), "the model is fed only the inputs that it takes"),
+    "label_names": ((), "--label_column names the labels in a file"),
+    "eval_steps": ((), "dev is scored every --save_steps steps"),
+    "resume_from_checkpoint": ((), "the same command resumes an unfinished run by itself"),
+}
+_FILES = str | tuple[str, ...] | None  # one name stays a text, and none is split at its spaces
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-def _derived_fields() -> list[tuple[str, Any, Any]]:
-    hints = typing.get_type_hints(Options)
-    return [
-        _field(name, hints[name], _DEFAULTS[name], declared.metadata["help"])
-        for name, declared in _OURS.items()
-        if name not in _TRAINING or _TRAINING[name].default not in (declared.default, dataclasses.MISSING)
-    ]
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are ours, and which takes no abbreviations."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; --help lists the options")
 
 
-_Derived: Any = make_dataclass("_Derived", _derived_fields(), bases=(trainer.TrainingArguments,), repr=False)
+def positive(text: str) -> int:
+    """An argument type: a whole number above zero."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
-@dataclass(repr=False)
-class CompressionArguments(_Derived):
-    """PaddleNLP's training arguments, with every option of ours that is not about files of data.
-
-    The values are checked when `compress` or `quant` reads them, which never changes them.
-    """
-
-    def print_config(self, args: Any = None, key: str = "") -> None:
-        """Show the compression options with their defaults resolved, or every field of `args`."""
-        if args is None:
-            key, values = key or "Compression", {name: self._resolved(name) for name in _COMPRESSION}
-        elif dataclasses.is_dataclass(args):
-            values = {declared.name: getattr(args, declared.name) for declared in fields(args)}
-        else:
-            values = vars(args)
-        say("=" * 60)
-        say(f"{key} Configuration Arguments".strip().center(60).rstrip())
-        for name, value in {"paddle version": paddle.__version__, **values}.items():
-            say(f"{name:<30}: {value}")
-        say()
-
-    def to_sanitized_dict(self) -> dict[str, Any]:
-        """Return the values for `train` to log. VisualDL, its default logger, fails on a boolean."""
-        values = super().to_sanitized_dict()
-        return {name: str(value) if isinstance(value, bool) else value for name, value in values.items()}
-
-    def _resolved(self, name: str) -> Any:
-        if (value := getattr(self, name)) is not None:
-            return value
-        default = _DEFAULTS[name]
-        return list(default) if isinstance(default, tuple) else default
+def add_serving_arguments(parser: Parser) -> None:
+    """Add the arguments of every tool that runs a served folder."""
+    parser.add_argument("--text_columns", nargs="+", default=(), help="the text columns, where a file is ambiguous")
+    parser.add_argument("--batch_size", type=positive, default=32, help="sequences in a batch (default: 32)")
+    parser.add_argument("--threads", type=positive, default=usable_cores(), help="default: all usable cores")
+    parser.add_argument("--task_folder", type=Path, help="the task's folder, if it is one of your own")
 
 
-class PdArgumentParser(trainer.PdArgumentParser):
-    """PaddleNLP's parser. A flag that the user's own dataclass has, such as `--metric`, stays theirs."""
-
-    def __init__(self, dataclass_types: Any, **settings: Any) -> None:
-        kinds: list[Any] = [dataclass_types] if dataclasses.is_dataclass(dataclass_types) else list(dataclass_types)
-        theirs = {f.name for kind in kinds if not issubclass(kind, CompressionArguments) for f in fields(kind)}
-        if clashes := theirs & _ADDED:
-            kinds = [_without(kind, clashes) if issubclass(kind, CompressionArguments) else kind for kind in kinds]
-        super().__init__(kinds, **settings)
-
-
-def _without(kind: Any, names: set[str]) -> type:
-    """Return a dataclass that shows the parser fewer fields, and whose instances are plain ones of `kind`."""
+def parse_options(kind: type[AnyOptions], argv: Sequence[str], description: str | None = None) -> AnyOptions:
+    """Return the options on a command line, which may start with a JSON file that the rest overrides."""
+    parser = Parser(
+        description=description,
+        usage="%(prog)s [OPTIONS.json] --model_name_or_path MODEL --train_file FILE --output_dir FOLDER ...",
+        argument_default=argparse.SUPPRESS,
+    )
     hints = typing.get_type_hints(kind)
-    kept = [(f.name, hints[f.name], copy.copy(f)) for f in fields(kind) if f.name not in names]
-    return make_dataclass(kind.__name__, kept, namespace={"__new__": lambda _, **values: kind(**values)}, init=False)
+    for declared in fields(kind):
+        _add_argument(parser, declared, hints[declared.name])
+    for name in _FIXED:
+        parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
+    stored: dict[str, Any] = {}
+    if argv and argv[0].endswith(".json") and not argv[0].startswith("-"):
+        stored, argv = _read_json(Path(argv[0])), argv[1:]
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].split("=")[0]
+        parser.error(f"unknown option {word}{suggestion(word, [f'--{name}' for name in hints])}")
+    values = vars(given)
+    if "strategy" in values:
+        values["strategy"] = " ".join(values["strategy"])
+    return make_options(kind, stored | values)
+
+
+def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOptions:
+    """Return options from loosely typed values. None, or an empty list, means the default."""
+    hints = typing.get_type_hints(kind)
+    converted = {}
+    for name, value in values.items():
+        if name in _FIXED:
+            _check_fixed(name, value)
+            continue
+        if name not in hints:
+            raise InputError(f"unknown option {name}{suggestion(name, hints)}")
+        if value is not None and (typed := _convert(name, value, hints[name])) != ():
+            converted[name] = typed
+    if converted.keys() & _ASK_FOR_COMPRESSION:
+        converted.setdefault("do_compress", True)
+    implied = [strategy for strategy, names in _IMPLIED_STRATEGIES.items() if converted.keys() & names]
+    if implied and kind.strategy == Options.strategy:  # a command with a default of its own keeps it
+        converted.setdefault("strategy", implied[0])
+    return kind(**converted)
+
+
+def _check_fixed(name: str, value: Any) -> None:
+    allowed, reason = _FIXED[name]
+    if value is not None and not (allowed and _convert_entry(name, value, type(allowed[0])) in allowed):
+        raise InputError(f"--{name} {value} cannot be honoured: {reason}; leave it out")
+
+
+def _add_argument(parser: Parser, declared: Any, hint: Any) -> None:
+    name, default = declared.name, declared.default
+    text = declared.metadata.get("help", "")
+    if len(choices := declared.metadata.get("choices", ())) > 1:
+        text += f": {', '.join(map(str, choices))}"
+    if default not in (None, "", ()) and default is not False:
+        text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    text = text.replace("%", "%%")
+    if hint is bool:
+        parser.add_argument(f"--{name}", nargs="?", const=True, metavar="BOOL", help=text)
+        if default:
+            parser.add_argument(f"--no_{name}", action="store_false", dest=name, help=f"--{name} false")
+    elif typing.get_origin(hint) is tuple or hint == _FILES or name == "strategy":
+        parser.add_argument(f"--{name}", nargs="+", metavar="X", help=text)
+    else:
+        parser.add_argument(f"--{name}", metavar="X", help=text)
+
+
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    entry_kind = next(iter(typing.get_args(hint)), hint)  # of `int | None` and `tuple[int, ...]` alike
+    entries = value if isinstance(value, list | tuple) else [value]
+    if hint == _FILES:
+        names = tuple(_convert_entry(name, entry, str) for entry in entries)
+        return names[0] if len(names) == 1 else names
+    if typing.get_origin(hint) is not tuple:
+        return _convert_entry(name, value, entry_kind)
+    if not name.endswith("_columns"):  # a column's name may hold spaces, or be "None"
+        words = [word for entry in entries for word in str(entry).split()]
+        if name == "batch_num_list":
+            words = ["0" if word == "None" else word for word in words]
+        entries = [] if words == ["None"] else words
+    return tuple(_convert_entry(name, entry, entry_kind) for entry in entries)
+
+
+def _convert_entry(name: str, value: Any, kind: type) -> Any:
+    try:
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise ValueError(value)
+        return _TRUTHS[str(value).lower()] if kind is bool else kind(str(value))
+    except (KeyError, ValueError):
+        raise InputError(f"--{name} is {value!r}; it must be {_KINDS[kind]}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the options file ({error.strerror}); check the path") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}); fix it or give the options as flags") from None
+    if not isinstance(values, dict):
+        raise InputError(f'{path}: an options file holds one JSON object, as in {{"strategy": "ptq"}}')
+    return values

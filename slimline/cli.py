@@ -1,12 +1,21 @@
-"""The installed `slimline` command, which runs the same scripts that a checkout has."""
+"""The command line: the `slimline` command, a task's script, and their exit statuses."""
 
 from __future__ import annotations
 
+import errno
 import importlib
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from compression_core.options import suggestion
+from compression_core.errors import CheckError, InputError
+from compression_core.options import Options, suggestion
+from compression_core.task import Task
+from slimline.arguments import parse_options
+from slimline.console import show_messages
+from slimline.machine import process_rank, use_widest_kernels
+from slimline.stopwatch import Stopwatch
 
 COMMANDS = {
     "seq-cls": ("tasks.sequence_classification.compress_seq_cls", "compress a sequence classifier"),
@@ -20,6 +29,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one of the scripts that a checkout has, by its command."""
     command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if command in COMMANDS:
         if argv is None:
@@ -33,3 +43,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     problem = f"unknown command {command!r}{suggestion(command, COMMANDS)}" if command else "name a command"
     print(f"error: {problem}\n{usage}", file=sys.stderr)
     return 2
+
+
+def run_task(
+    build_task: Callable[[Any, Any], Task], kind: type[Options], argv: Sequence[str], description: str | None
+) -> int:
+    """Run a task's command line and return its exit status, which is 3 if the run fell short of its goal."""
+    stopwatch, report = Stopwatch(), dict[str, Any]()
+
+    def work() -> None:
+        options = parse_options(kind, argv, description)
+        use_widest_kernels()
+        from slimline.pipeline import run_from_files  # after parsing, so that --help and slips answer at once
+
+        report.update(run_from_files(build_task, options, stopwatch))
+
+    # Only the first process says so, since the launcher kills them all as soon as one ends with another status than 0.
+    return exit_status(work) or (3 if report.get("shortfall") and not process_rank() else 0)
+
+
+def exit_status(work: Callable[[], object]) -> int:
+    """Run `work`, and return 0 when it is done, 2 for bad input and 1 for a failed check or write."""
+    show_messages()
+    try:
+        work()
+    except BrokenPipeError:  # the reader, such as `head`, has what it wants
+        return 0
+    except (InputError, CheckError, OSError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = f"; free some space in {tempfile.gettempdir()} and for the outputs, or set TMPDIR" if full else ""
+        print(f"error: {error}{remedy}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 1
+    return 0

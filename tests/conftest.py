@@ -3,8 +3,9 @@ import os
 
 from hypothesis import settings
 
-from compression_core.machine import prepare_for_paddle
 from compression_core.options import usable_cores
+from slimline.console import show_messages
+from slimline.machine import prepare_for_paddle
 
 # Each worker keeps to a core of its own, since threads that spin on a shared one slow everything.
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -12,6 +13,7 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: 2])
     os.environ["OMP_NUM_THREADS"] = str(usable_cores())
 prepare_for_paddle(2)
+show_messages()
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

@@ -9,7 +9,7 @@ from tiny import WORDS
 
 from compression_core import Feature, Options, Output, Split, Splits, Task
 from compression_core.batches import Signature
-from compression_core.job import Job
+from slimline.data.task_data import TaskData
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -38,35 +38,37 @@ def write_sentiment(path, count, seed=0):
     return path
 
 
-def make_job(model, rows=48, labelled=True, **options):
-    """Return a job over random sentences with arbitrary labels."""
+def make_data(model, rows=48, labelled=True, **options):
+    """Return a data over random sentences with arbitrary labels."""
     outputs = OUTPUTS[model.head.kind]
 
     def encode(texts):
         features = []
         for index, text in enumerate(texts):
             ids = model.source.tokenizer.encode(text).ids
-            targets = {o.name: [i % 2 for i in ids] if o.kind == "token" else len(text) % 2 for o in outputs}
+            targets = {o.name: [i % 2 for i in ids] if o.kind.per_token else len(text) % 2 for o in outputs}
             features.append(Feature(index, {"input_ids": ids}, targets if labelled else {}))
         return features
 
     splits = Splits(Split("train", sentences(rows), labelled), Split("dev", sentences(16, seed=1), labelled))
     task = Task(splits, model.head, outputs, SimpleNamespace(encode=encode), ("score",), {"task": "tiny"}, dict)
     signature = Signature(model.source.input_names, outputs, model.source.pad_token_id)
-    return Job(task, Options(output_dir="unused", **options), signature)
+    return TaskData(task, Options(output_dir="unused", **options), signature)
 
 
-def dev_features(job):
-    return job.task.evaluator.encode(job.task.splits.dev.take())
+def dev_features(data):
+    return data.task.evaluator.encode(data.task.splits.dev.take())
 
 
-def dev_batch(job, rows=slice(0, 6)):
-    return job.signature.collate(dev_features(job)[rows])
+def dev_batch(data, rows=slice(0, 6)):
+    return data.signature.collate(dev_features(data)[rows])
 
 
-def logits_of(job, runner, size=5):
+def logits_of(data, runner, size=5):
     """Return every logit of the dev rows at real positions, as one vector."""
-    return np.concatenate([part.ravel() for row in job.signature.run(runner, dev_features(job), size) for part in row])
+    return np.concatenate(
+        [part.ravel() for row in data.signature.run(runner, dev_features(data), size) for part in row]
+    )
 
 
 def assert_equal(found, expected, tolerance=1e-5):

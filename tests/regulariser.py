@@ -16,23 +16,23 @@ from tasks.sequence_classification import compress_cascade
 SEEDS, EXITS = 2, (0.3, 0.5, 0.7)
 
 
-def compare(job, members, warnings, trains, code):
-    from compression_core.cascade.named import StageMaker
-    from compression_core.cascade.sweep import Sweep
-    from compression_core.models.framework import copying_kernels
-    from compression_core.stages import Stages
-    from compression_core.stopwatch import Stopwatch
+def compare(data, members, warnings, trains, code):
     from compression_core.terminal import say
-    from compression_core.training import fit
+    from slimline.cascade.sweep import Sweep
+    from slimline.framework import copying_kernels
+    from slimline.methods.cascade import StageMaker
+    from slimline.methods.strategy import Stages
+    from slimline.stopwatch import Stopwatch
+    from slimline.training.loop import fit
 
     def trained(maker, training, seed):
         model = maker.load(seed)
         if maker.member.trains:
             fit(model, replace(training, options=replace(training.options, seed=seed)), "training")
-        return maker.stages.judge(model, 32)
+        return maker.stages.scorer(model, 32)
 
-    options, judge = job.options, run._judge(job)
-    small, big = (StageMaker(member, options, Stages(job, judge, None, Stopwatch())) for member in members)
+    options, scorer = data.options, run._scorer(data)
+    small, big = (StageMaker(member, options, Stages(data, scorer, None, Stopwatch())) for member in members)
     with copying_kernels():
         last = trained(big, big.training_job(first=False), options.seed)
         say(f"the last stage scores {last.score:.2f}; then the first alone, and the cascade at early exits of {EXITS}")
@@ -40,7 +40,7 @@ def compare(job, members, warnings, trains, code):
         for seed in range(options.seed, options.seed + SEEDS):
             for name, training in jobs.items():
                 first = trained(small, training, seed)
-                sweep = Sweep(judge, last, [first], seed)
+                sweep = Sweep(scorer, last, [first], seed)
                 points = [min(sweep.points, key=lambda p, at=at: abs((p.places == 0).mean() - at)) for at in EXITS]
                 scores = [first.score, *(sweep.score(point, last) for point in points)]
                 say(f"seed {seed}, {name:3}: {'  '.join(f'{score:.2f}' for score in scores)}")

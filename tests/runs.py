@@ -12,7 +12,7 @@ import numpy as np
 from jobs import ROOT
 
 from compression_core import folder_package
-from compression_core.serving.runtime import OnnxRunner
+from slimline.runtime.session import OnnxRunner
 
 SCRIPTS = {
     "seq-cls": ROOT / "tasks/sequence_classification/compress_seq_cls.py",
@@ -41,7 +41,7 @@ def status_of(task, **options):
 def started(task, log, **options):
     """Return a process that runs a task's script and writes to `log`. It is forked from one that has the frameworks."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["compression_core.pipeline"])
+    context.set_forkserver_preload(["slimline.compression"])
     process = context.Process(target=_logged, args=(task, log, options))
     process.start()
     return process

@@ -1,10 +1,10 @@
 """Reading a run's splits as bare tables, with no task."""
 
-from compression_core.arguments import make_options
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.data.tables import read_table
 from compression_core.options import Options
 from compression_core.task import Split
+from slimline.arguments import make_options
 
 
 def splits_for(**values):

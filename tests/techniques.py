@@ -13,8 +13,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from compression_core import folder_package
-from compression_core.machine import prepare_for_paddle
 from compression_core.options import usable_cores
+from slimline.machine import prepare_for_paddle
 
 GAIN, GENTLE_GAIN, TOKENS = 2, 1.5, 12_000
 
@@ -22,28 +22,28 @@ GAIN, GENTLE_GAIN, TOKENS = 2, 1.5, 12_000
 def one_by_one(search):
     from compression_core.pruning.sublayers import sublayers
     from compression_core.pruning.surgery import at_width, keep
-    from compression_core.quantization.plan import Plan
-    from compression_core.search.cuts import Study
+    from compression_core.quantization.spec import QuantizationSpec
+    from slimline.search.sensitivity import Study
 
     model, stages = search.trials.unpruned, search.stages
     exporter = stages.exporter(model)
-    search.trials.enter(exporter, Plan(), None, "float graph")
+    search.trials.enter(exporter, QuantizationSpec(), None, "float graph")
     run_time = search.trials.plan_for(exporter, search.logit_error, stores=False)
     search.trials.enter(exporter, *run_time, "quantised with run-time scales")
     graph = stages.folder.path / search.root.candidate.path
-    study = Study(model, graph, search.job, search.text.sample(TOKENS), stages.judge, limit=1)
+    study = Study(model, graph, search.data, search.text.sample(TOKENS), stages.scorer, limit=1)
 
     def cut(first_layers=0, gain=GAIN, *, gates=False, forks=False):
         cuts = study.cuts_with(first_layers, gates=gates, forks=forks)
         return min((c for c in cuts if c.gain >= gain), key=lambda c: c.harm)
 
-    uneven, ladders, places = cut(), study.pruner.ladders, sublayers(model.shape)
+    uneven, ladders, places = cut(), study.pruner.ladders, sublayers(model.config)
     kept = [ladders[place].kept(uneven.sizes[place]) for place in places]
     search.try_model(keep(model, kept[::2], kept[1::2]), "uneven cut, no refit")
     search.try_model(study.make(uneven), "uneven cut, refitted")
-    even = at_width(model.shape, Fraction(5, 12))
+    even = at_width(model.config, Fraction(5, 12))
     search.try_model(study.pruner.prune({place: place.count(even) for place in places}), "even cut, refitted")
-    if model.head.reads == "first":
+    if model.head_reads_cls:
         search.try_model(study.make(cut(2, gates=True)), "uneven cut with gates and 2 first-token layers")
         search.try_model(study.make(cut(0, GENTLE_GAIN, gates=True)), "gentler cut with gates")
         search.try_model(study.make(cut(2, GENTLE_GAIN, gates=True)), "gentler cut with gates and 2 first-token layers")
@@ -54,8 +54,8 @@ def one_by_one(search):
 
 if __name__ == "__main__":
     prepare_for_paddle(usable_cores())
-    from compression_core.search.auto import Search
-    from compression_core.search.cascading import CascadeSearch
+    from slimline.search.auto import Search
+    from slimline.search.cascading import CascadeSearch
 
     Search.go_on = CascadeSearch.go_on = one_by_one
     script, flags = Path(sys.argv[1]).resolve(), sys.argv[2:]

@@ -3,13 +3,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from compression_core.serving import timing
 
 from compression_core import Feature, Output
 from compression_core import candidates as choosing
 from compression_core.batches import Signature
-from compression_core.candidates import Candidate, choose
-from compression_core.serving import timing
-from compression_core.serving.timing import Speed, sample_workload, time_models
+from slimline.candidates.candidate import Candidate, choose
+from slimline.runtime.timing import Speed, sample_workload, time_models
 
 SIGNATURE = Signature(("input_ids", "attention_mask"), (Output("logits", "class"),), 0)
 

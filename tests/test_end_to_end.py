@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
+from compression_core.export import onnx_graph
 from jobs import ROOT, write_sentiment
 from runs import QUICK_GRID, SCRIPTS, compress, in_new_process, predict, status_of, tool
 from tiny import write_checkpoint
 
 from compression_core.errors import CheckError
-from compression_core.export import onnx_graph
-from compression_core.judging import Judge
 from compression_core.models.model import weights_of
+from slimline.evaluation.scorer import Scorer
 
 FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
 
@@ -316,14 +316,14 @@ def test_do_train_replaces_a_head_whose_classes_differ(given, tmp_path, capsys):
 
 
 def test_a_loss_on_the_test_file_is_warned_of_beside_an_idle_speed_target(given, tmp_path, monkeypatch):
-    scored = Judge.__call__
+    scored = Scorer.__call__
 
-    def unlucky(judge, runner, batch_size):
+    def unlucky(scorer, runner, batch_size):
         """The second model that sees the test file loses five points."""
-        verdict, judge.seen = scored(judge, runner, batch_size), hasattr(judge, "seen")
-        return replace(verdict, score=verdict.score - 5 * (judge.seen and len(judge.rows) == 30))
+        evaluation, scorer.seen = scored(scorer, runner, batch_size), hasattr(scorer, "seen")
+        return replace(evaluation, score=evaluation.score - 5 * (scorer.seen and len(scorer.rows) == 30))
 
-    monkeypatch.setattr(Judge, "__call__", unlucky)
+    monkeypatch.setattr(Scorer, "__call__", unlucky)
     test_file = write_sentiment(tmp_path / "test.tsv", 30, 2)
     report = compress(
         "seq-cls", tmp_path / "out", strategy="embeddings", target_speedup=2, test_file=test_file, **given

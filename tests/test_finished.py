@@ -10,7 +10,7 @@ from tiny import write_checkpoint
 from trainers import classifier_trainer
 
 import slimline
-from compression_core import InputError, roster, sitting
+from compression_core import InputError, sitting, store
 
 QUICK = {"strategy": "embeddings", "max_metric_drop": 100}
 
@@ -83,7 +83,7 @@ def test_starting_again_keeps_the_winner_until_the_new_run_has_finished(given, m
     if not overwrite:
         (out / "report.json").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(roster.Roster, "enter", interrupt)
+        patch.setattr(store.CandidateStore, "enter", interrupt)
         assert [status_of("seq-cls", **given, **QUICK, **again) for _ in range(2)] == [1, 1]
     assert contents(out / "best") == best
     assert (out / "resume/earlier_best/model.onnx").read_bytes() == graph

@@ -13,7 +13,7 @@ from runs import contents, status_of, tool
 from tiny import write_checkpoint
 from tokenizers import Tokenizer
 
-from compression_core.results import write_tokenizer
+from compression_core.models.tokenizer import write_tokenizer
 
 STORED = Path(__file__).parent / "stored/1"
 
@@ -81,7 +81,7 @@ def test_the_next_run_removes_a_killed_runs_temporary_files_but_not_a_living_run
     (mine := temporary / "slimline-scratch-mine").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    code = "import tempfile, compression_core.scratch as s\n"
+    code = "import tempfile, slimline.storage.scratch as s\n"
     code += "with s.scratch(): print(tempfile.mkdtemp(), flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (

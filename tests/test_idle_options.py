@@ -1,10 +1,10 @@
 import pytest
 
-from compression_core.arguments import parse_options
-from compression_core.cautions import warn_of_idle_options
 from compression_core.errors import InputError
 from compression_core.options import Options
-from compression_core.terminal import collected_warnings
+from slimline.arguments import parse_options
+from slimline.console import collected_warnings
+from slimline.validation.warnings import warn_of_idle_options
 
 
 def parsed(line):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from jobs import make_job
+from jobs import make_data
 from slimline.tasks.sequence_classification.evaluator import Evaluator as Classifying
 from slimline.tasks.token_classification.evaluator import Evaluator as Tagging
 from tiny import tiny_model
@@ -11,32 +11,32 @@ from tokenizer_kinds import word_piece
 from compression_core import Options, Output, Split
 from compression_core.batches import Signature, length
 from compression_core.data.words import words_row
-from compression_core.judging import Judge
-from compression_core.pruning.text import Text
+from slimline.data.augmentation import Text
+from slimline.evaluation.scorer import Scorer
 
 INPUTS = "input_ids", "attention_mask"
 
 
 def judged(truth, *models):
-    """Return a judge of rows with these labels, and its verdict on each model's list of answers."""
+    """Return a scorer of rows with these labels, and its evaluation on each model's list of answers."""
     names = {"0": "usual", "1": "other", "2": "rare"}
     settings = {"problem_type": "single_label_classification", "id2label": names, "max_seq_length": 8}
     rows = [{"text": "ada", "label": int(label)} for label in truth]
     signature = Signature(INPUTS, (Output("logits", "class"),), 0)
-    judge = Judge(Classifying(settings, word_piece()), signature, Split("dev", rows), "accuracy")
-    return judge, *(judge(lambda _, given=given: [np.eye(3)[given]], len(rows)) for given in models)
+    scorer = Scorer(Classifying(settings, word_piece()), signature, Split("dev", rows), "accuracy")
+    return scorer, *(scorer(lambda _, given=given: [np.eye(3)[given]], len(rows)) for given in models)
 
 
 def test_the_interval_is_paired():
     answers = np.arange(1000) % 2
-    judge, original, worse = judged([0] * 1000, answers, np.where(np.arange(1000) < 100, 1, answers))
-    assert judge.drop_interval(original, worse, 0) == pytest.approx((5 - 1.35, 5 + 1.35), abs=0.25)
+    scorer, original, worse = judged([0] * 1000, answers, np.where(np.arange(1000) < 100, 1, answers))
+    assert scorer.drop_interval(original, worse, 0) == pytest.approx((5 - 1.35, 5 + 1.35), abs=0.25)
 
 
 @pytest.mark.parametrize(("rows", "doubt"), [(20, 15), (1000, 0.3)])
 def test_no_changed_answer_still_leaves_the_doubt_of_so_few_rows(rows, doubt):
-    judge, original = judged([0] * rows, np.arange(rows) % 2)
-    assert judge.drop_interval(original, original, 0) == pytest.approx((-doubt, doubt))
+    scorer, original = judged([0] * rows, np.arange(rows) % 2)
+    assert scorer.drop_interval(original, original, 0) == pytest.approx((-doubt, doubt))
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,8 @@ def test_no_changed_answer_still_leaves_the_doubt_of_so_few_rows(rows, doubt):
 )
 def test_a_class_is_lost_when_much_of_it_clearly_is(rare, missed, options, lost):
     truth = np.where(np.arange(1000) < rare, 2, np.arange(1000) % 2)
-    judge, original, worse = judged(truth, truth, np.where(np.arange(1000) < missed, 0, truth))
-    assert judge.lost_classes(original.tallies, worse.tallies, Options(output_dir="out", **options)) == lost
+    scorer, original, worse = judged(truth, truth, np.where(np.arange(1000) < missed, 0, truth))
+    assert scorer.lost_classes(original.tallies, worse.tallies, Options(output_dir="out", **options)) == lost
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -63,8 +63,8 @@ def test_joined_rows_show_a_tagger_that_fails_only_at_late_positions(labelled):
     tags = {"tags": ["O", "O", "B-PER", "O"]} if labelled else {}
     rows = [words_row(["the", "cat", "ada", "sat"]) | tags] * 90
     signature = Signature(INPUTS, (Output("logits", "token"),), 0)
-    judge = Judge(Tagging(settings, tokenizer), signature, Split("dev", rows, labelled), "f1")
-    joined = judge.on_joined_rows(64, seed=0)
+    scorer = Scorer(Tagging(settings, tokenizer), signature, Split("dev", rows, labelled), "f1")
+    joined = scorer.on_joined_rows(64, seed=0)
 
     def tagger(reach):
         def run(inputs):
@@ -74,7 +74,7 @@ def test_joined_rows_show_a_tagger_that_fails_only_at_late_positions(labelled):
 
         return run
 
-    assert [judge(tagger(reach), 8).score for reach in (64, 16)] == [100, 100]
+    assert [scorer(tagger(reach), 8).score for reach in (64, 16)] == [100, 100]
     assert joined(tagger(64), 8).score == 100
     assert joined(tagger(16), 8).score < 70
     assert max(lengths) == 62  # as many whole rows as fit
@@ -82,8 +82,8 @@ def test_joined_rows_show_a_tagger_that_fails_only_at_late_positions(labelled):
 
 @pytest.mark.parametrize(("head", "share"), [("TokenClassification", 1 / 3), ("SequenceClassification", 0)])
 def test_a_tagger_is_fitted_on_joined_rows_up_to_its_length(tmp_path, head, share):
-    job = make_job(tiny_model(tmp_path, head=head), rows=600, max_seq_length=256)
-    for sample in Text(job).sample(4000), job.training_sample("any", tokens=4000, least=1):
+    data = make_data(tiny_model(tmp_path, head=head), rows=600, max_seq_length=256)
+    for sample in Text(data).sample(4000), data.training_sample("any", tokens=4000, least=1):
         lengths = np.array([*map(length, sample)])
         assert lengths[lengths > 30].sum() / lengths.sum() == pytest.approx(share, abs=0.06)
         assert lengths.max() in (range(230, 257) if share else range(30))

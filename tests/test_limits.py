@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pyarrow
 import pytest
+from compression_core.export import onnx_files
 from jobs import write_sentiment
 from pyarrow import parquet
 from runs import compress, predict, status_of, tool
@@ -17,7 +18,6 @@ from compression_core import InputError
 from compression_core.data.json_rows import MAX_NESTING
 from compression_core.data.labels import MAX_LABELS
 from compression_core.data.text import MAX_ROW_CHARACTERS
-from compression_core.export import onnx_files
 from compression_core.models.source import open_source
 
 HEADS = {"seq-cls": "SequenceClassification", "token-cls": "TokenClassification", "qa": "QuestionAnswering"}

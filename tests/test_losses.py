@@ -4,7 +4,7 @@ import pytest
 
 from compression_core import Output
 from compression_core.batches import Batch, as_one_step
-from compression_core.losses import distillation_loss, hidden_loss, self_labelled_loss, task_loss
+from compression_core.distillation import distillation_loss, hidden_loss, self_labelled_loss, task_loss
 from compression_core.task import IGNORED
 
 

@@ -3,13 +3,13 @@ from dataclasses import FrozenInstanceError, asdict, fields
 from fractions import Fraction
 
 import pytest
+from compression_core.schedule import learning_rate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compression_core import InputError, Options
-from compression_core.arguments import make_options, parse_options
 from compression_core.options import parse_widths, width_folder
-from compression_core.schedule import learning_rate
+from slimline.arguments import make_options, parse_options
 
 
 def parse(*words):

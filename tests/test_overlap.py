@@ -10,7 +10,7 @@ from trainers import classifier_trainer
 
 import slimline
 from compression_core import InputError
-from compression_core.job import Job
+from slimline.data.task_data import TaskData
 
 TEXTS = list(dict.fromkeys(sentences(60)))[:50]
 
@@ -75,14 +75,14 @@ def test_rows_are_compared_as_far_as_the_model_reads_them(tmp_path):
 
 
 def test_one_file_for_both_is_divided_and_no_scored_row_is_fitted_on(tmp_path, monkeypatch):
-    data, fitted, scored, draw = files(tmp_path, classified)["train_file"], set(), set(), Job._encode
+    data, fitted, scored, draw = files(tmp_path, classified)["train_file"], set(), set(), TaskData._encode
 
-    def watched(job, indices):
-        fitted.update(row["text"].lower().strip() for row in job.task.splits.train.take(indices))
-        scored.update(row["text"].lower().strip() for row in job.task.splits.dev.take())
-        return draw(job, indices)
+    def watched(data, indices):
+        fitted.update(row["text"].lower().strip() for row in data.task.splits.train.take(indices))
+        scored.update(row["text"].lower().strip() for row in data.task.splits.dev.take())
+        return draw(data, indices)
 
-    monkeypatch.setattr(Job, "_encode", watched)
+    monkeypatch.setattr(TaskData, "_encode", watched)
     options = {"model_name_or_path": write_checkpoint(tmp_path / "model"), "train_file": data, "dev_file": data}
     report = compress("seq-cls", tmp_path / "out", **options, do_train=True)
     assert (len(fitted), len(scored), fitted & scored) == (15, 15, set())

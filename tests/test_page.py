@@ -9,9 +9,9 @@ from jobs import write_sentiment
 from runs import compress, predict
 from tiny import write_checkpoint
 
-from compression_core.arguments import parse_options
 from compression_core.options import Options
-from compression_core.report.page import _axis
+from slimline.arguments import parse_options
+from slimline.report.page import _axis
 
 MARKUP = '<script>alert("x")</script><img src=//example.org/x>'
 LABELS = ("<b>no</b>", "yes & {{ more }}")

@@ -16,8 +16,8 @@ from trainers import QUICK, classifier_trainer
 import slimline
 from compression_core import Options
 from slimline import CompressionArguments, InputError, PdArgumentParser
-from slimline.arguments import SCRIPT_OPTIONS
-from slimline.trainer_options import read_options
+from slimline.paddlenlp_compat.arguments import SCRIPT_OPTIONS
+from slimline.paddlenlp_compat.options import read_options
 
 
 @dataclass

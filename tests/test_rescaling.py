@@ -6,9 +6,9 @@ from onnx import TensorProto, helper
 from scipy.special import expit, softmax
 
 from compression_core import Feature, Output
-from compression_core.export.onnx_builder import Builder, make_model
-from compression_core.rescaling import describe_probabilities, fit_rescalings
-from compression_core.serving.runtime import OnnxRunner
+from slimline.evaluation.rescaling import describe_probabilities, fit_rescalings
+from slimline.export.onnx_builder import Builder, make_model
+from slimline.runtime.session import OnnxRunner
 
 SHAPES = {"class": (3,), "token": (6, 3), "multi_label": (4,), "regression": (1,), "position": (6,)}
 

@@ -8,7 +8,7 @@ import pytest
 
 from compression_core import InputError
 from compression_core.errors import WriteError
-from compression_core.results import OutputFolder
+from slimline.storage.output_folder import OutputFolder
 
 
 def files(folder):

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from jobs import sentences, write_sentiment
 from runs import assert_same_models, compress, started, status_of
+from slimline.run_context import rows_digest
 from tiny import write_checkpoint
 
-from compression_core import InputError, Split, Splits, journal, results, roster
-from compression_core.optimiser import Optimiser
-from compression_core.sitting import rows_digest
-from compression_core.stopwatch import Stopwatch
+from compression_core import InputError, Split, Splits, journal, results, store
+from slimline.stopwatch import Stopwatch
+from slimline.training.optimizer import Optimizer
 
 BASE = "width_mult_0.75"
 MILESTONES = (
@@ -98,7 +98,7 @@ def test_ten_kills_at_seeded_moments_leave_the_scores_of_an_unbroken_run(given, 
 def test_training_goes_on_from_its_checkpoint(given, tmp_path, monkeypatch, capsys, options, step, said):
     options, out = given | options, tmp_path / "out"
     whole = compress("seq-cls", tmp_path / "whole", **options)
-    break_off(monkeypatch, Optimiser, "step", step, "seq-cls", output_dir=out, **options)
+    break_off(monkeypatch, Optimizer, "step", step, "seq-cls", output_dir=out, **options)
     assert_same_models(compress("seq-cls", out, **options, overwrite_output_dir=True), whole, out, tmp_path / "whole")
     assert said in capsys.readouterr().out
 
@@ -108,7 +108,7 @@ def test_a_cascade_keeps_its_trained_stages_and_its_folds(given, tmp_path, monke
     options["max_metric_drop"] = 100
     options["cascade_model_name_or_path"] = ";".join([str(options.pop("model_name_or_path"))] * 2)
     whole, out = compress("cascade", tmp_path / "whole", **options), tmp_path / "out"
-    break_off(monkeypatch, Optimiser, "step", 18, "cascade", output_dir=out, **options)
+    break_off(monkeypatch, Optimizer, "step", 18, "cascade", output_dir=out, **options)
     capsys.readouterr()
     assert_same_models(compress("cascade", out, **options), whole, out, tmp_path / "whole")
     said = capsys.readouterr().out
@@ -123,7 +123,7 @@ def unfinished(given, tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("\n".join(sentences(60)))
     options = {**own, "train_file": tmp_path / "text.txt", "strategy": "ptq", "algo_list": "avg", "batch_size_list": 4}
     options |= {"output_dir": tmp_path / "out", "max_metric_drop": 100}
-    break_off(monkeypatch, roster.Roster, "enter", 3, "seq-cls", **options)
+    break_off(monkeypatch, store.CandidateStore, "enter", 3, "seq-cls", **options)
     return options
 
 

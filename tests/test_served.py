@@ -2,20 +2,20 @@
 
 import numpy as np
 import pytest
-from jobs import dev_features, make_job, sentences, write_sentiment
+from jobs import dev_features, make_data, sentences, write_sentiment
 from runs import QUICK_GRID, compress
 from scipy.special import softmax
 from tiny import encode, tiny_model, write_checkpoint
 from tokenizer_kinds import KINDS, word_piece
 
 from compression_core import Feature, Output
-from compression_core.export.exporter import Exporter
-from compression_core.export.paddle_graph import predictor_runner
-from compression_core.export.parity import Parity
 from compression_core.models.source import open_source
-from compression_core.quantization.plan import Plan
-from compression_core.serving.runtime import OnnxRunner
-from compression_core.subwords import find_subwords, with_every_word_read
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.data.subwords import find_subwords, with_every_word_read
+from slimline.export.exporter import Exporter
+from slimline.export.paddle_graph import predictor_runner
+from slimline.export.parity import Parity
+from slimline.runtime.session import OnnxRunner
 
 TAGS = (Output("logits", "token"),)
 
@@ -43,11 +43,11 @@ def assert_left_padding_changes_nothing(runner, inputs):
 )
 def test_every_graph_reads_a_batch_that_is_padded_on_the_left(tmp_path, family, head, dtype):
     model = tiny_model(tmp_path, family, head)
-    job = make_job(model, input_dtype=dtype)
-    exporter = Exporter(model, job, Parity(job.signature, dev_features(job)))
-    fast, plain = exporter.save(tmp_path / "model", Plan()).runner, exporter.writer.plain().runner(1)
+    data = make_data(model, input_dtype=dtype)
+    exporter = Exporter(model, data, Parity(data.signature, dev_features(data)))
+    fast, plain = exporter.save(tmp_path / "model", QuantizationSpec()).runner, exporter.writer.plain().runner(1)
     for runner in fast, plain, predictor_runner(tmp_path / "model", dtype, 1):
-        assert_left_padding_changes_nothing(runner, job.signature.collate(dev_features(job)).inputs)
+        assert_left_padding_changes_nothing(runner, data.signature.collate(dev_features(data)).inputs)
 
 
 @pytest.mark.parametrize("options", [{}, {"activation_quantize_type": "abs_max"}, {"exported": True}], ids=str)

@@ -9,8 +9,8 @@ from jobs import write_sentiment
 from runs import compress, predict, status_of, tool
 
 from compression_core import InputError
-from compression_core.formats import FORMAT_VERSION, read_versioned
-from compression_core.report.page import render_page
+from slimline.report.page import render_page
+from slimline.storage.formats import FORMAT_VERSION, read_versioned
 
 STORED = Path(__file__).parent / "stored"
 

@@ -10,8 +10,8 @@ from paddle.static import InputSpec
 from paddlenlp.transformers import export_model
 from trainers import classifier_trainer
 
-from compression_core.serving.runtime import OnnxRunner
 from slimline import InputError
+from slimline.runtime.session import OnnxRunner
 
 IDS = np.array([[2, 31, 36, 17, 3]])
 

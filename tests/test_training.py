@@ -6,18 +6,18 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from jobs import make_job
+from jobs import make_data
 from tiny import tiny_model
 
 from compression_core.errors import CheckError, InputError
-from compression_core.journal import Journal
-from compression_core.models.framework import training_device
 from compression_core.models.model import weights_of
-from compression_core.optimiser import Optimiser
 from compression_core.options import Options
-from compression_core.stopwatch import Stopwatch, downloading
-from compression_core.terminal import collected_warnings
-from compression_core.training import fine_tune, train
+from slimline.console import collected_warnings
+from slimline.framework import training_device
+from slimline.stopwatch import Stopwatch, downloading
+from slimline.storage.journal import Journal
+from slimline.training.loop import fine_tune, train
+from slimline.training.optimizer import Optimizer
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def run(model, loss=lambda layer: layer.weight.sum() + layer.bias.sum(), **optio
         sizes.append(len(batch.inputs["input_ids"]))
         return [loss(layer)]
 
-    train(layer, make_job(model, rows=20, **options), "test", losses, evaluated.append)
+    train(layer, make_data(model, rows=20, **options), "test", losses, evaluated.append)
     return layer, sizes, evaluated
 
 
@@ -112,13 +112,13 @@ def test_a_loss_that_is_not_a_number_stops_the_run(model):
 
 
 def test_fine_tuning_keeps_the_best_weights_and_is_repeatable(model):
-    job, seen, scores = make_job(model, max_steps=3, save_steps=1, warmup_ratio=0), [], iter([-9, -5, -1, -3] * 2)
+    data, seen, scores = make_data(model, max_steps=3, save_steps=1, warmup_ratio=0), [], iter([-9, -5, -1, -3] * 2)
 
-    def judge(student, size):
+    def scorer(student, size):
         seen.append(weights_of(student.network)["classifier.weight"])
         return SimpleNamespace(score=next(scores))
 
-    first, second = (weights_of(fine_tune(model, job, judge).network)["classifier.weight"] for _ in range(2))
+    first, second = (weights_of(fine_tune(model, data, scorer).network)["classifier.weight"] for _ in range(2))
     assert np.array_equal(first, seen[2])
     assert not np.array_equal(first, seen[3])
     assert np.array_equal(first, second)
@@ -126,7 +126,7 @@ def test_fine_tuning_keeps_the_best_weights_and_is_repeatable(model):
 
 def test_fine_tuning_never_makes_a_trained_model_worse(model, capsys):
     scores = iter([90, 80])
-    tuned = fine_tune(model, make_job(model, max_steps=2), lambda *_: SimpleNamespace(score=next(scores)))
+    tuned = fine_tune(model, make_data(model, max_steps=2), lambda *_: SimpleNamespace(score=next(scores)))
     assert np.array_equal(tuned.network.classifier.weight, model.network.classifier.weight)
     assert "keeps its own weights" in capsys.readouterr().err
 
@@ -156,9 +156,9 @@ class Timed(Journal):
     elapsed, checkpointed = 20.0, None
 
     def __init__(self, model, monkeypatch, evaluation_seconds, **options):
-        self.model, self.job = model, replace(make_job(model, **options), journal=self)
+        self.model, self.data = model, replace(make_data(model, **options), journal=self)
         self.rates, self.evaluations, self.evaluation_seconds, self.killed_at = {}, 0, evaluation_seconds, None
-        step = Optimiser.step
+        step = Optimizer.step
 
         def slow_step(optimiser, rate, number):
             if number == self.killed_at:
@@ -166,7 +166,7 @@ class Timed(Journal):
             self.elapsed, self.rates[number] = self.elapsed + 1, rate
             return step(optimiser, rate, number)
 
-        monkeypatch.setattr(Optimiser, "step", slow_step)
+        monkeypatch.setattr(Optimizer, "step", slow_step)
         monkeypatch.setattr(time, "perf_counter", lambda: self.elapsed)
 
     def keep(self, name, parts, files=()):
@@ -175,13 +175,13 @@ class Timed(Journal):
     def recall(self, name):
         return self.checkpointed
 
-    def judge(self, *_):
+    def scorer(self, *_):
         self.elapsed, self.evaluations = self.elapsed + self.evaluation_seconds, self.evaluations + 1
         return SimpleNamespace(score=self.evaluations)
 
     def fine_tune(self):
         with collected_warnings() as warnings:
-            fine_tune(self.model, self.job, self.judge)
+            fine_tune(self.model, self.data, self.scorer)
         return warnings
 
 
@@ -215,7 +215,7 @@ def test_fine_tuning_that_fits_is_as_without_a_budget(model, monkeypatch):
 def test_downloads_are_not_on_the_stopwatch(monkeypatch):
     now = [100.0]
     monkeypatch.setattr(time, "monotonic", lambda: sum(now))
-    monkeypatch.setattr("compression_core.stopwatch._downloads", [])
+    monkeypatch.setattr("slimline.stopwatch._downloads", [])
     stopwatch = Stopwatch()
     now.append(3)
     with downloading():

@@ -11,8 +11,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from compression_core.arguments import Parser, add_serving_arguments, positive
-from compression_core.script import exit_status
+from slimline.arguments import Parser, add_serving_arguments, positive
+from slimline.cli import exit_status
 
 TASKS = Path(__file__).resolve().parent.parent / "tasks"
 
@@ -41,12 +41,12 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
 
 def benchmark(arguments: Namespace) -> None:
-    from compression_core.machine import prepare_for_paddle
+    from slimline.machine import prepare_for_paddle
 
     prepare_for_paddle(arguments.threads)
-    from compression_core.scratch import scratch
-    from compression_core.terminal import noise_to
     from slimline.benchmarking.comparison import compare
+    from slimline.console import noise_to
+    from slimline.storage.scratch import scratch
 
     with scratch() as folder, noise_to(folder / "framework.log"):
         compare(arguments, TASKS, folder)

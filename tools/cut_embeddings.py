@@ -14,10 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from compression_core.arguments import Parser, positive
 from compression_core.errors import InputError
 from compression_core.options import Options
-from compression_core.script import exit_status, folder_package
+from compression_core.script import folder_package
+from slimline.arguments import Parser, positive
+from slimline.cli import exit_status
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -82,9 +83,9 @@ def cut_embeddings(arguments: Namespace) -> None:
     from compression_core.models.source import open_source
     from compression_core.models.weights import PADDLE_WEIGHTS
     from compression_core.terminal import say
-    from compression_core.vocabulary.cut import plan_cut
-    from compression_core.vocabulary.effect import describe_effect, show_effect
-    from compression_core.vocabulary.folder import check_folder, listed_folder
+    from slimline.vocabulary.cut import plan_cut
+    from slimline.vocabulary.effect import describe_effect, show_effect
+    from slimline.vocabulary.folder import check_folder, listed_folder
 
     train, output = arguments.train_file.expanduser(), arguments.output_dir.expanduser()
     dev = arguments.dev_file.expanduser() if arguments.dev_file else train

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from compression_core.arguments import Parser, add_serving_arguments
 from compression_core.errors import InputError
-from compression_core.script import exit_status
+from slimline.arguments import Parser, add_serving_arguments
+from slimline.cli import exit_status
 
 TASKS = Path(__file__).resolve().parent.parent / "tasks"
 ROWS_AT_A_TIME = 2048
@@ -69,9 +69,9 @@ def note_blank_lines(path: Path, examples: int) -> None:
 
 def predict(arguments: Namespace) -> None:
     from compression_core.data.files import read_files
-    from compression_core.serving.folder import open_served
-    from compression_core.serving.runtime import open_graph
     from compression_core.task import Split
+    from slimline.runtime.folder import open_served
+    from slimline.runtime.session import open_graph
 
     check_texts(arguments.text or ())
     served = open_served(arguments.folder, TASKS, arguments.task_folder)

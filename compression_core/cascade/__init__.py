@@ -1,1 +1,1 @@
-"""Cascades: complete classifiers of rising size, of which a row meets only as many as it needs."""
+"""The part of a cascade that a task's script names: its options."""

@@ -22,7 +22,7 @@ class CascadeOptions(Options):
     )
     infer_mode: str = option("cascade", "which stages best/ runs", choices=MODES)
     require_exit_distribution: bool = option(True, "give the graph a second output: the stage at which each row left")
-    dar_weight: float = option(0.5, "the weight of the difficulty-aware regulariser; 0 turns it off", least=0)
+    dar_weight: float = option(0.0, "the weight of the difficulty-aware regulariser; the paper has 0.5", least=0)
     confidence_margin: float = option(0.3, "how much more confident an easy row should be", least=0, most=1)
     difficulty_column: str | None = option(None, "the training file's column of easy and hard, if not 'difficulty'")
     difficulty_folds: int = option(3, "without that column: the folds by which difficulty is derived", least=2)
@@ -73,7 +73,7 @@ class CascadeOptions(Options):
                 raise InputError(f"--{name} is for one model, not --cascade_model_name_or_path; leave it out")
         for name in ("algo_list", "batch_size_list", "batch_num_list", "activation_quantize_type"):
             if getattr(self, name) != getattr(Options, name):
-                raise InputError(f"a cascade's stages take their INT8 scales at run time; leave out --{name}")
+                raise InputError(f"a cascade's stages have dynamic INT8 scales; leave out --{name}")
 
     @property
     def stage_names(self) -> tuple[str, ...]:

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import csv
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice, tee
 from pathlib import Path
 
-from compression_core.data.dataset_path import DatasetPath
 from compression_core.data.headers import COMMON_NAMES, MAX_TITLE_ROWS, column_key, is_numeric, named_header, stands_out
 from compression_core.data.text import MAX_ROW_CHARACTERS, read_lines
 from compression_core.errors import InputError
 from compression_core.terminal import warn
 
 MAX_COLUMNS = 5000
-
-Lines = Iterable[tuple[int, str]]
 
 _SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma"}  # the rarest in prose first
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -56,18 +53,14 @@ class Layout:
             if self.separator is not None and record.cells == self.header:
                 raise InputError(f"{self.path}, row {record.number}: the header again; remove this row")
             if not record.fits(len(self.columns)):
-                raise self._ragged(record)
+                name = _SEPARATORS.get(self.separator or "", "separator")
+                hint = "" if self.header else ". If the file is plain text, one example a line, end its name with .txt"
+                raise InputError(
+                    f"{self.path}, row {record.number}: {len(record.cells)} {name}-separated field(s) in place of "
+                    f"{len(self.columns)}, starting {record.cells[0][:40]!r}; put a text that holds a {name} or a "
+                    f"line break in double quotes, and give every field{hint}"
+                )
             yield record.number, dict(zip(self.columns, record.cells, strict=False))
-
-    def _ragged(self, record: Record) -> InputError:
-        name = _SEPARATORS.get(self.separator or "", "separator")
-        remedy = f"put a text that holds a {name} or a line break in double quotes, and give every field"
-        if self.header is None:
-            remedy += ". If the file is plain text, one example a line, end its name with .txt"
-        return InputError(
-            f"{self.path}, row {record.number}: {len(record.cells)} {name}-separated field(s) in place of "
-            f"{len(self.columns)}, starting {record.cells[0][:40]!r}; {remedy}"
-        )
 
 
 def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
@@ -80,13 +73,14 @@ def find_layout(path: Path, names: Collection[str] = ()) -> Layout:
     if not sample:
         raise InputError(f"{path} has no rows; name a file with examples in it")
     # The second reading is for quotes that open a text and close, by chance, many rows later.
-    readings = [
-        (separator, _trimmed(_records(sample, separator, quoted))) for separator in separators for quoted in quotings
-    ]
+    readings = ((mark, list(_records(sample, mark, quoted))) for mark in separators for quoted in quotings)
     separator, records = max(readings, key=lambda reading: _fit(reading[1], known))
-    if not _is_table(path, separator, records, known):
-        return _single_column(path, sample, known)
+    if _is_table(path, separator, records, known):
+        return _several_columns(path, separator, records, known)
+    return _single_column(path, sample, known)
 
+
+def _several_columns(path: Path, separator: str, records: Sequence[Record], known: Collection[str]) -> Layout:
     rows = [record.cells for record in records]
     named = named_header(rows, known)
     first = _first_row(records) if named is None else named
@@ -116,11 +110,6 @@ def _sample(path: Path) -> list[tuple[int, str]]:
     return sample
 
 
-def _trimmed(records: Iterable[Record]) -> list[Record]:
-    """Keep just enough cells to show that a row has too many."""
-    return [replace(record, cells=record.cells[: MAX_COLUMNS + 1]) for record in records]
-
-
 def _first_row(records: Sequence[Record]) -> int:
     """Return where a table without familiar column names starts, below any title."""
     width = _usual_width(records)[0]
@@ -145,7 +134,7 @@ def _lines(path: Path, start: int) -> Iterator[tuple[int, str]]:
 
 
 def _is_sheet(path: Path) -> bool:
-    return isinstance(path, DatasetPath) and path.is_sheet
+    return getattr(path, "is_sheet", False)
 
 
 def _sheet_rows(path: Path) -> Iterator[str]:
@@ -158,45 +147,31 @@ def _sheet_rows(path: Path) -> Iterator[str]:
             lines = []
 
 
-def _records(lines: Lines, separator: str | None, quoted: bool) -> Iterator[Record]:
-    """Yield the rows that are not blank."""
-    source = iter(lines)
-    ahead: deque[tuple[int, str]] = deque()  # lines that a quote which never closed has looked at
-    while entry := (ahead.popleft() if ahead else next(source, None)):
-        number, line = entry
-        cells = _unquote(line, ahead, source, separator) if quoted and '"' in line else None
-        broken = cells is None and quoted and '"' in line
-        if cells is None:
-            cells = line.split(separator) if separator else [line]
+def _records(numbered: Iterable[tuple[int, str]], separator: str | None, quoted: bool) -> Iterator[Record]:
+    """Yield the rows that are not blank, each with at most enough cells to show that it has too many."""
+    (lines,) = tee(numbered, 1)  # so that a copy can look ahead for a closing quote
+    for number, line in lines:
+        cells, broken = line.split(separator, MAX_COLUMNS) if separator else [line], False
+        if quoted and '"' in line:
+            try:
+                cells, line_count = _csv_row(line, tee(lines)[1], separator)
+                for _ in range(line_count - 1):
+                    next(lines)
+            except csv.Error:
+                broken = True
         if "".join(cells).strip():
-            yield Record(number, cells, broken)
+            yield Record(number, cells[: MAX_COLUMNS + 1], broken)
 
 
-def _unquote(
-    line: str, ahead: deque[tuple[int, str]], source: Iterator[tuple[int, str]], separator: str | None
-) -> list[str] | None:
-    """Return the cells of the CSV row that starts with `line` and consume its other lines, or return None."""
-
-    def following() -> Iterator[str]:
-        yield line + "\n"
-        for place in range(_MAX_LINES_A_ROW):
-            if place == len(ahead):
-                if (entry := next(source, None)) is None:
-                    return
-                ahead.append(entry)
-            yield ahead[place][1] + "\n"
-
-    reader = csv.reader(following(), delimiter=separator or "\x1f", skipinitialspace=True, strict=True)
+def _csv_row(first: str, following: Iterator[tuple[int, str]], separator: str | None) -> tuple[list[str], int]:
+    """Return the cells of the CSV row that starts with a line, and how many lines it takes."""
+    lines = chain([f"{first}\n"], (f"{line}\n" for _, line in islice(following, _MAX_LINES_A_ROW)))
+    reader = csv.reader(lines, delimiter=separator or "\x1f", skipinitialspace=True, strict=True)
     limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
-        cells = next(reader)
-    except csv.Error:
-        return None
+        return next(reader), reader.line_num
     finally:
         csv.field_size_limit(limit)
-    for _ in range(reader.line_num - 1):
-        ahead.popleft()
-    return cells
 
 
 def _usual_width(records: Sequence[Record]) -> tuple[int, int]:
@@ -237,14 +212,13 @@ def _single_column(path: Path, sample: Sequence[tuple[int, str]], known: Collect
     name = first.strip().strip('"')
     is_table = path.suffix.lower() in _TABLE_SUFFIXES
     quoted = is_table and _is_quoted(path, number, None, 1)
-    if is_table and column_key(name) in known:
-        return Layout(path, None, quoted, number + 1, (name,), [name])
-    # In plain text, a first line such as "question" or "Wonderful" is an example like any other.
-    lone_word = name.isascii() and name.isidentifier() and rest and all(" " in line for _, line in rest[:20])
-    if name.lower() in ("text", "sentence") or (is_table and lone_word):
+    if not (is_table and column_key(name) in known):
+        # In plain text, a first line such as "question" or "Wonderful" is an example like any other.
+        lone_word = name.isascii() and name.isidentifier() and rest and all(" " in line for _, line in rest[:20])
+        if name.lower() not in ("text", "sentence") and not (is_table and lone_word):
+            return Layout(path, None, quoted, number, ("text",))
         warn(f"{path}, row {number}: taken for a column name: {name}")
-        return Layout(path, None, quoted, number + 1, (name,), [name])
-    return Layout(path, None, quoted, number, ("text",))
+    return Layout(path, None, quoted, number + 1, (name,), [name])
 
 
 def _is_quoted(path: Path, start: int, separator: str | None, width: int) -> bool:
@@ -270,10 +244,5 @@ def _is_quoted(path: Path, start: int, separator: str | None, width: int) -> boo
 
 def _column_names(header: Sequence[str], width: int) -> tuple[str, ...]:
     """Return distinct names. A column without one goes by its number, and a repeat gains an underscore."""
-    names: list[str] = []
-    seen: Counter[str] = Counter()
-    for place, cell in enumerate(header[:width], 1):
-        name = cell.strip() or str(place)
-        names.append(name + "_" * seen[name])
-        seen[name] += 1
-    return tuple(names)
+    names = [cell.strip() or str(place) for place, cell in enumerate(header[:width], 1)]
+    return tuple(name + "_" * names[:place].count(name) for place, name in enumerate(names))

@@ -7,9 +7,9 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
 from compression_core.data.containers import MEMBER, temporary_file, unpack
 from compression_core.data.dataset_path import as_path
@@ -39,13 +39,8 @@ def find_files(names: Sequence[str], file_of: Callable[[Path], Path] = as_path) 
             raise InputError(f"{name}: no such file; check the path")
         for path, member in paths:
             for file in unpack(file_of(path), member):
-                files.setdefault(origin(file), file)
+                files.setdefault(os.path.realpath(str(file)), file)  # by what it was unpacked from
     return list(files.values())
-
-
-def origin(path: Path) -> str:
-    """Return what two paths have in common if they are one file, or were unpacked from one."""
-    return os.path.realpath(str(path))
 
 
 def read_files(names: Sequence[str], read: Callable[[Path], Split]) -> Split:
@@ -80,17 +75,10 @@ def _is_empty(path: Path) -> bool:
 
 
 def _piped(name: str) -> list[Path]:
-    if name == "-":
-        return _kept(sys.stdin.buffer, "standard input")
-    if not Path(name).is_fifo():
-        return []
-    with Path(name).open("rb") as stream:
-        return _kept(stream, name)
-
-
-def _kept(stream: BinaryIO, name: str) -> list[Path]:
     """Return what comes down a pipe as files, since readers go through their input more than once."""
-    path = temporary_file("input", name)
-    with path.open("wb") as copy:
-        shutil.copyfileobj(stream, copy)
+    if name != "-" and not Path(name).is_fifo():
+        return []
+    path = temporary_file("input", "standard input" if name == "-" else name)
+    with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as pipe, path.open("wb") as copy:
+        shutil.copyfileobj(pipe, copy)
     return unpack(path)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from compression_core.data.dataset_path import as_path
 from compression_core.data.files import find_files, join_splits
-from compression_core.data.hub import dataset_files
+from compression_core.data.folders import dataset_files
 from compression_core.data.text import check_file
 from compression_core.errors import InputError
 from compression_core.options import Options
@@ -33,14 +33,6 @@ class DataFiles:
     def train(self) -> Path | None:
         """The first training file."""
         return next(iter(self.train_files), None)
-
-    @property
-    def dev(self) -> Path | None:
-        return next(iter(self.dev_files), None)
-
-    @property
-    def test(self) -> Path | None:
-        return next(iter(self.test_files), None)
 
     @property
     def paths(self) -> list[Path]:
@@ -100,11 +92,8 @@ def read_splits(
         return join_splits([splits[path] for path in paths])
 
     train = joined(files.train_files) if files.train else Split("no training file", [], labelled=False)
-    if files.dev is None:
-        train, dev = _hold_out(train, options.seed)
-    else:
-        dev = joined(files.dev_files)
-    test = joined(files.test_files) if files.test else None
+    train, dev = (train, joined(files.dev_files)) if files.dev_files else _hold_out(train, options.seed)
+    test = joined(files.test_files) if files.test_files else None
     if options.dataset and test is not None and not test.labelled:
         test = None  # benchmarks hide their test labels
     return Splits(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -102,8 +104,9 @@ def _json_table(path: Path, inner: str | None) -> Table:
 
 
 def not_too_long(path: Path, number: int, row: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """Return a numbered row, or raise if its texts together are over the limit."""
     if sum(map(_characters, row.values())) > MAX_ROW_CHARACTERS:
-        raise too_long(f"{path}, row {number}", MAX_ROW_CHARACTERS)
+        raise too_long(f"{path}, row {number}")
     return number, row
 
 
@@ -114,53 +117,49 @@ def _characters(cell: Any) -> int:
 
 
 def _parquet_table(path: Path) -> Table:
+    with _open_parquet(path) as file:
+        schema = file.schema_arrow
+    metadata = parse_json((schema.metadata or {}).get(b"huggingface", b"{}").decode(errors="replace"), path)
+    features = metadata.get("info", {}).get("features", {})
+    class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
+    class_names.update(card_class_names(path))
+    return Table(path, tuple(schema.names), partial(_parquet_rows, path), class_names=class_names, typed=True)
+
+
+@contextmanager
+def _open_parquet(path: Path) -> Iterator[Any]:
     try:
-        import pyarrow
-        from pyarrow import parquet
+        from pyarrow import ArrowException, parquet
     except ImportError:
         raise InputError(f"{path}: reading Parquet needs pyarrow; run `pip install pyarrow`") from None
-
-    def damaged(error: Exception) -> InputError:
-        return InputError(f"{path}: not a whole Parquet file ({error}); download or export it again")
-
-    def rows() -> NumberedRows:
-        try:
-            with parquet.ParquetFile(path) as file:
-                yield from _parquet_rows(file, path)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise damaged(error) from None
-
     try:
-        schema = parquet.read_schema(path)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise damaged(error) from None
-    card = parse_json((schema.metadata or {}).get(b"huggingface", b"{}").decode(errors="replace"), path)
-    features = card.get("info", {}).get("features", {})
-    class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
-    return Table(path, tuple(schema.names), rows, class_names={**class_names, **card_class_names(path)}, typed=True)
+        with parquet.ParquetFile(path) as file:
+            yield file
+    except (ArrowException, OSError) as error:
+        raise InputError(f"{path}: not a whole Parquet file ({error}); download or export it again") from None
 
 
-def _parquet_rows(file: Any, path: Path) -> NumberedRows:
+def _parquet_rows(path: Path) -> NumberedRows:
     """A small file can unpack to any size, so a group that is packed unusually tight is read a row at a time."""
     number, most_bytes = 1, 4 * MAX_ROW_CHARACTERS  # UTF-8 takes up to four bytes a character
-    for index, group in enumerate(map(file.metadata.row_group, range(file.num_row_groups))):
-        if group.total_byte_size > most_bytes * max(group.num_rows, 1):
-            raise too_long(f"{path}, from row {number}", MAX_ROW_CHARACTERS)
-        packed = sum(group.column(place).total_compressed_size for place in range(group.num_columns))
-        size = 1 if group.total_byte_size > max(MAX_ROW_CHARACTERS, _TIGHT * packed) else 200
-        for batch in file.iter_batches(batch_size=size, row_groups=[index], use_threads=False):
-            if batch.nbytes > most_bytes * len(batch):
-                raise too_long(f"{path}, from row {number}", MAX_ROW_CHARACTERS)
-            yield from (not_too_long(path, *numbered) for numbered in enumerate(batch.to_pylist(), number))
-            number += len(batch)
+    with _open_parquet(path) as file:
+        for index, group in enumerate(map(file.metadata.row_group, range(file.num_row_groups))):
+            if group.total_byte_size > most_bytes * max(group.num_rows, 1):
+                raise too_long(f"{path}, from row {number}")
+            packed = sum(group.column(place).total_compressed_size for place in range(group.num_columns))
+            size = 1 if group.total_byte_size > max(MAX_ROW_CHARACTERS, _TIGHT * packed) else 200
+            for batch in file.iter_batches(batch_size=size, row_groups=[index], use_threads=False):
+                if batch.nbytes > most_bytes * len(batch):
+                    raise too_long(f"{path}, from row {number}")
+                yield from (not_too_long(path, *numbered) for numbered in enumerate(batch.to_pylist(), number))
+                number += len(batch)
 
 
 def _class_names(feature: Any) -> tuple[str, ...]:
     """Return the names of a `datasets` ClassLabel, alone or in any of that library's kinds of list."""
-    if isinstance(feature, list):
-        return _class_names(feature[0]) if feature else ()
-    if not isinstance(feature, dict):
-        return ()
-    if feature.get("_type") == "ClassLabel":
-        return tuple(map(str, feature.get("names", ())))
-    return _class_names(feature.get("feature"))
+    match feature:
+        case {"_type": "ClassLabel", "names": names}:
+            return tuple(map(str, names))
+        case {"feature": inner} | [inner]:
+            return _class_names(inner)
+    return ()

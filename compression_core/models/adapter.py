@@ -14,7 +14,7 @@ import numpy as np
 
 from compression_core.errors import InputError
 from compression_core.models.config import head_kind, head_outputs, label_names, read_json
-from compression_core.models.families import WORD_TABLE, Family
+from compression_core.models.families import WORD_EMBEDDINGS, Family
 from compression_core.models.location import Location
 from compression_core.models.weights import PRETRAINING_HEADS, Shapes, StoredWeights, as_float32, read_arrays, renamed
 
@@ -62,7 +62,7 @@ class Adapter:
         same_size = head_outputs(shapes) in (None, len(label_names(config)))
         if not own and not (head_kind(result) == head_kind(config) and same_size):  # the names are another head's
             result = {key: value for key, value in result.items() if key not in _LABEL_KEYS}
-        if table := next((name for name in shapes if name.endswith(WORD_TABLE)), None):
+        if table := next((name for name in shapes if name.endswith(WORD_EMBEDDINGS)), None):
             result["vocab_size"] = shapes[table][0]  # tokens may have been added for the adapter
         return result
 

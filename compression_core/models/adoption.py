@@ -20,10 +20,10 @@ from tokenizers import Tokenizer
 from compression_core.errors import InputError
 from compression_core.models.config import ACTIVATIONS, DEFAULTS, normalise
 from compression_core.models.encoder import Encoder
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS, OWN_NETWORK, Family, find_family
 from compression_core.models.model import Model, as_outputs, evaluation_mode, load_weights, set_training, weights_of
-from compression_core.models.shape import StackShape
 from compression_core.models.source import Source, describe
 from compression_core.models.tokenizer import finished, read_tokenizer
 from compression_core.models.tokenizer_config import TokenizerConfig
@@ -59,7 +59,7 @@ def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
         raise InputError(f'{name}: the activation "{activation}" is not supported; use GELU or ReLU')
     if stack.norm is not None and not isinstance(stack.norm, nn.LayerNorm):
         raise InputError(f"{name}: the stack ends in a {type(stack.norm).__name__}; use a LayerNorm or none")
-    shape = StackShape(
+    shape = EncoderConfig(
         hidden_size=first.self_attn.embed_dim,
         head_size=first.self_attn.head_dim,
         heads=tuple(layer.self_attn.num_heads for layer in layers),
@@ -87,7 +87,7 @@ def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
 
 def _agree(stack: nn.Layer, ours: Encoder) -> bool:
     """Return whether both give the same output, as a subclass or an edited layer might not."""
-    shape = (1, 4, ours.stack_shape.hidden_size)
+    shape = (1, 4, ours.config.hidden_size)
     probe = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, np.float32))
     with paddle.no_grad(), evaluation_mode(stack), evaluation_mode(ours):
         wanted, found = (as_outputs(layer(probe, None))[0].numpy() for layer in (stack, ours))
@@ -104,7 +104,7 @@ def _source_of(network: nn.Layer, stack: Encoder, head: Head, tokenizer: Any) ->
         labels=list(head.labels),
         problem_type=head.problem_type,
         head_settings=dict(head.settings),
-        stack=asdict(stack.stack_shape),
+        stack=asdict(stack.config),
     )
     return describe(name, family, config, *_converted_tokenizer(tokenizer))
 

@@ -8,11 +8,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from compression_core.errors import InputError
-from compression_core.models.config import DEFAULTS, FORMAT_VERSION, SIZES, read_json, stack_shape
-from compression_core.models.families import WORD_TABLE
+from compression_core.models.config import DEFAULTS, FORMAT_VERSION, SIZES, read_encoder_config, read_json
+from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import Model, weights_of
+from compression_core.models.tokenizer import write_tokenizer
 from compression_core.models.weights import PADDLE_WEIGHTS, read_arrays
-from compression_core.results import write_tokenizer
 
 
 def save_checkpoint(model: Model, folder: Path) -> None:
@@ -25,14 +25,14 @@ def save_checkpoint(model: Model, folder: Path) -> None:
         **{key: source.config[key] for key in keys if key in source.config},
         "pad_token_id": source.pad_token_id,
         **source.tokenizer_settings,
-        "stack": asdict(model.shape),
+        "stack": asdict(model.config),
         # A live network of the user's own class must not come back as PaddleNLP's.
         "head_kind": source.head_kind if source.folder is None else head.kind,
         "labels": list(head.labels),
         "problem_type": head.problem_type,
         "head_settings": dict(head.settings),
     }
-    if tables := [array for name, array in weights.items() if name.endswith(WORD_TABLE)]:
+    if tables := [array for name, array in weights.items() if name.endswith(WORD_EMBEDDINGS)]:
         config["vocab_size"] = len(tables[0])
     text = json.dumps(config, indent=2, ensure_ascii=False)
     (folder / "config.json").write_text(text + "\n", encoding="utf-8")
@@ -47,5 +47,5 @@ def restore_checkpoint(like: Model, folder: Path) -> Model:
     config = read_json(folder / "config.json")
     if config.get("format_version") != FORMAT_VERSION or "stack" not in config:
         raise InputError(f"{folder} is not a checkpoint of format_version {FORMAT_VERSION}; pass one that is")
-    model = like.with_weights(stack_shape(config), read_arrays(folder / PADDLE_WEIGHTS))
-    return replace(model, source=replace(model.source, shape=model.shape))
+    model = like.with_weights(read_encoder_config(config), read_arrays(folder / PADDLE_WEIGHTS))
+    return replace(model, source=replace(model.source, encoder_config=model.config))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from compression_core.errors import InputError
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.families import HEAD_KINDS, Family, require_family
-from compression_core.models.shape import StackShape
 
 FORMAT_VERSION = 1
 """Of our own checkpoints."""
@@ -109,12 +109,12 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
     return config
 
 
-def stack_shape(config: Mapping[str, Any]) -> StackShape:
+def read_encoder_config(config: Mapping[str, Any]) -> EncoderConfig:
     """Return the sizes of the stack: as our checkpoint records them, or the same for every layer."""
     if stack := config.get("stack"):
         lists = {key: tuple(stack.get(key, ())) for key in ("heads", "neurons", "gates", "forks")}
-        return StackShape(**stack | lists)
-    return StackShape(
+        return EncoderConfig(**stack | lists)
+    return EncoderConfig(
         hidden_size=config["hidden_size"],
         head_size=config["hidden_size"] // config["num_attention_heads"],
         heads=(config["num_attention_heads"],) * config["num_hidden_layers"],

@@ -1,4 +1,4 @@
-"""Our encoder stack, which takes the place of any family's own.
+"""Our encoder, which takes the place of any family's own.
 
 It has a head count and an FFN size for each layer, either of which may be zero. Its parameters keep
 the names of Paddle's `TransformerEncoder`. Padding is dropped on the way in, so that every linear
@@ -7,19 +7,18 @@ layer sees a matrix of real tokens: no time is spent on padding, and no statisti
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
-from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from compression_core.errors import InputError
-from compression_core.models.packing import MASKED, Packing
-from compression_core.models.shape import StackShape
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.models.packing import Packing
+from compression_core.outputs import MASKED
 
 
 def empty_linear(inputs: int, outputs: int) -> nn.Layer:
@@ -36,9 +35,12 @@ class Bias(nn.Layer):
         super().__init__()
         self.bias = self.create_parameter([size], is_bias=True)
 
+    def forward(self, _: Tensor | None) -> Tensor:
+        return self.bias
+
 
 class Gate(nn.Layer):
-    """Picks tokens: those that the layers from here on still need, or those that take an FFN's wide branch."""
+    """A linear classifier of tokens: those that token pruning keeps, or those for a routed FFN's first branch."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -50,69 +52,60 @@ class Gate(nn.Layer):
 
 
 @dataclass
-class Attended:
-    """What one layer's attention leaves besides its output."""
-
+class AttentionOutput:
+    context: Tensor | None = None  # the heads' outputs side by side, before their projection
     probabilities: Tensor | None = None
     keys_and_values: tuple[Tensor, Tensor] | None = None
+
+
+@dataclass
+class Trace:
+    """The latest forward pass: the embeddings and each layer's output as rows of real tokens, and their layouts."""
+
+    states: list[Tensor] = field(default_factory=list)
+    packings: list[Packing] = field(default_factory=list)  # each is added before its layer runs
 
 
 class Attention(nn.Layer):
     """Self-attention with as many heads as its projections give."""
 
-    def __init__(self, shape: StackShape, heads: int) -> None:
+    def __init__(self, config: EncoderConfig, heads: int) -> None:
         super().__init__()
-        self.heads, self.head_size, self.dropout = heads, shape.head_size, shape.attention_dropout
-        self.folds = False  # a shortcut for training, without dropout, scales, hooks or stand-ins for the projections
-        size = heads * shape.head_size
+        self.heads, self.head_size, self.dropout = heads, config.head_size, config.attention_dropout
+        size = heads * config.head_size
         if heads:
-            self.q_proj = empty_linear(shape.hidden_size, size)
-            self.k_proj = empty_linear(shape.hidden_size, size)
-            self.v_proj = empty_linear(shape.hidden_size, size)
-        self.out_proj = empty_linear(size, shape.hidden_size)
-
-    def forward(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
-    ) -> tuple[Tensor, Attended]:
-        if not self.heads:
-            return self.out_proj.bias, Attended()
-        context, attended = self.attend(tokens, packing, mask, scales, past, others)
-        return self.out_proj(context), attended
+            self.q_proj = empty_linear(config.hidden_size, size)
+            self.k_proj = empty_linear(config.hidden_size, size)
+            self.v_proj = empty_linear(config.hidden_size, size)
+        self.out_proj = empty_linear(size, config.hidden_size)
 
     def attend(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
-    ) -> tuple[Tensor, Attended]:
-        """Return the heads' outputs side by side, before their projection.
-
-        With `others`, which give the keys and values, `tokens` are only those at position 0.
-        """
-        first = others is not None
-        if first and self.folds:
-            return self._folded(tokens, packing.pad(others), mask[:, 0, :1]), Attended()
-        seen = others if first else tokens
-        keys, values = (self._split(packing.pad(project(seen))) for project in (self.k_proj, self.v_proj))
-        if first:
-            queries, mask = self.q_proj(tokens).unsqueeze(1), mask[:, :, :1]
-        else:
+        self,
+        tokens: Tensor,
+        memory: Tensor | None,
+        packing: Packing,
+        mask: Tensor,
+        head_mask: Tensor | None = None,
+        past: Any = None,
+    ) -> AttentionOutput:
+        """Attend. With `memory`, which gives the keys and values, `tokens` are only the [CLS] tokens."""
+        if not self.heads:
+            return AttentionOutput()
+        attended = tokens if memory is None else memory
+        keys, values = (self._split(packing.pad(project(attended))) for project in (self.k_proj, self.v_proj))
+        if memory is None:
             queries = packing.pad(self.q_proj(tokens))
+        else:
+            queries, mask = self.q_proj(tokens).unsqueeze(1), mask[:, :, :1]
         if past is not None:
             keys, values = paddle.concat([past[0], keys], axis=2), paddle.concat([past[1], values], axis=2)
         scores = paddle.matmul(self._split(queries) * self.head_size**-0.5, keys, transpose_y=True)
         probabilities = _dropout(functional.softmax(scores + mask), self.dropout, self.training)
-        if scales is not None:
-            probabilities = probabilities * scales[: keys.shape[1]].reshape([1, -1, 1, 1])
+        if head_mask is not None:
+            probabilities = probabilities * head_mask[: keys.shape[1]].reshape([1, -1, 1, 1])
         context = paddle.matmul(probabilities, values).transpose([0, 2, 1, 3]).flatten(2)
-        context = context[:, 0] if first else packing.pack(context)
-        return context, Attended(probabilities, (keys, values))
-
-    def _folded(self, tokens: Tensor, padded: Tensor, mask: Tensor) -> Tensor:
-        """Attend from position 0 without forming keys or values, as the served graph does."""
-        by_head, swap = [-1, self.heads, self.head_size], [1, 0, 2]
-        queries = self.q_proj(tokens).reshape(by_head).transpose(swap) * self.head_size**-0.5
-        keys, values = (project.weight.reshape(by_head).transpose(swap) for project in (self.k_proj, self.v_proj))
-        probes = paddle.matmul(queries, keys, transpose_y=True).transpose(swap)
-        mixed = paddle.matmul(functional.softmax(paddle.matmul(probes, padded, transpose_y=True) + mask), padded)
-        return paddle.matmul(mixed.transpose(swap), values).transpose(swap).flatten(1) + self.v_proj.bias
+        context = packing.pack(context) if memory is None else context[:, 0]
+        return AttentionOutput(context, probabilities, (keys, values))
 
     def _split(self, padded: Tensor) -> Tensor:
         """[batch, length, heads × head size] to [batch, heads, length, head size]."""
@@ -123,57 +116,54 @@ class Attention(nn.Layer):
 class Block(nn.Layer):
     """One layer: attention, then the feed-forward network (FFN), each with its residual sum and norm."""
 
-    def __init__(self, shape: StackShape, heads: int, neurons: int, wide: int = 0) -> None:
+    def __init__(self, config: EncoderConfig, layer: int) -> None:
         super().__init__()
-        self.stack_shape, self.neurons, self.wide = shape, neurons, wide
-        self.fork = Gate(shape.hidden_size) if wide else None
-        self.self_attn = Attention(shape, heads)
-        if neurons:
-            self.linear1 = empty_linear(shape.hidden_size, neurons)
-        self.linear2 = empty_linear(neurons, shape.hidden_size)
-        self.norm1 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
-        self.norm2 = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon)
+        self.config, self.neurons, self.routed_neurons = config, config.neurons[layer], config.routed_neurons(layer)
+        self.fork = Gate(config.hidden_size) if self.routed_neurons else None  # a routed FFN's router
+        self.self_attn = Attention(config, config.heads[layer])
+        if self.neurons:
+            self.linear1 = empty_linear(config.hidden_size, self.neurons)
+        self.linear2 = empty_linear(self.neurons, config.hidden_size)
+        self.norm1 = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.norm2 = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
         self.sum1, self.sum2 = nn.Identity(), nn.Identity()  # where hooks can see the residual sums
 
-    def forward(
-        self, tokens: Tensor, packing: Packing, mask: Tensor, scales: Tensor | None, past: Any, others: Tensor | None
-    ) -> tuple[Tensor, Attended]:
-        update, attended = self.self_attn(self.normed(tokens), packing, mask, scales, past, self.normed(others))
-        tokens = self._add(tokens, update, self.sum1, self.norm1)
-        update = self.linear2(self.fire(tokens)) if self.neurons else self.linear2.bias
-        return self._add(tokens, update, self.sum2, self.norm2), attended
+    def forward(self, tokens: Tensor, memory: Tensor | None, *arguments: Any) -> tuple[Tensor, AttentionOutput]:
+        """Return the new hidden states. The further `arguments` are those of `Attention.attend`."""
+        attention = self.self_attn.attend(self.normed(tokens), self.normed(memory), *arguments)
+        tokens = self._add(tokens, self.self_attn.out_proj(attention.context), self.sum1, self.norm1)
+        update = self.linear2(self.intermediate(tokens) if self.neurons else None)
+        return self._add(tokens, update, self.sum2, self.norm2), attention
 
-    def fire(self, tokens: Tensor) -> Tensor:
-        """Return the neurons' outputs. Those of the branch that a token does not take are zero."""
-        shape = self.stack_shape
-        fired = activate(self.linear1(self.norm2(tokens) if shape.pre_norm else tokens), shape.activation)
+    def intermediate(self, tokens: Tensor) -> Tensor:
+        """Return the neurons' outputs. In a routed FFN, those of the branch that a token does not take are zero."""
+        values = activate(self.linear1(self.norm2(tokens) if self.config.pre_norm else tokens), self.config.activation)
         if self.fork is None:
-            return fired
-        taken = self.fork(tokens).unsqueeze(1) == (paddle.arange(self.neurons) < self.wide)
-        return fired * taken.astype(fired.dtype)
+            return values
+        taken = self.fork(tokens).unsqueeze(1) == (paddle.arange(self.neurons) < self.routed_neurons)
+        return values * taken.astype(values.dtype)
 
     def normed(self, tokens: Tensor | None) -> Tensor | None:
         """Return tokens as attention reads them."""
-        return self.norm1(tokens) if self.stack_shape.pre_norm and tokens is not None else tokens
+        return self.norm1(tokens) if self.config.pre_norm and tokens is not None else tokens
 
-    def _add(self, tokens: Tensor, update: Tensor, seen: nn.Layer, norm: nn.Layer) -> Tensor:
-        total = seen(tokens + _dropout(update, self.stack_shape.dropout, self.training))
-        return total if self.stack_shape.pre_norm else norm(total)
+    def _add(self, tokens: Tensor, update: Tensor, residual: nn.Layer, norm: nn.Layer) -> Tensor:
+        total = residual(tokens + _dropout(update, self.config.dropout, self.training))
+        return total if self.config.pre_norm else norm(total)
 
 
 class Encoder(nn.Layer):
-    """The stack. PaddleNLP's models call it exactly as they call their own."""
+    """The layers. It takes the arguments of Paddle's `TransformerEncoder`, so it can stand in any live network."""
 
-    def __init__(self, shape: StackShape) -> None:
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.stack_shape = shape
-        sizes = enumerate(zip(shape.heads, shape.neurons, strict=True))
-        self.layers = nn.LayerList([Block(shape, *counts, shape.fork_at(layer)) for layer, counts in sizes])
-        self.norm = nn.LayerNorm(shape.hidden_size, shape.norm_epsilon) if shape.final_norm else None
-        self.gates = nn.LayerDict({str(layer): Gate(shape.hidden_size) for layer in shape.gates})
-        # The output at every token that a gate has dropped.
-        self.filler = self.create_parameter([shape.hidden_size], is_bias=True) if shape.gates else None
-        self.first_only = False  # the last layer computes, and the stack returns, only position 0
+        self.config = config
+        self.layers = nn.LayerList([Block(config, layer) for layer in range(len(config.heads))])
+        self.norm = nn.LayerNorm(config.hidden_size, config.norm_epsilon) if config.final_norm else None
+        self.gates = nn.LayerDict({str(layer): Gate(config.hidden_size) for layer in config.gates})
+        # The output at every token that has been pruned.
+        self.filler = self.create_parameter([config.hidden_size], is_bias=True) if config.gates else None
+        self.cls_only = False  # the last layer computes, and the encoder returns, only the [CLS] token
         self._use_cache = False  # PaddleNLP's models set this before each call
 
     def forward(
@@ -185,76 +175,63 @@ class Encoder(nn.Layer):
         output_hidden_states: bool | None = False,
         return_dict: bool | None = False,
         head_mask: Any = None,
-        record: list[Tensor] | None = None,
-        packings: list[Packing] | None = None,
+        trace: Trace | None = None,
     ) -> Any:
-        """Encode `src` [batch, length, hidden].
-
-        `head_mask` is [heads] for all layers, or one such for each. `record` receives the embedding
-        output and each layer's, as rows of real tokens. `packings` receives the layout of each of those, before
-        its layer runs.
-        """
-        if self.stack_shape.gates and (cache is not None or self._use_cache):
-            raise InputError("a model that drops tokens cannot cache keys and values; leave use_cache off")
+        """Encode `src` [batch, length, hidden]. `head_mask` is [heads] for all layers, or one such for each."""
+        if self.config.gates and (cache is not None or self._use_cache):
+            raise InputError("a model with token pruning cannot cache keys and values; leave use_cache off")
         mask = additive_mask(src_mask, src)
         packing = Packing(real_positions(mask if cache is None else mask[..., -src.shape[1] :]))
-        states, attended = [packing.pack(src)], []
-        others, narrow_from = None, self.stack_shape.first_only_from(self.first_only)
-        layouts = [] if packings is None else packings
-        layouts[:] = [packing]
+        trace = trace or Trace()
+        states, packings = trace.states, trace.packings = [packing.pack(src)], [packing]
+        attentions, memory, cls_only_from = [], None, self.config.cls_only_from(self.cls_only)
+        per_layer = head_mask is not None and (isinstance(head_mask, list) or head_mask.ndim == 2)
         for index, block in enumerate(self.layers):
-            per_layer = head_mask is not None and (isinstance(head_mask, list) or head_mask.ndim == 2)
-            scales = head_mask[index] if per_layer else head_mask
             tokens = states[-1]
-            if index in self.stack_shape.gates:
+            if index in self.config.gates:
                 tokens, packing = packing.keeping(tokens, self.gates[str(index)](tokens))
                 mask = packing.mask
-            layouts.append(packing)
-            if index == narrow_from:
-                tokens, others = packing.first(tokens), tokens
-            tokens, extra = block(tokens, packing, mask, scales, cache[index] if cache else None, others)
+            packings.append(packing)
+            if index == cls_only_from:
+                tokens, memory = packing.first(tokens), tokens
+            heads, past = head_mask[index] if per_layer else head_mask, cache[index] if cache else None
+            tokens, attention = block(tokens, memory, packing, mask, heads, past)
             states.append(tokens)
-            attended.append(extra)
+            attentions.append(attention)
         if self.norm is not None:
             states[-1] = self.norm(states[-1])
-        if record is not None:
-            record.extend(states)
 
         def padded(index: int) -> Tensor:
-            if others is not None and index > narrow_from:
+            if index > cls_only_from:
                 return states[index].unsqueeze(1)
-            return layouts[index].restore(states[index], self.filler)
+            return packings[index].restore(states[index], self.filler)
 
-        output = padded(len(states) - 1)
-        extras = {
-            "past_key_values": tuple(a.keys_and_values for a in attended) if self._use_cache else None,
-            "hidden_states": tuple(map(padded, range(len(states)))) if output_hidden_states else None,
-            "attentions": tuple(a.probabilities for a in attended) if output_attentions else None,
-        }
-        if return_dict:
-            return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, **extras)
-        asked = [extra for extra in extras.values() if extra is not None]
-        return (output, *asked) if asked else output
+        return as_paddlenlp_output(
+            padded(len(states) - 1),
+            return_dict,
+            past_key_values=tuple(a.keys_and_values for a in attentions) if self._use_cache else None,
+            hidden_states=tuple(map(padded, range(len(states)))) if output_hidden_states else None,
+            attentions=tuple(a.probabilities for a in attentions) if output_attentions else None,
+        )
+
+
+def as_paddlenlp_output(output: Tensor, return_dict: bool | None, **extras: Any) -> Any:
+    """Return an encoder's output, with those `extras` that were asked for, as PaddleNLP's models expect it."""
+    if return_dict:
+        from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, **extras)
+    asked = [extra for extra in extras.values() if extra is not None]
+    return (output, *asked) if asked else output
 
 
 def find_encoder(network: nn.Layer) -> tuple[str, Encoder]:
-    """Return the name and the layer of our stack in `network`."""
+    """Return the name and the layer of our encoder in `network`."""
     return next((name, layer) for name, layer in network.named_sublayers() if isinstance(layer, Encoder))
 
 
-@contextmanager
-def first_position_only(network: nn.Layer, wanted: bool = True) -> Iterator[None]:
-    """Inside the block, the last layer computes only the position that a sequence classifier reads."""
-    encoder = find_encoder(network)[1]
-    before, encoder.first_only = encoder.first_only, wanted
-    try:
-        yield
-    finally:
-        encoder.first_only = before
-
-
 def additive_mask(mask: Tensor | None, src: Tensor) -> Tensor:
-    """Return `mask` as [batch, heads or 1, queries or 1, keys], 0 at real keys and far below at others."""
+    """Return `mask` as [batch, heads or 1, queries or 1, keys], 0 at real keys and far below at memory."""
     if mask is None:
         return paddle.zeros_like(src[:, :, 0]).unsqueeze([1, 2])
     if not paddle.is_floating_point(mask):

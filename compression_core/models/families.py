@@ -11,7 +11,7 @@ from compression_core.errors import InputError
 HEAD_KINDS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 """The heads that every family has, by the end of their class names."""
 
-WORD_TABLE = "embeddings.word_embeddings.weight"
+WORD_EMBEDDINGS = "embeddings.word_embeddings.weight"
 """Every family has this weight. What comes before it in a name is the path to the bare model."""
 
 # Parts of Hugging Face's weight names, and PaddleNLP's for the same. They are replaced in this order.

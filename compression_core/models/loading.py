@@ -17,8 +17,7 @@ from compression_core.models.config import DEFAULTS, SIZES
 from compression_core.models.encoder import Encoder
 from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS
-from compression_core.models.framework import seeded
-from compression_core.models.model import Model, set_training
+from compression_core.models.model import Model, seeded, set_training
 from compression_core.models.source import Source
 from compression_core.models.weights import PRETRAINING_HEADS, as_float32
 from compression_core.task import Head
@@ -29,12 +28,12 @@ __all__ = ["adopt_network", "load_model"]
 
 def load_model(source: Source, head: Head, seed: int = 0) -> Model:
     """Return the source's model, in evaluation mode. A head that it lacks is initialised from `seed`."""
-    if source.shape.first_layers and head.reads != "first":
+    if source.encoder_config.first_layers and head.reads != "first":
         raise InputError(
             f"the last layers of {source.name} compute only the first token, and a {head.kind} head reads them all; "
             "start from the model that it was made from"
         )
-    if source.shape.gates and (source.head_kind != head.kind or head.fresh):
+    if source.encoder_config.gates and (source.head_kind != head.kind or head.fresh):
         raise InputError(
             f"{source.name} drops the tokens that its own head does not need, so it cannot take a new one; "
             "start from the model that it was made from"
@@ -107,13 +106,13 @@ def _skeleton_config(source: Source, head: Head) -> Any:
 
 
 def _flesh_out(bare: nn.Layer, source: Source) -> None:
-    """Give a skeleton its word table and our stack, both of zeros."""
+    """Give a skeleton its embedding matrix and our stack, both of zeros."""
     embeddings = bare.embeddings
     size = source.config["vocab_size"], embeddings.word_embeddings.weight.shape[1]
     # With no `padding_idx`, which paddle2onnx cannot convert. Nothing reads a padded position.
     embeddings.word_embeddings = nn.Embedding(*size, weight_attr=nn.initializer.Constant(0.0))
     embeddings.layer_norm._epsilon = source.config["layer_norm_eps"]
-    bare.encoder = Encoder(source.shape)
+    bare.encoder = Encoder(source.encoder_config)
     for name in source.family.unused_layers:
         delattr(bare, name)
     bare.config.update({key: source.config[key] for key in (*SIZES, "intermediate_size", "hidden_act")})

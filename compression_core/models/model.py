@@ -15,8 +15,8 @@ from paddle import Tensor, nn
 
 from compression_core.batches import Arrays
 from compression_core.errors import CheckError
-from compression_core.models.encoder import Encoder, find_encoder, first_position_only
-from compression_core.models.shape import StackShape
+from compression_core.models.encoder import Encoder, Trace, find_encoder
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.task import Head
 
 Weights = Mapping[str, np.ndarray]
@@ -24,7 +24,7 @@ Weights = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Model:
-    """A PaddleNLP model, or a user's own, whose encoder stack is ours. Stages never change one in place."""
+    """A network around our encoder. Pruning and quantisation never change one in place."""
 
     network: nn.Layer
     head: Head
@@ -35,8 +35,12 @@ class Model:
         return find_encoder(self.network)[1]
 
     @property
-    def shape(self) -> StackShape:
-        return self.encoder.stack_shape
+    def config(self) -> EncoderConfig:
+        return self.encoder.config
+
+    @property
+    def head_reads_cls(self) -> bool:
+        return self.head.reads == "first"
 
     def forward(self, inputs: Arrays) -> tuple[Tensor, ...]:
         """Return the network's outputs, in its current mode and with gradients."""
@@ -53,8 +57,8 @@ class Model:
             return [output.numpy() for output in self.forward(inputs)]
 
     @contextmanager
-    def stack_arguments(self, **arguments: Any) -> Iterator[None]:
-        """Inside the block, pass the stack arguments that the network around it knows nothing of."""
+    def encoder_arguments(self, **arguments: Any) -> Iterator[None]:
+        """Inside the block, pass the encoder arguments that the network around it knows nothing of."""
         encoder = self.encoder
         before = vars(encoder).get("forward")
         encoder.forward = functools.partial(encoder.forward, **arguments)  # type: ignore[method-assign]
@@ -66,9 +70,21 @@ class Model:
                 encoder.forward = before  # type: ignore[method-assign]
 
     @contextmanager
+    def tracing(self) -> Iterator[Trace]:
+        """Yield a trace that each forward pass inside the block fills in."""
+        with self.encoder_arguments(trace=(trace := Trace())):
+            yield trace
+
+    @contextmanager
     def as_served(self) -> Iterator[None]:
-        with evaluation_mode(self.network), first_position_only(self.network, self.head.reads == "first"):
-            yield
+        """Inside the block there is no dropout, and the last layer computes only what the head reads."""
+        encoder = self.encoder
+        before, encoder.cls_only = encoder.cls_only, self.head_reads_cls
+        try:
+            with evaluation_mode(self.network):
+                yield
+        finally:
+            encoder.cls_only = before
 
     def copy(self, *, share_weights: bool = False) -> Model:
         """Return a copy. One that shares the weights may have its layers replaced, but not be trained."""
@@ -91,16 +107,16 @@ class Model:
             parameter.clear_gradient(set_to_zero=False)
         return result
 
-    def with_stack(self, shape: StackShape, weights: Weights) -> Model:
-        """Return a copy with another stack."""
-        stack = Encoder(shape)
-        load_weights(stack, weights)
-        set_training(stack, self.network.training)
-        return replace(self, network=copy.deepcopy(self.network, {id(self.encoder): stack}))
+    def with_encoder(self, config: EncoderConfig, weights: Weights) -> Model:
+        """Return a copy with another encoder, which takes those of the `weights` that it has a place for."""
+        encoder = Encoder(config)
+        load_weights(encoder, {name: weights[name] for name in encoder.state_dict()})
+        set_training(encoder, self.network.training)
+        return replace(self, network=copy.deepcopy(self.network, {id(self.encoder): encoder}))
 
-    def with_weights(self, shape: StackShape, weights: Weights) -> Model:
-        """Return a copy with a stack of that shape, and with all the weights of a network that has one."""
-        result = replace(self, network=copy.deepcopy(self.network, {id(self.encoder): Encoder(shape)}))
+    def with_weights(self, config: EncoderConfig, weights: Weights) -> Model:
+        """Return a copy with an encoder of that config, and with all the weights of a network that has one."""
+        result = replace(self, network=copy.deepcopy(self.network, {id(self.encoder): Encoder(config)}))
         load_weights(result.network, weights)
         set_training(result.encoder, self.network.training)
         return result
@@ -144,8 +160,8 @@ def replace_sublayer(root: nn.Layer, name: str, layer: nn.Layer) -> nn.Layer:
     return before
 
 
-def freeze_tables(model: Model, frozen: bool) -> None:
-    """Keep the embedding tables out of training, where they would take a large share of each step, or let them in."""
+def freeze_embeddings(model: Model, frozen: bool) -> None:
+    """Keep the embedding matrices out of training, where they would take a large share of each step, or let them in."""
     for layer in model.network.sublayers():
         if isinstance(layer, nn.Embedding):
             layer.weight.stop_gradient = frozen
@@ -182,3 +198,15 @@ def hooked(root: nn.Layer, hooks: Mapping[str, Callable[[Tensor, Tensor], Tensor
     finally:
         for handle in handles:
             handle.remove()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Paddle inside the block, then let its random numbers go on from where they were."""
+    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+    paddle.seed(seed)
+    try:
+        yield
+    finally:
+        for device, state in states.items():
+            paddle.set_rng_state(state, device)

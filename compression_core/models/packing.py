@@ -8,8 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-MASKED = -1e4
-"""Added to the attention scores of padded keys."""
+from compression_core.outputs import MASKED
 
 
 class Packing:
@@ -40,12 +39,12 @@ class Packing:
     def mask(self) -> Tensor:
         return ((1.0 - self.real.astype("float32")) * MASKED).unsqueeze([1, 2])
 
-    def origins_of(self, packed: Tensor | np.ndarray) -> np.ndarray:
+    def token_indices(self, packed: Tensor | np.ndarray) -> np.ndarray:
         """Return which of the batch's real tokens the rows are: all that are left, or each sequence's first."""
-        origins = np.arange(len(self.rows)) if self.numbers is None else np.flatnonzero(self.numbers.numpy())
-        return origins if len(packed) == len(origins) else origins[self.slots.reshape(self.size)[:, 0].numpy()]
+        indices = np.arange(len(self.rows)) if self.numbers is None else np.flatnonzero(self.numbers.numpy())
+        return indices if len(packed) == len(indices) else indices[self.slots.reshape(self.size)[:, 0].numpy()]
 
-    def counts_of(self, packed: Tensor | np.ndarray) -> np.ndarray:
+    def row_counts(self, packed: Tensor | np.ndarray) -> np.ndarray:
         """Return how many of the rows each sequence has."""
         counts = self.real.numpy().sum(axis=1)
         return np.ones_like(counts) if len(packed) == len(counts) else counts

@@ -21,12 +21,12 @@ from compression_core.models.config import (
     label_names,
     names_its_class,
     read_config,
-    stack_shape,
+    read_encoder_config,
 )
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.families import Family
 from compression_core.models.hub import locate
 from compression_core.models.location import Location
-from compression_core.models.shape import StackShape
 from compression_core.models.tokenizer import (
     VOCABULARY_FILES,
     lower_casing,
@@ -59,7 +59,7 @@ class Source:
     labels: tuple[str, ...]
     problem_type: str | None
     head_settings: Mapping[str, Any]
-    shape: StackShape
+    encoder_config: EncoderConfig
     location: Location | None = field(default=None, repr=False)  # with an adapter, the base model's
     weights_digest: str | None = field(default=None, repr=False)  # of a live network
     adapter: Adapter | None = field(default=None, repr=False)
@@ -89,7 +89,7 @@ class Source:
     def weights(self) -> StoredWeights:
         """Return the weights, with any adapter merged into them."""
         files = self.weight_files()
-        stored = read_weights(files[:-1] if self.adapter else files, self.family, self.shape)
+        stored = read_weights(files[:-1] if self.adapter else files, self.family, self.encoder_config)
         stored = self.adapter.merged(stored, self.family) if self.adapter else stored
         check_head_is_named(self.config, self.family, stored.head, self.name)
         return stored
@@ -194,7 +194,7 @@ def _warn_of_spare_rows(name: str, config: Mapping[str, Any], tokens: int) -> No
     rows = config["vocab_size"]
     if "stack" not in config and rows - tokens > min(_SPARE_ROWS, rows / 4):
         warn(
-            f"{name}: the tokenizer has {tokens:,} tokens, but the embedding table {rows:,}; "
+            f"{name}: the tokenizer has {tokens:,} tokens, but the embedding matrix {rows:,}; "
             "check that it is the tokenizer that the model was trained with"
         )
 
@@ -235,7 +235,7 @@ def describe(
         tokens = table_rows(tokenizer)
         if tokens > config["vocab_size"]:
             raise InputError(
-                f"{name}: the tokenizer has {tokens} tokens, but the embedding table only "
+                f"{name}: the tokenizer has {tokens} tokens, but the embedding matrix only "
                 f"{config['vocab_size']}; use the tokenizer that the model was trained with"
             )
         token_types = token_types and uses_token_types(tokenizer)
@@ -259,7 +259,7 @@ def describe(
         labels=labels,
         problem_type=(config.get("problem_type") or ("regression" if one_output else None)) if kind else None,
         head_settings=config.get("head_settings", {}),
-        shape=stack_shape(config),
+        encoder_config=read_encoder_config(config),
         model_max_length=settings.model_max_length,
         truncation_side=settings.truncation_side,
     )

@@ -88,7 +88,7 @@ def lower_casing(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def table_rows(tokenizer: Tokenizer) -> int:
-    """Return how many rows a word table needs for this tokenizer, whose ids may have gaps."""
+    """Return how many rows a embedding matrix needs for this tokenizer, whose ids may have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1
 
 
@@ -193,7 +193,7 @@ def _metaspace(settings: Settings) -> pre_tokenizers.PreTokenizer:
 def _add_tokens(tokenizer: Tokenizer, path: Path, settings: Settings, rows: int) -> None:
     """Add the tokens that are never split: any that were added for fine-tuning, and the special ones.
 
-    `rows` is the size of the model's word table.
+    `rows` is the size of the model's embedding matrix.
     """
     special = named_tokens(settings)
     if CLASSES[settings["class"]] != WHOLE:
@@ -232,3 +232,8 @@ def special_tokens(tokenizer: Tokenizer, settings: Settings) -> dict[str, str]:
                 tokens[role] = text
                 break
     return tokens
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """Write `tokenizer.json`. The library's own `save` would hide a full disk in a bare exception."""
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")

@@ -14,9 +14,9 @@ from safetensors import safe_open
 
 from compression_core.errors import InputError
 from compression_core.models.config import read_json
-from compression_core.models.families import WORD_TABLE, Family
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.models.families import WORD_EMBEDDINGS, Family
 from compression_core.models.pickles import ForbiddenPickleError, read_paddle, read_torch, torch_shapes
-from compression_core.models.shape import StackShape
 
 PADDLE_WEIGHTS = "model_state.pdparams"
 WEIGHT_FILES = tuple(
@@ -108,7 +108,7 @@ def as_float32(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array, np.float32)
 
 
-def read_weights(paths: Sequence[Path], family: Family, shape: StackShape) -> StoredWeights:
+def read_weights(paths: Sequence[Path], family: Family, shape: EncoderConfig) -> StoredWeights:
     """Return the weights in `paths`, with PaddleNLP's names, and linear layers as [inputs, outputs]."""
     arrays = {name: array for path in paths for name, array in read_arrays(path).items()}
     if not any("encoder.layers." in name for name in arrays):
@@ -116,10 +116,10 @@ def read_weights(paths: Sequence[Path], family: Family, shape: StackShape) -> St
         if _has_torch_layout(arrays, paths[0], shape):
             arrays = {name: array if "embeddings." in name else array.T for name, array in arrays.items()}
     # ELECTRA's pretraining saves two models, of which the discriminator is the one to fine-tune.
-    tables = sorted((name for name in arrays if name.endswith(WORD_TABLE)), key=lambda n: "generator" in n)
+    tables = sorted((name for name in arrays if name.endswith(WORD_EMBEDDINGS)), key=lambda n: "generator" in n)
     if not tables:
-        raise InputError(f"{paths[0]} has no {WORD_TABLE}; use the weights that belong to its config")
-    prefix = tables[0].removesuffix(WORD_TABLE)
+        raise InputError(f"{paths[0]} has no {WORD_EMBEDDINGS}; use the weights that belong to its config")
+    prefix = tables[0].removesuffix(WORD_EMBEDDINGS)
     kept = {name: array for name, array in arrays.items() if not name.endswith(BUFFERS)}
     return StoredWeights(
         bare={name.removeprefix(prefix): array for name, array in kept.items() if name.startswith(prefix)},
@@ -136,7 +136,7 @@ def renamed(name: str, family: Family) -> str:
     return path + dot + OLD_NORM_NAMES.get(last, last)
 
 
-def _has_torch_layout(arrays: Mapping[str, np.ndarray], path: Path, shape: StackShape) -> bool:
+def _has_torch_layout(arrays: Mapping[str, np.ndarray], path: Path, shape: EncoderConfig) -> bool:
     """PaddleNLP's XLM-RoBERTa has Hugging Face's names but Paddle's layout, even in safetensors."""
     first = next((array for name, array in arrays.items() if name.endswith(".0.linear1.weight")), None)
     if first is None or first.shape == first.shape[::-1]:

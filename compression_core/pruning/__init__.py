@@ -1,1 +1,1 @@
-"""Removing heads and FFN neurons."""
+"""Structured pruning of heads, FFN neurons and tokens. Start at `pruner.py`, or at `importance.py` for DynaBERT."""

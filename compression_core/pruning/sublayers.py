@@ -1,4 +1,4 @@
-"""Attention and the FFN seen alike: each makes units, projects them, and adds the result to the residual sum."""
+"""Attention and the FFN seen alike: each computes units (heads or neurons), projects them, and adds the residual."""
 
 from __future__ import annotations
 
@@ -8,52 +8,47 @@ import paddle
 from paddle import Tensor, nn
 
 from compression_core.models.encoder import Block
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.packing import Packing
-from compression_core.models.shape import StackShape
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """A place in a stack. Its methods take that layer's block, from whichever model."""
+    """A place in an encoder. Its methods take that layer's block, from whichever model."""
 
     layer: int
-    attends: bool
+    is_attention: bool
 
     @property
-    def sum_name(self) -> str:
-        """The name, in the stack, of the layer that its residual sum passes through."""
-        return f"layers.{self.layer}.sum{1 if self.attends else 2}"
+    def residual_name(self) -> str:
+        """The name, in the encoder, of the layer that its residual sum passes through."""
+        return f"layers.{self.layer}.sum{1 if self.is_attention else 2}"
 
-    def count(self, shape: StackShape) -> int:
-        """Return how many heads or neurons a stack has here."""
-        return (shape.heads if self.attends else shape.neurons)[self.layer]
+    def count(self, config: EncoderConfig) -> int:
+        """Return how many heads or neurons an encoder has here."""
+        return (config.heads if self.is_attention else config.neurons)[self.layer]
 
-    def unit_size(self, shape: StackShape) -> int:
-        return shape.head_size if self.attends else 1
+    def unit_size(self, config: EncoderConfig) -> int:
+        return config.head_size if self.is_attention else 1
 
     def projection(self, block: Block) -> nn.Layer:
-        return block.self_attn.out_proj if self.attends else block.linear2
+        return block.self_attn.out_proj if self.is_attention else block.linear2
 
-    def units(self, block: Block, tokens: Tensor, packing: Packing, others: Tensor | None) -> Tensor:
-        """Return what the projection reads [real tokens, its inputs]: the heads' outputs, or the neurons'."""
-        if not (block.self_attn.heads if self.attends else block.neurons):
+    def units(self, block: Block, tokens: Tensor, packing: Packing, memory: Tensor | None) -> Tensor:
+        """Return the projection's input [real tokens, features]: the heads' outputs, or the neurons'."""
+        if not self.count(block.config):
             return paddle.zeros([len(tokens), 0])
-        if not self.attends:
-            return block.fire(tokens)
-        return block.self_attn.attend(block.normed(tokens), packing, packing.mask, None, None, block.normed(others))[0]
+        if not self.is_attention:
+            return block.intermediate(tokens)
+        return block.self_attn.attend(block.normed(tokens), block.normed(memory), packing, packing.mask).context
 
-    def update(self, block: Block, units: Tensor) -> Tensor:
-        projection = self.projection(block)
-        return projection(units) if units.shape[1] else projection.bias
-
-    def finish(self, block: Block, total: Tensor) -> Tensor:
-        """Return what the next sublayer gets, given the residual sum."""
-        return total if block.stack_shape.pre_norm else self._norm(block)(total)
-
-    def _norm(self, block: Block) -> nn.Layer:
-        return block.norm1 if self.attends else block.norm2
+    def normalize(self, block: Block, residual_sum: Tensor) -> Tensor:
+        """Return what the next sublayer gets."""
+        if block.config.pre_norm:
+            return residual_sum
+        return (block.norm1 if self.is_attention else block.norm2)(residual_sum)
 
 
-def sublayers(shape: StackShape) -> list[Sublayer]:
+def sublayers(config: EncoderConfig) -> list[Sublayer]:
     """Return every sublayer, in running order."""
-    return [Sublayer(layer, attends) for layer in range(len(shape.heads)) for attends in (True, False)]
+    return [Sublayer(layer, is_attention) for layer in range(len(config.heads)) for is_attention in (True, False)]

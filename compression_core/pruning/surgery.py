@@ -1,17 +1,16 @@
-"""Building a physically different model from chosen heads and neurons of another."""
+"""Building a physically smaller model from chosen heads, neurons and layers of another."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
-from compression_core.models.model import Model, views_of, weights_of
-from compression_core.models.shape import StackShape
-from compression_core.pruning.importance import Importance
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.models.model import Model, views_of
 
 
 def ranking(scores: np.ndarray) -> np.ndarray:
@@ -24,25 +23,16 @@ def head_columns(heads: np.ndarray, head_size: int) -> np.ndarray:
     return (heads[:, None] * head_size + np.arange(head_size)).reshape(-1)
 
 
-def at_width(shape: StackShape, width: Fraction) -> StackShape:
-    """Return the shape that keeps `width` of each layer, rounded down but never to nothing."""
-
-    def narrowed(sizes: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(min(size, max(1, math.floor(width * size))) for size in sizes)
-
-    return replace(shape, heads=narrowed(shape.heads), neurons=narrowed(shape.neurons))
-
-
-def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray]) -> Model:
+def keep_units(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray]) -> Model:
     """Return a copy whose layers have just these heads and neurons, in this order. A list may be empty.
 
-    A forked FFN's list must be in rising order. If it leaves one branch empty, the other takes every token.
+    A routed FFN's list must be in rising order. If it leaves one branch empty, the other takes every token.
     """
-    weights, forks = views_of(model.encoder), []
+    weights, routed = views_of(model.encoder), []
 
-    def select(makers: Sequence[str], reader: str, kept: np.ndarray) -> None:
-        """Keep the outputs `kept` of the layers that make a sublayer's units, and those inputs of their reader."""
-        axes = {f"{name}.{part}": -1 for name in makers for part in ("weight", "bias")} | {f"{reader}.weight": 0}
+    def select(producers: Sequence[str], projection: str, kept: np.ndarray) -> None:
+        """Keep the outputs `kept` of the layers that compute a sublayer's units, and those inputs of its projection."""
+        axes = {f"{name}.{part}": -1 for name in producers for part in ("weight", "bias")} | {f"{projection}.weight": 0}
         for name, axis in axes.items():
             if len(kept):
                 weights[name] = weights[name].take(kept, axis)
@@ -51,66 +41,48 @@ def keep(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.ndarray
 
     for index, (kept_heads, kept_neurons) in enumerate(zip(heads, neurons, strict=True)):
         layer = f"layers.{index}"
-        columns = head_columns(np.asarray(kept_heads, dtype=int), model.shape.head_size)
+        columns = head_columns(np.asarray(kept_heads, dtype=int), model.config.head_size)
         select([f"{layer}.self_attn.{part}_proj" for part in "qkv"], f"{layer}.self_attn.out_proj", columns)
         select([f"{layer}.linear1"], f"{layer}.linear2", np.asarray(kept_neurons, dtype=int))
-        wide = int(np.sum(np.less(kept_neurons, model.shape.fork_at(index))))
-        forks.append(wide if wide < len(kept_neurons) else 0)
-        if not forks[-1]:
-            weights = {name: array for name, array in weights.items() if not name.startswith(f"{layer}.fork.")}
-    shape = replace(model.shape, heads=tuple(map(len, heads)), neurons=tuple(map(len, neurons)), forks=_if_any(forks))
-    return model.with_stack(shape, weights)
+        first_branch = int(np.sum(np.less(kept_neurons, model.config.routed_neurons(index))))
+        routed.append(first_branch if first_branch < len(kept_neurons) else 0)
+    config = replace(model.config, heads=tuple(map(len, heads)), neurons=tuple(map(len, neurons)))
+    return model.with_encoder(replace(config, forks=tuple(routed) if any(routed) else ()), weights)
 
 
-def _if_any(forks: Sequence[int]) -> tuple[int, ...]:
-    return tuple(forks) if any(forks) else ()
+def config_at_width(config: EncoderConfig, width: Fraction) -> EncoderConfig:
+    """Return the config that keeps `width` of each layer, rounded down but never to nothing."""
+
+    def narrowed(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(min(size, max(1, math.floor(width * size))) for size in sizes)
+
+    return replace(config, heads=narrowed(config.heads), neurons=narrowed(config.neurons))
 
 
-def with_forks(model: Model, wide: Mapping[int, int]) -> Model:
-    """Return a copy in which so many of these layers' neurons are a wide branch. It takes every token until fitted."""
-    shape, weights = model.shape, views_of(model.encoder)
-    for layer in wide:
-        weights |= _open_gate(f"layers.{layer}.fork", shape.hidden_size)
-    forks = [wide.get(layer, shape.fork_at(layer)) for layer in range(len(shape.heads))]
-    return model.with_stack(replace(shape, forks=_if_any(forks)), weights)
+def at_width(model: Model, width: Fraction, full: EncoderConfig | None = None) -> Model:
+    """Return an ordinary, trainable model made of the leading units at `width` of `full`, or of its own sizes."""
+    config = config_at_width(full or model.config, width)
+    return keep_units(model, [*map(np.arange, config.heads)], [*map(np.arange, config.neurons)])
 
 
-def _open_gate(name: str, size: int) -> dict[str, np.ndarray]:
-    return {f"{name}.weight": np.zeros((size, 1), np.float32), f"{name}.bias": np.ones(1, np.float32)}
-
-
-def with_first_layers(model: Model, count: int) -> Model:
-    """Return a copy whose last `count` layers update only position 0."""
-    return model.with_stack(replace(model.shape, first_layers=count), weights_of(model.encoder))
-
-
-def lowest_layers(model: Model, count: int) -> Model:
+def first_layers(model: Model, count: int) -> Model:
     """Return the model with only its first `count` layers."""
-    shape = model.shape
-    if count == len(shape.heads):
+    config = model.config
+    if count == len(config.heads):
         return model
-    gone = tuple(f"layers.{layer}." for layer in range(count, len(shape.heads)))
-    weights = {name: array for name, array in weights_of(model.encoder).items() if not name.startswith(gone)}
-    shape = replace(shape, heads=shape.heads[:count], neurons=shape.neurons[:count], forks=_if_any(shape.forks[:count]))
-    return model.with_stack(shape, weights)
+    config = replace(config, heads=config.heads[:count], neurons=config.neurons[:count], forks=config.forks[:count])
+    return model.with_encoder(config, views_of(model.encoder))
+
+
+def with_cls_layers(model: Model, count: int) -> Model:
+    """Return a copy whose last `count` layers update only the [CLS] token."""
+    return model.with_encoder(replace(model.config, first_layers=count), views_of(model.encoder))
 
 
 def with_gates(model: Model, layers: Iterable[int]) -> Model:
-    """Return a copy with gates before just these layers. A new one keeps every token until it is fitted."""
-    shape, size = replace(model.shape, gates=tuple(sorted(layers))), model.shape.hidden_size
-    fresh = {"filler": np.zeros(size, np.float32)} if shape.gates else {}
-    for layer in shape.gates:
-        fresh |= _open_gate(f"gates.{layer}", size)
-    kept = {n: w for n, w in weights_of(model.encoder).items() if n in fresh or not n.startswith(("gates.", "filler"))}
-    return model.with_stack(shape, fresh | kept)
-
-
-def reorder(model: Model, importance: Importance) -> Model:
-    """Return an equal model with the most important units first, so that every width is a leading slice."""
-    return keep(model, [ranking(s) for s in importance.heads], [ranking(s) for s in importance.neurons])
-
-
-def sub_model(model: Model, width: Fraction, full: StackShape | None = None) -> Model:
-    """Return an ordinary, trainable model made of the leading slices at `width` of `full`, or of its own shape."""
-    shape = at_width(full or model.shape, width)
-    return keep(model, [np.arange(n) for n in shape.heads], [np.arange(n) for n in shape.neurons])
+    """Return a copy with token-pruning gates before just these layers. A new one keeps every token until fitted."""
+    config, size = replace(model.config, gates=tuple(sorted(layers))), model.config.hidden_size
+    new = {"filler": np.zeros(size, np.float32)}
+    for layer in config.gates:
+        new[f"gates.{layer}.weight"], new[f"gates.{layer}.bias"] = np.zeros((size, 1), "f4"), np.ones(1, "f4")
+    return model.with_encoder(config, new | views_of(model.encoder))

@@ -1,1 +1,1 @@
-"""INT8 products and embedding tables."""
+"""INT8 matmuls and embedding matrices. Start at `spec.py`, then `ptq.py`."""

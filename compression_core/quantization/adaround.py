@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 
-from compression_core.quantization.plan import Integers
+from compression_core.quantization.spec import QuantizedTensor
 
 STEPS, RATE, PENALTY, WARMUP = 100, 0.1, 5.0, 0.1
 DAMPING = 0.01
 _COLUMNS = 256  # columns do not affect each other, so they are learnt in blocks that fit the cache
 
 
-def adaround(weight: np.ndarray, nearest: Integers, gram: np.ndarray, limit: int) -> Integers:
+def adaround(weight: np.ndarray, nearest: QuantizedTensor, gram: np.ndarray, limit: int) -> QuantizedTensor:
     """Return codes on the grid of `nearest`. `gram` is the mean outer product of the layer's input rows."""
-    scaled = np.clip(weight / nearest.steps, -limit, limit)
+    scaled = np.clip(weight / nearest.scales, -limit, limit)
     sizes = np.diag(gram)
     # Damping stands for the directions that the sample happens to lack.
     metric = gram / max(float(sizes.mean()), 1e-20) + DAMPING * np.eye(len(gram), dtype=np.float32)
@@ -27,7 +27,7 @@ def adaround(weight: np.ndarray, nearest: Integers, gram: np.ndarray, limit: int
         learnt = np.clip(floors + (_learn(exact - floors, metric) >= 0), -limit, limit)
         better = _errors(learnt - exact, gram) < _errors(codes[:, columns] - exact, gram)
         codes[:, columns][:, better] = learnt[:, better]
-    return Integers(codes, nearest.steps)
+    return QuantizedTensor(codes, nearest.scales)
 
 
 def starting_point(fractions: np.ndarray) -> np.ndarray:

@@ -1,74 +1,70 @@
-"""Turning one layer's weights into integers, as the options ask: nearest or learnt, with or without correction."""
+"""Quantising the weights of a model's matmuls: to the nearest code or by AdaRound, with or without bias correction."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from compression_core import team
-from compression_core.options import Options
+from compression_core.batches import Batch
 from compression_core.quantization.adaround import adaround
-from compression_core.quantization.plan import WEIGHT_LIMIT, Integers, to_integers
+from compression_core.quantization.quantizable import Factors, Quantizable
+from compression_core.quantization.spec import WEIGHT_LIMIT, QuantizationSpec, QuantizedTensor, quantize_tensor
 
 
-class Moments:
-    """The running mean of a layer's input rows and, if wanted, of their outer products."""
+class _Moments:
+    """The sum of a matmul's input rows and, if wanted, of their outer products."""
 
     def __init__(self, features: int, with_gram: bool) -> None:
-        self.count, self._sum = 0, np.zeros(features)
-        self._products = np.zeros((features, features), np.float32) if with_gram else None
+        self.count, self.sum = 0, np.zeros(features)
+        self.gram = np.zeros((features, features) if with_gram else 0, np.float32)
 
     def add(self, tokens: np.ndarray) -> None:
         self.count += len(tokens)
-        self._sum += tokens.sum(axis=0, dtype=np.float64)
-        if self._products is not None:
-            self._products += tokens.T @ tokens
-
-    def pool(self) -> None:
-        """Take in the rows that the other processes have seen."""
-        self.count, self._sum = int(team.total(np.array([self.count]))[0]), team.total(self._sum)
-        if self._products is not None:
-            self._products = team.total(self._products)
-
-    @property
-    def mean(self) -> np.ndarray:
-        return (self._sum / self.count).astype(np.float32)
-
-    @property
-    def gram(self) -> np.ndarray:
-        assert self._products is not None
-        return self._products / np.float32(self.count)
+        self.sum += tokens.sum(axis=0, dtype=np.float64)
+        if self.gram.size:
+            self.gram += tokens.T @ tokens
 
 
-def needs_moments(options: Options) -> bool:
-    return options.bias_correction or options.round_type == "adaround"
+def quantize_weights(
+    model: Quantizable,
+    factors: Factors,
+    batches: Iterable[Batch] = (),
+    *,
+    per_channel: bool = True,
+    use_adaround: bool = False,
+    bias_correction: bool = False,
+) -> QuantizationSpec:
+    """Return a spec with every linear layer's weights and bias, and no scales for inputs.
 
-
-def weight_axis(options: Options) -> int | None:
-    """Return the axis over which a weight's threshold is taken."""
-    return 0 if options.weight_quantize_type == "channel_wise_abs_max" else None
-
-
-def round_weights(
-    weight: np.ndarray, bias: np.ndarray, moments: Moments | None, options: Options
-) -> tuple[Integers, np.ndarray]:
-    """Return the integers of `weight` [in, out], and the bias that goes with them."""
-    stored = to_integers(weight, WEIGHT_LIMIT, weight_axis(options))
-    if options.round_type == "adaround":
-        assert moments is not None
-        stored = adaround(weight, stored, moments.gram, WEIGHT_LIMIT)
-    if options.bias_correction:
-        assert moments is not None
-        return correct_bias(weight, bias, stored, moments.mean)
-    return stored, bias
+    Only AdaRound and bias correction read the `batches`.
+    """
+    moments = {}
+    if use_adaround or bias_correction:
+        moments = {name: _Moments(len(model.weight(name)), use_adaround) for name in model.matmuls}
+        model.observe(batches, lambda name, tokens, _: moments[name].add(tokens), factors)
+    weights, biases = {}, {}
+    for matmul, linears in model.matmuls.items():
+        seen = moments.pop(matmul, None)
+        for name in linears:
+            weight, bias = model.weight_and_bias(name)
+            weight = weight / factors[matmul][:, None] if matmul in factors else weight
+            stored = quantize_tensor(weight, WEIGHT_LIMIT, 0 if per_channel else None)
+            if seen and use_adaround:
+                stored = adaround(weight, stored, seen.gram / np.float32(seen.count), WEIGHT_LIMIT)
+            if seen and bias_correction:
+                stored, bias = correct_bias(weight, bias, stored, (seen.sum / seen.count).astype(np.float32))
+            weights[name], biases[name] = stored, bias
+    return QuantizationSpec(weights=weights, biases=biases, factors=factors)
 
 
 def correct_bias(
-    weight: np.ndarray, bias: np.ndarray, stored: Integers, mean_input: np.ndarray
-) -> tuple[Integers, np.ndarray]:
-    """Give each channel back its spread, through the step, and its mean output, through the bias."""
-    axis = 0 if stored.steps.size > 1 else None
-    spread, rounded_spread = (matrix.std(axis=axis, keepdims=True) for matrix in (weight, stored.decode()))
+    weight: np.ndarray, bias: np.ndarray, stored: QuantizedTensor, mean_input: np.ndarray
+) -> tuple[QuantizedTensor, np.ndarray]:
+    """Give each channel back its spread, through the scale, and its mean output, through the bias."""
+    axis = 0 if stored.scales.size > 1 else None
+    spread, rounded_spread = (matrix.std(axis=axis, keepdims=True) for matrix in (weight, stored.dequantize()))
     # A channel whose codes are all alike has no spread to restore.
     ratios = np.where(rounded_spread > 1e-8, spread / (rounded_spread + 1e-8), 1)
-    corrected = Integers(stored.codes, (stored.steps * ratios).astype(np.float32))
-    return corrected, (bias + mean_input @ (weight - corrected.decode())).astype(np.float32)
+    corrected = QuantizedTensor(stored.codes, (stored.scales * ratios).astype(np.float32))
+    return corrected, (bias + mean_input @ (weight - corrected.dequantize())).astype(np.float32)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from compression_core.quantization.plan import SMALLEST_THRESHOLD, Scaling
+from compression_core.errors import InputError
+from compression_core.quantization.spec import SMALLEST_THRESHOLD, ActivationScale
 
 KL_BINS = 2048
-BINS = KL_BINS * 32  # so fine that a bin is a small fraction of any INT8 step that is tried
+BINS = KL_BINS * 32  # so fine that a bin is a small fraction of any INT8 scale that is tried
 HIST_SHARE = 0.9999
 _SHARES = tuple(fiftieths / 50 for fiftieths in range(50, 14, -1))  # falling, so that ties go to the larger
 
@@ -56,66 +57,72 @@ class Histogram:
         return self.counts.reshape(KL_BINS, -1).sum(axis=1).astype(np.float64)
 
 
-def choose_scaling(algorithm: str, seen: Histogram) -> Scaling:
-    """Return the stored scaling that an entry of `algo_list` gives."""
-    return min_max_scaling(seen.extremes) if algorithm == "min_max" else Scaling(THRESHOLDS[algorithm](seen))
+def choose_scale(algorithm: str, histogram: Histogram) -> ActivationScale:
+    """Return the static scale that an entry of `algo_list` gives."""
+    if algorithm != "min_max" and algorithm not in THRESHOLDS:
+        raise InputError(f"unknown calibration algorithm {algorithm!r}; choose from min_max, {', '.join(THRESHOLDS)}")
+    return (
+        min_max_scale(histogram.extremes)
+        if algorithm == "min_max"
+        else ActivationScale(THRESHOLDS[algorithm](histogram))
+    )
 
 
-def min_max_scaling(extremes: Extremes) -> Scaling:
-    """Return the scaling that spreads all 256 codes from the least value to the largest."""
-    step = max(extremes.high - extremes.low, SMALLEST_THRESHOLD) / 255
-    return Scaling(127 * step, round(-extremes.low / step))
+def min_max_scale(extremes: Extremes) -> ActivationScale:
+    """Return the scale that spreads all 256 codes from the least value to the largest."""
+    scale = max(extremes.high - extremes.low, SMALLEST_THRESHOLD) / 255
+    return ActivationScale(127 * scale, round(-extremes.low / scale))
 
 
-def abs_max_threshold(seen: Histogram) -> float:
+def abs_max_threshold(histogram: Histogram) -> float:
     """Return the largest magnitude, so that nothing is clipped."""
-    return seen.largest
+    return histogram.largest
 
 
-def avg_threshold(seen: Histogram) -> float:
+def avg_threshold(histogram: Histogram) -> float:
     """Return the mean, over the examples, of each one's largest magnitude."""
-    return seen.extremes.summed_maxima / seen.extremes.examples
+    return histogram.extremes.summed_maxima / histogram.extremes.examples
 
 
-def mse_threshold(seen: Histogram) -> float:
+def mse_threshold(histogram: Histogram) -> float:
     """Return the share of the largest magnitude, from 0.30 to 1, with the least squared rounding error."""
-    centres, counts, _ = seen.filled()
-    return seen.largest * min(_SHARES, key=lambda share: float(counts @ (centres - _rounded(centres, share)) ** 2))
+    centres, counts, _ = histogram.filled()
+    return histogram.largest * min(_SHARES, key=lambda share: float(counts @ (centres - _rounded(centres, share)) ** 2))
 
 
-def emd_threshold(seen: Histogram) -> float:
+def emd_threshold(histogram: Histogram) -> float:
     """Return the share, likewise, at which rounding changes the mean and the standard deviation least."""
-    centres, counts, signs = seen.filled()
+    centres, counts, signs = histogram.filled()
 
     def moments(magnitudes: np.ndarray) -> np.ndarray:
         mean, square = signs @ magnitudes / counts.sum(), counts @ magnitudes**2 / counts.sum()
         return np.array([mean, np.sqrt(max(square - mean**2, 0))])
 
     exact = moments(centres)
-    return seen.largest * min(_SHARES, key=lambda share: np.abs(moments(_rounded(centres, share)) - exact).sum())
+    return histogram.largest * min(_SHARES, key=lambda share: np.abs(moments(_rounded(centres, share)) - exact).sum())
 
 
 def _rounded(magnitudes: np.ndarray, threshold: float) -> np.ndarray:
-    step = threshold / 127
-    return np.minimum(np.rint(magnitudes / step), 127) * step
+    scale = threshold / 127
+    return np.minimum(np.rint(magnitudes / scale), 127) * scale
 
 
-def hist_threshold(seen: Histogram) -> float:
+def hist_threshold(histogram: Histogram) -> float:
     """Return the magnitude that all but one value in 10,000 lie within."""
-    cumulative = np.cumsum(seen.coarse())
-    return (int(np.argmax(cumulative / cumulative[-1] >= HIST_SHARE)) + 0.5) * seen.largest / KL_BINS
+    cumulative = np.cumsum(histogram.coarse())
+    return (int(np.argmax(cumulative / cumulative[-1] >= HIST_SHARE)) + 0.5) * histogram.largest / KL_BINS
 
 
-def kl_threshold(seen: Histogram) -> float:
+def kl_threshold(histogram: Histogram) -> float:
     """Return the clipping point at which 127 levels keep the most of the histogram's shape."""
-    histogram = seen.coarse()
+    counts = histogram.coarse()
     first = KL_BINS // 2 - 1
-    ends = [end for end in range(first, KL_BINS) if histogram[end - 1]]
+    ends = [end for end in range(first, KL_BINS) if counts[end - 1]]
     if ends:
-        end = min(ends, key=lambda end: _divergence(histogram, end))
+        end = min(ends, key=lambda end: _divergence(counts, end))
     else:  # nothing lies between the bulk and the largest value
-        end = int(max(np.flatnonzero(histogram[: first + 1]), default=KL_BINS - 1))
-    return (end + 0.5) * seen.largest / KL_BINS
+        end = int(max(np.flatnonzero(counts[: first + 1]), default=KL_BINS - 1))
+    return (end + 0.5) * histogram.largest / KL_BINS
 
 
 def _divergence(histogram: np.ndarray, end: int) -> float:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from compression_core.batches import Batch, Runner
 from compression_core.errors import InputError
-from compression_core.formats import read_versioned
-from compression_core.serving.runtime import data_file, graph_size, open_graph
 from compression_core.terminal import say
+from slimline.runtime.session import data_file, graph_size, open_graph
+from slimline.storage.formats import read_versioned
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def baselines(run: Path, input_dtype: str, calibration: Sequence[Batch], threads
         say("the run cut the vocabulary, so the baselines start from the cut model; its report has the cut's loss")
     entrants = [onnx_entrant(f"{name}, ONNX Runtime", run / "model.onnx", threads)]
     if find_spec("paddle") and (run / "model.pdiparams").is_file():
-        from compression_core.export.paddle_graph import predictor_runner
+        from slimline.export.paddle_graph import predictor_runner
 
         try:
             runner = predictor_runner(run / "model", input_dtype, threads, onednn=True)
@@ -81,7 +81,7 @@ def _quantise(original: Path, input_dtype: str, calibration: Sequence[Batch], sc
 
     model = onnx.load(original)
     constants = {tensor.name for tensor in model.graph.initializer}
-    # Attention's own products are both quicker and more exact in float.
+    # Attention's own matmuls are both quicker and more exact in float.
     linears = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in constants]
     safe = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
     extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}

@@ -10,18 +10,19 @@ from typing import Any
 from compression_core.batches import Batch
 from compression_core.data.files import read_files
 from compression_core.errors import InputError
-from compression_core.formats import FORMAT_VERSION
-from compression_core.judging import Judge
-from compression_core.machine import describe_hardware, describe_versions
-from compression_core.report.table import show_table
-from compression_core.results import make_folder, write_json
-from compression_core.serving.folder import Served, open_served
-from compression_core.serving.profile import milliseconds_by_operator
-from compression_core.serving.timing import sample_workload, time_models
 from compression_core.task import Split
-from compression_core.terminal import progress, say
+from compression_core.terminal import say
 from slimline.benchmarking.baselines import Entrant, baselines, float_model, onnx_entrant
 from slimline.benchmarking.openvino_peer import openvino_peers
+from slimline.console import progress
+from slimline.evaluation.scorer import Scorer
+from slimline.machine import describe_hardware, describe_versions
+from slimline.report.table import show_table
+from slimline.runtime.folder import Served, open_served
+from slimline.runtime.profile import milliseconds_by_operator
+from slimline.runtime.timing import sample_workload, time_models
+from slimline.storage.formats import FORMAT_VERSION
+from slimline.storage.output_folder import make_folder, write_json
 
 CALIBRATION_ROWS = 64
 _SHOWN_OPERATORS = 8
@@ -36,7 +37,7 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
         make_folder(arguments.output_file.parent, "--output_file")
     dev = _read(served, arguments.dev_file, arguments).sample(arguments.max_eval_samples, arguments.seed)
     metric = served.config["metric"]
-    judge = Judge(served.evaluator, served.signature, dev, metric)
+    scorer = Scorer(served.evaluator, served.signature, dev, metric)
     entrants = [_named(path, served, tasks, arguments) for path in dict.fromkeys(arguments.models)]
     run = served.folder.resolve().parent
     if not arguments.no_baselines and (run / "report.json").is_file() and (run / "model.onnx").is_file():
@@ -48,8 +49,8 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
         entrants = baselines(run, dtype, calibration, threads, scratch) + peers + entrants
     elif arguments.openvino:
         raise InputError("--openvino adds to the baselines, so name a run's folder first and leave out --no_baselines")
-    scores = [_score(entrant, judge, arguments.batch_size) for entrant in progress(entrants, "scoring")]
-    workload = sample_workload(served.signature, judge.features, arguments.batch_size, arguments.timing_tokens)
+    scores = [_score(entrant, scorer, arguments.batch_size) for entrant in progress(entrants, "scoring")]
+    workload = sample_workload(served.signature, scorer.features, arguments.batch_size, arguments.timing_tokens)
     speeds = time_models({entrant.name: entrant.runner for entrant in entrants}, workload, arguments.rounds)
     first = speeds[entrants[0].name]
     models: list[dict[str, Any]] = []
@@ -107,9 +108,9 @@ def _calibration(served: Served, dev: Split, arguments: Namespace) -> list[Batch
     return [batch for _, batch in served.signature.sorted_batches(features, 4)]
 
 
-def _score(entrant: Entrant, judge: Judge, batch_size: int) -> float:
+def _score(entrant: Entrant, scorer: Scorer, batch_size: int) -> float:
     try:
-        return judge(entrant.runner, batch_size).score
+        return scorer(entrant.runner, batch_size).score
     except (KeyError, ValueError, IndexError) as error:
         raise InputError(
             f"{entrant.name} does not take and give what the first model does ({error!r}); leave it out"

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from jobs import make_job, sentences, write_sentiment
+from jobs import make_data, sentences, write_sentiment
 from runs import compress, predict, status_of, tool
 from safetensors.numpy import load_file, save_file
 from tiny import WORDS, encode, tiny_model, write_checkpoint
@@ -191,9 +191,9 @@ def test_the_regulariser_makes_the_first_stage_doubt_the_rows_marked_hard(tmp_pa
 
 
 def test_a_row_is_easy_only_if_every_model_that_never_saw_it_gets_it_right(tmp_path, monkeypatch):
-    job, trained_on, seeds = make_job(tiny_model(tmp_path), rows=30), Counter(), []
-    texts = job.task.splits.train.take()
-    monkeypatch.setattr(difficulty, "fit", lambda model, job, title: trained_on.update(job.task.splits.train.take()))
+    data, trained_on, seeds = make_data(tiny_model(tmp_path), rows=30), Counter(), []
+    texts = data.task.splits.train.take()
+    monkeypatch.setattr(difficulty, "fit", lambda model, data, title: trained_on.update(data.task.splits.train.take()))
 
     def always(label_of_run):
         def fresh(seed):
@@ -201,7 +201,7 @@ def test_a_row_is_easy_only_if_every_model_that_never_saw_it_gets_it_right(tmp_p
             answer = np.eye(2)[label_of_run[(len(seeds) - 1) // 3 % 2]]
             return lambda inputs: [np.tile(answer, (len(inputs["input_ids"]), 1))]
 
-        return difficulty.derive_difficulty(fresh, job, folds=3, runs=2).tolist()
+        return difficulty.derive_difficulty(fresh, data, folds=3, runs=2).tolist()
 
     assert always([0, 0]) == [len(text) % 2 == 1 for text in texts]
     assert (len(set(seeds)), trained_on) == (6, Counter(texts * 4))

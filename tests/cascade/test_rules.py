@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from compression_core import Feature, Output
-from compression_core.cascade.assembly import PASSES, stage_costs
-from compression_core.cascade.difficulty import regulariser
-from compression_core.cascade.routing import confidence, exits, expected_acceleration
-from compression_core.cascade.sweep import Point, Sweep, fit_temperature
-from compression_core.judging import Verdict
-from compression_core.models.shape import StackShape
+from compression_core.models.encoder_config import EncoderConfig
+from slimline.candidates.route import confidence, exits, expected_acceleration
+from slimline.cascade.assembly import PASSES, stage_costs
+from slimline.cascade.difficulty import regulariser
+from slimline.cascade.sweep import Point, Sweep, fit_temperature
+from slimline.evaluation.scorer import Evaluation
 
 
 @pytest.mark.parametrize(
@@ -30,14 +30,14 @@ def test_a_late_exit_has_paid_for_every_stage(counts, acceleration, saving):
 
 def test_costs_are_layers_until_the_widths_differ():
     def stage(layers, hidden=64):
-        shape = StackShape(hidden, 16, (hidden // 16,) * layers, (4 * hidden,) * layers)
+        shape = EncoderConfig(hidden, 16, (hidden // 16,) * layers, (4 * hidden,) * layers)
         return SimpleNamespace(shape=shape, candidate=SimpleNamespace(details={}, rounding_noise=None))
 
     lengths = np.array([10, 10])
     assert stage_costs([stage(2), stage(12)], lengths) == ([2, 12], "layers")
     (narrow, wide), unit = stage_costs([stage(2, hidden=32), stage(2)], lengths)
-    products = 1.1 * (12 * 32**2 + 2 * 10 * 32)  # one whole layer, and one at a tenth of the positions
-    assert (narrow, unit) == (round(products + 3 * 32 * PASSES[False]), "operations")
+    matmuls = 1.1 * (12 * 32**2 + 2 * 10 * 32)  # one whole layer, and one at a tenth of the positions
+    assert (narrow, unit) == (round(matmuls + 3 * 32 * PASSES[False]), "operations")
     assert 2 < wide / narrow < 4
 
 
@@ -73,7 +73,7 @@ def test_calibration_undoes_a_known_boldness():
 
 
 def world(rows, seed):
-    """A judge, a model that sees all the evidence there is, and a bold one that sees part of it."""
+    """A scorer, a model that sees all the evidence there is, and a bold one that sees part of it."""
     random = np.random.default_rng(seed)
     labels = random.integers(2, size=rows)
     seen, more = (gap * (np.eye(2)[labels] * gap + random.normal(size=(rows, 2))) for gap in (1.3, 1.4))
@@ -84,23 +84,23 @@ def world(rows, seed):
     )
     features = [Feature(row, {"input_ids": [0]}, {"y": y}) for row, y in enumerate(labels)]
     signature = SimpleNamespace(outputs=[Output("y", "class")])
-    judge = SimpleNamespace(evaluator=evaluator, metric="accuracy", rows=None, features=features, signature=signature)
+    scorer = SimpleNamespace(evaluator=evaluator, metric="accuracy", rows=None, features=features, signature=signature)
 
-    judge.references = labels.tolist()
+    scorer.references = labels.tolist()
 
-    def verdict(logits):
+    def evaluation(logits):
         right = logits.argmax(axis=1) == labels
-        return Verdict(100 * right.mean(), {}, [(row,) for row in logits], logits.argmax(axis=1), right)
+        return Evaluation(100 * right.mean(), {}, [(row,) for row in logits], logits.argmax(axis=1), right)
 
-    return judge, verdict(seen + more), verdict(2 * seen)
+    return scorer, evaluation(seen + more), evaluation(2 * seen)
 
 
 def test_a_threshold_chosen_by_its_risk_holds_on_new_rows_better_than_one_chosen_by_its_score():
     _, big, small = world(100_000, 99)
     logits, lost = np.stack([row for (row,) in small.logits]), {"risk": [], "score": []}
     for seed in range(12):
-        judge, original, early = world(600, seed)
-        sweep = Sweep(judge, original, [early], 0)
+        scorer, original, early = world(600, seed)
+        sweep = Sweep(scorer, original, [early], 0)
         assert (sweep.points[0].places.min(), sweep.points[0].risk, sweep.points[-1].places.max()) == (1, 0, 0)
         by_score = [point for point in sweep.points if sweep.score(point, original) >= original.score - 1]
         for rule, points in (("risk", [point for point in by_score if point.risk <= 1]), ("score", by_score)):
@@ -111,11 +111,11 @@ def test_a_threshold_chosen_by_its_risk_holds_on_new_rows_better_than_one_chosen
 
 
 def test_a_long_row_does_not_count_as_leaving_because_its_tail_does():
-    judge, original, early = world(4, 0)
-    judge.features = [replace(f, example=row) for f, row in zip(judge.features, (0, 0, 1, 1), strict=True)]
-    judge.references = [1, 1]
-    judge.evaluator.decode = lambda *_: judge.references
+    scorer, original, early = world(4, 0)
+    scorer.features = [replace(f, example=row) for f, row in zip(scorer.features, (0, 0, 1, 1), strict=True)]
+    scorer.references = [1, 1]
+    scorer.evaluator.decode = lambda *_: scorer.references
     right, wrong = (replace(v, answers=[a, a], tallies=np.full(2, a)) for v, a in ((original, 1), (early, 0)))
-    sweep = Sweep(judge, right, [wrong], 0)
+    sweep = Sweep(scorer, right, [wrong], 0)
     tails, heads = (Point(0.5, np.array(places), 0) for places in ([1, 0, 1, 0], [0, 1, 1, 1]))
     assert (sweep.score(tails, right), sweep.score(heads, right)) == (100, 50)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import dev_features, make_job
+from jobs import dev_features, make_data
 from tiny import tiny_model
 
-from compression_core.cascade.graph import cascade_graph
-from compression_core.cascade.routing import Route, row_confidences
-from compression_core.export.exporter import Exporter
-from compression_core.export.parity import Parity
-from compression_core.quantization.plan import Plan
-from compression_core.serving.runtime import OnnxRunner
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.candidates.route import Route, row_confidences
+from slimline.cascade.graph import cascade_graph
+from slimline.export.exporter import Exporter
+from slimline.export.parity import Parity
+from slimline.runtime.session import OnnxRunner
 
 
 def test_confidence_is_the_mean_over_the_tokens_of_which_the_unread_are_sure():
@@ -28,9 +28,11 @@ def test_the_graph_gives_each_sentence_the_tags_of_its_own_stage_in_any_batch(tm
     runners = {}
     for layers in (1, 2):
         model = tiny_model(tmp_path, head="TokenClassification", labels=("O", "B-X", "I-X"), layers=layers, seed=layers)
-        job = make_job(model, input_dtype=input_dtype)
-        features, signature = dev_features(job), job.signature
-        saved = Exporter(model, job, Parity(signature, features)).save(tmp_path / str(layers), Plan(), paddle=False)
+        data = make_data(model, input_dtype=input_dtype)
+        features, signature = dev_features(data), data.signature
+        saved = Exporter(model, data, Parity(signature, features)).save(
+            tmp_path / str(layers), QuantizationSpec(), paddle=False
+        )
         runners[Path(f"{layers}.onnx")] = saved.runner
     first, last = ([row for (row,) in signature.run(runner, features, 1)] for runner in runners.values())
     sure = row_confidences(first, [feature.inputs["input_ids"] for feature in features], 2, unread)

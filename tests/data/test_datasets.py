@@ -69,7 +69,7 @@ def test_a_card_gives_the_files_and_their_class_names(tmp_path):
     info = [{"config_name": "a", "features": [label]}]
     (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\ndataset_info: {json.dumps(info)}\n---\n")
     files = locate_files(Options(output_dir="out", dataset=f"{tmp_path} a"))
-    assert read_table(files.dev).class_names == {"label": ("good", "bad")}
+    assert read_table(files.dev_files[0]).class_names == {"label": ("good", "bad")}
     with pytest.raises(InputError, match="has the subsets a, b"):
         splits_for(dataset=str(tmp_path))
 
@@ -198,7 +198,7 @@ def test_the_hubs_text_files_go_through_our_readers_online_and_offline(fake_hub,
     dev = splits_for(dataset="set en").dev
     assert [row["1"] for row in dev.rows] == ['"an open quote', "plain words", 'a closing one"']
     assert (dev.source, {*fake_hub["fetched"]}) == ("owner/set/en/dev.tsv", {"en/dev.tsv"})
-    listed = locate_files(Options(output_dir="out", dataset="set en")).dev.with_name("labels.txt")
+    listed = locate_files(Options(output_dir="out", dataset="set en")).dev_files[0].with_name("labels.txt")
     assert (str(listed), listed.read_text()) == ("owner/set/labels.txt", "bad\ngood\n")
 
     fake_hub["status"] = 500
@@ -216,7 +216,7 @@ def test_the_hubs_card_gives_the_subsets_and_the_class_names(fake_hub):
     fake_hub["files"] = {"README.md": card} | {f"{name}.parquet": parquet(name) for name in ("a-x", "a-y", "b-x")}
     assert texts(splits_for(dataset="set a").dev) == ["a-x", "a-y"]
     files = locate_files(Options(output_dir="out", dataset="set a"))
-    assert read_table(files.dev).class_names == {"label": ("good", "bad")}
+    assert read_table(files.dev_files[0]).class_names == {"label": ("good", "bad")}
 
 
 def test_a_set_with_a_loading_script_is_read_from_the_hubs_conversion(fake_hub):
@@ -225,3 +225,18 @@ def test_a_set_with_a_loading_script_is_read_from_the_hubs_conversion(fake_hub):
     assert texts(splits_for(dataset="set sst2").dev) == ["sst2"]
     with pytest.raises(InputError, match="has the subsets cola, sst2"):
         splits_for(dataset="set")
+
+
+def test_a_saved_set_on_the_hub_is_read_as_a_local_one(fake_hub, tmp_path):
+    part = datasets.Dataset.from_dict({"text": ["a", "b"]})
+    datasets.DatasetDict(train=part, validation=part.select([1]), extra=part).save_to_disk(folder := tmp_path / "saved")
+    fake_hub["files"] = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    assert texts(splits_for(dataset="set").dev) == ["b"]
+    assert not [name for name in fake_hub["fetched"] if name.startswith("extra/data")]
+
+
+def test_shards_that_an_earlier_save_left_are_not_read(tmp_path):
+    datasets.Dataset.from_dict({"text": list("abcd")}).save_to_disk(tmp_path, num_shards=2)
+    datasets.Dataset.from_dict({"text": list("xy")}).save_to_disk(tmp_path)
+    splits = splits_for(dataset=tmp_path)
+    assert sorted(texts(splits.train) + texts(splits.dev)) == ["x", "y"]

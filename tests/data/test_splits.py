@@ -4,7 +4,7 @@ import json
 import pytest
 from split_reading import splits_for, texts, write
 
-from compression_core.arguments import make_options, parse_options
+from slimline.arguments import make_options, parse_options
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.errors import InputError
 from compression_core.options import Options

@@ -13,7 +13,7 @@ def test_types_may_first_show_after_many_rows():
     rows += [{"tags": ["a"], "spans": [[1, 2], []], "answers": [{"text": "b"}], "value": 0.5}, *rows[:2000]]
     stored = store_rows(iter(rows))
     assert stored.to_list() == rows
-    assert stored.cache_files[0]["filename"] in Path("/proc/self/maps").read_text()
+    assert "slimline-" in Path("/proc/self/maps").read_text()
 
 
 def test_column_values_follow_a_selection():
@@ -38,8 +38,8 @@ def test_without_datasets_rows_are_a_list(monkeypatch):
 
 def test_scratch_is_removed_at_exit_and_imports_stay_light():
     code = (
-        "import sys; from compression_core.data import labels, splits, store, tables;"
-        "assert not {'datasets', 'pyarrow', 'paddle'} & set(sys.modules); print(store.scratch_folder())"
+        "import sys; from compression_core.data import containers, labels, splits, tables;"
+        "assert not {'datasets', 'pyarrow', 'paddle'} & set(sys.modules); print(containers.scratch_folder())"
     )
     folder = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert "slimline-" in folder

@@ -72,3 +72,9 @@ def test_only_real_line_ends_split(tmp_path_factory, lines, encoding):
     lines = ["first", *lines]
     path = saved(tmp_path_factory.mktemp("text"), "".join(f"{line}\n" for line in lines).encode(encoding))
     assert list(read_lines(path)) == lines
+
+
+def test_a_whole_text_keeps_its_last_line_end_and_names_the_row_of_a_fault(tmp_path):
+    assert read_text(saved(tmp_path, b"one\r\ntwo\r\n")) == "one\ntwo\n"
+    with pytest.raises(InputError, match="row 2: not valid UTF-8 after 'caf'"):
+        read_text(saved(tmp_path, "one\ncafé noir".encode("cp1252")))

@@ -6,24 +6,24 @@ import numpy as np
 import onnx
 import paddle
 import pytest
-from jobs import assert_equal, dev_batch, dev_features, logits_of, make_job
+from compression_core.export import paddle_graph
+from jobs import assert_equal, dev_batch, dev_features, logits_of, make_data
 from onnx import numpy_helper
 from paddle.static import InputSpec
 from tiny import tiny_model
 
 from compression_core.errors import CheckError
-from compression_core.export import paddle_graph
-from compression_core.export.exporter import Exporter
-from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
-from compression_core.export.parity import Parity
 from compression_core.models.model import weights_of
 from compression_core.pruning.surgery import keep
-from compression_core.quantization.embeddings import integer_tables
-from compression_core.quantization.layers import apply_plan
-from compression_core.quantization.plan import Plan
+from compression_core.quantization.embeddings import quantize_embeddings
 from compression_core.quantization.ptq import quantise
-from compression_core.serving.profile import milliseconds_by_operator
-from compression_core.serving.runtime import OnnxRunner
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.export.exporter import Exporter
+from slimline.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
+from slimline.export.parity import Parity
+from slimline.export.quantized_layers import apply_spec
+from slimline.runtime.profile import milliseconds_by_operator
+from slimline.runtime.session import OnnxRunner
 
 HEADS = ["SequenceClassification", "TokenClassification", "QuestionAnswering"]
 FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "ernie", "electra"]
@@ -31,13 +31,13 @@ PADDLE_ROUTES = {"paddle_inference": "predictor_runner", "jit_load": "jit_runner
 
 
 def exporter_of(model, **options):
-    job = make_job(model, algo_list=("mse",), batch_size_list=(16,), max_logit_error=10.0, **options)
-    return Exporter(model, job, Parity(job.signature, dev_features(job)))
+    data = make_data(model, algo_list=("mse",), batch_size_list=(16,), max_logit_error=10.0, **options)
+    return Exporter(model, data, Parity(data.signature, dev_features(data)))
 
 
 def plans_of(exporter):
-    results = quantise(exporter.model, exporter.job, exporter.runner)
-    return [replace(result.plan, tables=integer_tables(exporter.model)) for result in results]
+    results = quantise(exporter.model, exporter.data, exporter.runner)
+    return [replace(result.spec, tables=quantize_embeddings(exporter.model)) for result in results]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def exporter(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def plans(exporter):
+def specs(exporter):
     return plans_of(exporter)
 
 
@@ -55,11 +55,11 @@ def plans(exporter):
 def test_every_family_and_head_exports_in_float_and_with_integer_tables(tmp_path, family, head):
     model = tiny_model(tmp_path, family, head)
     exporter = exporter_of(model)
-    expected = logits_of(exporter.job, model.at_every_position)
-    assert_equal(logits_of(exporter.job, exporter.runner(Plan())), expected)
-    assert_equal(logits_of(exporter.job, exporter.writer.plain().runner(1)), expected)
-    saved = exporter.save(tmp_path / "model", Plan(tables=integer_tables(model)))
-    assert 1e-4 < np.abs(logits_of(exporter.job, saved.runner) - expected).max() < 0.2
+    expected = logits_of(exporter.data, model.at_every_position)
+    assert_equal(logits_of(exporter.data, exporter.runner(QuantizationSpec())), expected)
+    assert_equal(logits_of(exporter.data, exporter.writer.plain().runner(1)), expected)
+    saved = exporter.save(tmp_path / "model", QuantizationSpec(embeddings=quantize_embeddings(model)))
+    assert 1e-4 < np.abs(logits_of(exporter.data, saved.runner) - expected).max() < 0.2
     onnx.checker.check_model(tmp_path / "model.onnx")
 
 
@@ -67,7 +67,7 @@ def test_every_family_and_head_exports_in_float_and_with_integer_tables(tmp_path
 def test_all_routes_agree_and_bind_inputs_by_name(tmp_path, dtype):
     model = tiny_model(tmp_path, "distilbert")
     exporter, prefix = exporter_of(model, input_dtype=dtype), tmp_path / "model"
-    exporter.save(prefix, Plan())
+    exporter.save(prefix, QuantizationSpec())
     onnx_runner, names = OnnxRunner(tmp_path / "model.onnx", 1), ("input_ids", "attention_mask")
     routes = (
         onnx_runner,
@@ -76,7 +76,7 @@ def test_all_routes_agree_and_bind_inputs_by_name(tmp_path, dtype):
         executor_runner(prefix, dtype),
     )
     for runner in routes:
-        assert_equal(logits_of(exporter.job, runner, 7), logits_of(exporter.job, model))
+        assert_equal(logits_of(exporter.data, runner, 7), logits_of(exporter.data, model))
     assert [(given.name, given.type, given.shape) for given in onnx_runner.session.get_inputs()] == [
         (name, f"tensor({dtype})", ["batch", "length"]) for name in names
     ]
@@ -90,62 +90,64 @@ def test_all_routes_agree_and_bind_inputs_by_name(tmp_path, dtype):
 @pytest.mark.parametrize("variant", [{}, {"pre_norm": True, "activation": "gelu_tanh"}])
 def test_uneven_and_empty_layers_export(tmp_path, head, heads, neurons, variant):
     model = keep(tiny_model(tmp_path, head=head), heads, neurons)
-    model = model.with_stack(replace(model.shape, **variant), weights_of(model.encoder))
+    model = model.with_encoder(replace(model.config, **variant), weights_of(model.encoder))
     exporter = exporter_of(model)
-    for plan, plain in ((Plan(), True), (Plan(), False), (plans_of(exporter)[0], False)):
-        saved = exporter.save(tmp_path / "model", plan, plain=plain)
+    for spec, plain in ((QuantizationSpec(), True), (QuantizationSpec(), False), (plans_of(exporter)[0], False)):
+        saved = exporter.save(tmp_path / "model", spec, plain=plain)
         assert (
-            np.median(np.abs(logits_of(exporter.job, saved.runner) - logits_of(exporter.job, apply_plan(model, plan))))
+            np.median(
+                np.abs(logits_of(exporter.data, saved.runner) - logits_of(exporter.data, apply_spec(model, spec)))
+            )
             < 1e-5
         )
 
 
-def test_both_writers_compute_the_plan_and_store_integers(exporter, plans, tmp_path):
-    job = exporter.job
-    exporter.save(tmp_path / "float", Plan())
-    for plan in plans:
-        saved = exporter.save(tmp_path / "int8", plan)
-        expected = logits_of(job, apply_plan(exporter.model, plan))
-        assert np.median(np.abs(expected - logits_of(job, exporter.model))) > 1e-3
+def test_both_writers_compute_the_plan_and_store_integers(exporter, specs, tmp_path):
+    data = exporter.data
+    exporter.save(tmp_path / "float", QuantizationSpec())
+    for spec in specs:
+        saved = exporter.save(tmp_path / "int8", spec)
+        expected = logits_of(data, apply_spec(exporter.model, spec))
+        assert np.median(np.abs(expected - logits_of(data, exporter.model))) > 1e-3
         for runner in (saved.runner, predictor_runner(tmp_path / "int8", "int64", 1)):
-            assert np.median(np.abs(logits_of(job, runner) - expected)) < 1e-5
+            assert np.median(np.abs(logits_of(data, runner) - expected)) < 1e-5
         for kind in ("onnx", "pdiparams"):
             assert (tmp_path / f"int8.{kind}").stat().st_size < 0.4 * (tmp_path / f"float.{kind}").stat().st_size
 
 
-def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, plans, tmp_path):
-    for plan in plans:
-        graph = onnx.load_from_string(exporter.writer.fast(plan).serialised())
+def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, specs, tmp_path):
+    for spec in specs:
+        graph = onnx.load_from_string(exporter.writer.fast(spec).serialised())
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.graph.initializer}
         weights = [constants[node.input[1]] for node in graph.graph.node if node.op_type == "MatMulIntegerToFloat"]
         assert len(weights) == 8
-        # Without VNNI, two products of an unsigned and a signed byte are summed into 16 bits.
+        # Without VNNI, two matmuls of an unsigned and a signed byte are summed into 16 bits.
         assert all(w.dtype == np.int8 and 2 * 255 * np.abs(w.astype(int)).max() < 2**15 for w in weights)
         onnx.save(graph, tmp_path / "int8.onnx")
-        kernels = milliseconds_by_operator(tmp_path / "int8.onnx", [dev_batch(exporter.job)], 1, tmp_path)
+        kernels = milliseconds_by_operator(tmp_path / "int8.onnx", [dev_batch(exporter.data)], 1, tmp_path)
         assert "MatMulIntegerToFloat" in kernels
         assert not {"SkipLayerNormalization", "BiasGelu", "DequantizeLinear"} & kernels.keys()
 
 
-def test_the_last_layer_computes_one_row_a_sequence_and_no_layer_sees_padding(exporter, plans, tmp_path):
-    runner = OnnxRunner(exporter.writer.fast(plans[1]).serialised(), 1, profile_to=tmp_path / "profile")
-    inputs = dev_batch(exporter.job).inputs
+def test_the_last_layer_computes_one_row_a_sequence_and_no_layer_sees_padding(exporter, specs, tmp_path):
+    runner = OnnxRunner(exporter.writer.fast(specs[1]).serialised(), 1, profile_to=tmp_path / "profile")
+    inputs = dev_batch(exporter.data).inputs
     runner(inputs)
     events = json.loads((tmp_path / runner.session.end_profiling()).read_text())
-    products = [event["args"] for event in events if event["args"].get("op_name") == "MatMulIntegerToFloat"]
-    rows = [product["input_type_shape"][0]["uint8"][0] for product in products]
+    matmuls = [event["args"] for event in events if event["args"].get("op_name") == "MatMulIntegerToFloat"]
+    rows = [matmul["input_type_shape"][0]["uint8"][0] for matmul in matmuls]
     assert rows == [inputs["attention_mask"].sum()] * 4 + [6] * 4
 
 
-def test_int8_logits_do_not_depend_on_the_batch(exporter, plans):
-    for plan in plans:
-        alone, together = (logits_of(exporter.job, exporter.runner(plan), size) for size in (1, 16))
+def test_int8_logits_do_not_depend_on_the_batch(exporter, specs):
+    for spec in specs:
+        alone, together = (logits_of(exporter.data, exporter.runner(spec), size) for size in (1, 16))
         assert np.quantile(np.abs(alone - together), 0.8) < 1e-5
 
 
-def test_a_warm_up_call_of_zeros_runs(exporter, plans):
-    zeros = {name: np.zeros((2, 8), np.int64) for name in exporter.job.signature.inputs}
-    assert np.isfinite(exporter.runner(plans[0])(zeros)[0]).all()
+def test_a_warm_up_call_of_zeros_runs(exporter, specs):
+    zeros = {name: np.zeros((2, 8), np.int64) for name in exporter.data.signature.inputs}
+    assert np.isfinite(exporter.runner(specs[0])(zeros)[0]).all()
 
 
 def test_one_perturbed_weight_fails_the_check(exporter, tmp_path, monkeypatch):
@@ -153,7 +155,7 @@ def test_one_perturbed_weight_fails_the_check(exporter, tmp_path, monkeypatch):
     weight[3, 3] += 0.05
     monkeypatch.setitem(exporter.writer.weights, "layers.0.linear2.weight", weight)
     with pytest.raises(CheckError, match="onnxruntime differs"):
-        exporter.save(tmp_path / "model", Plan())
+        exporter.save(tmp_path / "model", QuantizationSpec())
 
 
 def test_a_model_that_magnifies_its_last_bits_still_exports(tmp_path):
@@ -163,18 +165,18 @@ def test_a_model_that_magnifies_its_last_bits_still_exports(tmp_path):
     into[:, 1], bias[:2], out[:2] = into[:, 0] * (1 + 1e-5), 0, 1e5 * np.stack([out[0], -out[0]])  # they all but cancel
     for parameter, values in ((block.linear1.weight, into), (block.linear1.bias, bias), (block.linear2.weight, out)):
         parameter.set_value(values)
-    job = make_job(model)
-    parity = Parity(job.signature, dev_features(job))
-    saved = Exporter(model, job, parity).save(tmp_path / "model", Plan())
+    data = make_data(model)
+    parity = Parity(data.signature, dev_features(data))
+    saved = Exporter(model, data, parity).save(tmp_path / "model", QuantizationSpec())
     with pytest.raises(CheckError, match="differs"):
         parity.check("it", saved.runner, parity.run(model))
 
 
-def test_every_save_gives_the_largest_difference_by_each_route(exporter, plans, tmp_path):
-    for plan in (Plan(), *plans):
-        saved = exporter.save(tmp_path / "model", plan)
+def test_every_save_gives_the_largest_difference_by_each_route(exporter, specs, tmp_path):
+    for spec in (QuantizationSpec(), *specs):
+        saved = exporter.save(tmp_path / "model", spec)
         assert saved.differences.keys() == {*PADDLE_ROUTES, "onnxruntime"}
-        found, expected = (np.array(exporter.parity.run(r)) for r in (saved.runner, apply_plan(exporter.model, plan)))
+        found, expected = (np.array(exporter.parity.run(r)) for r in (saved.runner, apply_spec(exporter.model, spec)))
         assert saved.differences["onnxruntime"] == pytest.approx(np.abs(found - expected).max(), abs=1e-6)
 
 
@@ -183,15 +185,15 @@ def test_one_perturbed_weight_fails_each_paddle_route(exporter, tmp_path, monkey
     perturbed = exporter.model.copy()
     weight = perturbed.encoder.layers[0].linear2.weight
     weight.set_value(weight.numpy() + 0.05 * (np.arange(weight.numel()) == 3).reshape(weight.shape).astype("float32"))
-    paddle_graph.save_paddle_graph(perturbed, exporter.job.signature, "int64", tmp_path / "perturbed")
+    paddle_graph.save_paddle_graph(perturbed, exporter.data.signature, "int64", tmp_path / "perturbed")
     real = getattr(paddle_graph, opener)
     monkeypatch.setattr(paddle_graph, opener, lambda _, *rest: real(tmp_path / "perturbed", *rest))
     with pytest.raises(CheckError, match=f"{route} differs"):
-        exporter.save(tmp_path / "model", Plan())
+        exporter.save(tmp_path / "model", QuantizationSpec())
 
 
 def test_the_executor_gives_its_weights_back(exporter, tmp_path, monkeypatch):
-    paddle_graph.save_paddle_graph(exporter.model, exporter.job.signature, "int64", tmp_path / "model")
+    paddle_graph.save_paddle_graph(exporter.model, exporter.data.signature, "int64", tmp_path / "model")
     scope = paddle.static.Scope()
     monkeypatch.setattr(paddle.static, "Scope", lambda: scope)
     runner, weights = executor_runner(tmp_path / "model", "int64"), set(scope.local_var_names())
@@ -211,11 +213,11 @@ def test_a_failed_trace_names_its_line_and_leaves_the_process_as_it_was(tmp_path
     assert paddle.in_dynamic_mode()
 
 
-def test_a_wrong_integer_graph_or_number_of_outputs_fails_the_check(exporter, plans):
-    plan = plans[0]
-    expected = exporter.parity.run(apply_plan(exporter.model, plan))
-    stored = plan.weights["layers.0.linear2"]
-    wrong = replace(plan, weights={**plan.weights, "layers.0.linear2": replace(stored, steps=2 * stored.steps)})
+def test_a_wrong_integer_graph_or_number_of_outputs_fails_the_check(exporter, specs):
+    spec = specs[0]
+    expected = exporter.parity.run(apply_spec(exporter.model, spec))
+    stored = spec.weights["layers.0.linear2"]
+    wrong = replace(spec, weights={**spec.weights, "layers.0.linear2": replace(stored, scales=2 * stored.scales)})
     with pytest.raises(CheckError, match="differs"):
         exporter.parity.check("it", exporter.runner(wrong), expected, rounding_noise=0.1)
     with pytest.raises(CheckError, match="does not run"):
@@ -226,4 +228,4 @@ def test_a_head_that_reads_more_than_it_declares_is_caught(tmp_path):
     model = tiny_model(tmp_path)
     model.network.bert.pooler.forward = lambda states: states[:, :2].mean(axis=1)
     with pytest.raises(CheckError, match="first position"):
-        exporter_of(model).save(tmp_path / "model", Plan(), plain=True)
+        exporter_of(model).save(tmp_path / "model", QuantizationSpec(), plain=True)

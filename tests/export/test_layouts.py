@@ -9,25 +9,25 @@ import numpy as np
 import onnx
 import paddle
 import pytest
-from jobs import assert_equal, dev_features, logits_of, make_job
+from jobs import assert_equal, dev_features, logits_of, make_data
 from paddle.static import InputSpec
 from tiny import tiny_model
 
-from compression_core.export.exporter import Exporter
-from compression_core.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
-from compression_core.export.parity import Parity
-from compression_core.quantization.embeddings import integer_tables
-from compression_core.quantization.layouts import decoded_weights, rounded_input
-from compression_core.quantization.plan import Plan, Scaling, products, to_integers
+from compression_core.quantization.embeddings import quantize_embeddings
+from compression_core.quantization.spec import ActivationScale, QuantizationSpec, matmuls, quantize_tensor
+from slimline.export.exporter import Exporter
+from slimline.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
+from slimline.export.paddle_layouts import decoded_weights, rounded_input
+from slimline.export.parity import Parity
 
 SCALINGS = [
-    Scaling(3.0),
-    Scaling(2.0, zero_point=0),
-    Scaling(2.5, zero_point=77),
-    Scaling(2.0, zero_point=255),
-    Scaling(None),
-    Scaling(None, zero_point=21),
-    Scaling(None, zero_point=140, largest_step=0.02),
+    ActivationScale(3.0),
+    ActivationScale(2.0, zero_point=0),
+    ActivationScale(2.5, zero_point=77),
+    ActivationScale(2.0, zero_point=255),
+    ActivationScale(None),
+    ActivationScale(None, zero_point=21),
+    ActivationScale(None, zero_point=140, max_scale=0.02),
 ]
 FAKE_QUANTISE = "fake_quantize_dequantize_moving_average_abs_max"
 
@@ -57,32 +57,32 @@ def save_function(function, prefix, shape):
 
 @pytest.mark.parametrize("onnx_format", [True, False])
 def test_every_scaling_rounds_as_the_plan_says_eagerly_and_in_every_route(tmp_path, onnx_format):
-    scalings = [*SCALINGS, Scaling(0.0)]
+    scales = [*SCALINGS, ActivationScale(0.0)]
 
     def rounded(values):
-        return [rounded_input(values, scaling, onnx_format) for scaling in scalings]
+        return [rounded_input(values, scale, onnx_format) for scale in scales]
 
     save_function(rounded, tmp_path / "graph", [None, None, 8])
     for runner in (lambda given: rounded(paddle.to_tensor(given["x"])), *static_routes(tmp_path / "graph")):
         for shape in ((1, 3, 8), (4, 9, 8)):
             values = 2 * np.random.default_rng(0).standard_normal(shape, np.float32)
             values[0, 1] = 0
-            for scaling, found in zip(scalings, runner({"x": values}), strict=False):
-                assert_equal(np.array(found), scaling.rounded(values.reshape(-1, 8)).reshape(shape))
+            for scale, found in zip(scales, runner({"x": values}), strict=False):
+                assert_equal(np.array(found), scale.rounded(values.reshape(-1, 8)).reshape(shape))
 
 
 @pytest.mark.parametrize("onnx_format", [True, False])
 def test_ties_round_to_even_as_in_onnx(onnx_format):
     values = paddle.to_tensor([[0.5, 1.5, 2.5, -0.5, -2.5, -200, 200]])
-    assert rounded_input(values, Scaling(127.0), onnx_format).tolist() == [[0, 2, 2, 0, -2, -128, 127]]
+    assert rounded_input(values, ActivationScale(127.0), onnx_format).tolist() == [[0, 2, 2, 0, -2, -128, 127]]
 
 
 @pytest.mark.parametrize("onnx_format", [True, False])
 @pytest.mark.parametrize("axis", [0, 1, None])
 @pytest.mark.parametrize("shape", [(6, 6), (1, 5), (5, 1)])
 def test_weights_decode_along_any_axis(onnx_format, axis, shape):
-    stored = to_integers(np.random.default_rng(0).standard_normal(shape, np.float32), 63, axis)
-    found = decoded_weights(paddle.to_tensor(stored.codes), paddle.to_tensor(stored.steps), onnx_format)
+    stored = quantize_tensor(np.random.default_rng(0).standard_normal(shape, np.float32), 63, axis)
+    found = decoded_weights(paddle.to_tensor(stored.codes), paddle.to_tensor(stored.scales), onnx_format)
     assert_equal(found.numpy(), stored.decode(), 1e-6)
 
 
@@ -106,30 +106,32 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exporter(model):
-    job = make_job(model)
-    return Exporter(model, job, Parity(job.signature, dev_features(job)))
+    data = make_data(model)
+    return Exporter(model, data, Parity(data.signature, dev_features(data)))
 
 
 def mixed_plan(model):
-    """Return a plan with every kind of scaling, steps per channel and per tensor, and biases of its own."""
-    layers, linears = dict(model.encoder.named_sublayers()), products(model.shape)
+    """Return a spec with every kind of scale, scales per channel and per tensor, and biases of its own."""
+    layers, linears = dict(model.encoder.named_sublayers()), matmuls(model.config)
     names = [name for group in linears.values() for name in group]
-    weights = {name: to_integers(layers[name].weight.numpy(), 63, axis) for name, axis in zip(names, cycle([0, None]))}
+    weights = {
+        name: quantize_tensor(layers[name].weight.numpy(), 63, axis) for name, axis in zip(names, cycle([0, None]))
+    }
     biases = {name: layers[name].bias.numpy() + np.float32(0.3) for name in names[::3]}
-    return Plan(dict(zip(linears, cycle(SCALINGS))), weights, biases=biases)
+    return QuantizationSpec(dict(zip(linears, cycle(SCALINGS))), weights, biases=biases)
 
 
 def test_the_flag_changes_the_operators_and_nothing_else(exporter, tmp_path, monkeypatch):
-    job, plan = exporter.job, mixed_plan(exporter.model)
+    data, spec = exporter.data, mixed_plan(exporter.model)
     pairs, fake = tmp_path / "pairs", tmp_path / "fake"
     for prefix, onnx_format in ((pairs, True), (fake, False)):
-        monkeypatch.setattr(exporter, "job", replace(job, options=replace(job.options, onnx_format=onnx_format)))
-        served = logits_of(job, exporter.save(prefix, plan).runner)
-        assert np.median(np.abs(logits_of(job, predictor_runner(prefix, "int64", 1)) - served)) < 1e-5
+        monkeypatch.setattr(exporter, "data", replace(data, options=replace(data.options, onnx_format=onnx_format)))
+        served = logits_of(data, exporter.save(prefix, spec).runner)
+        assert np.median(np.abs(logits_of(data, predictor_runner(prefix, "int64", 1)) - served)) < 1e-5
         matrices = [array for array in stored_arrays(prefix) if array.shape in ((32, 32), (32, 64), (64, 32))]
         assert {array.dtype for array in matrices} == {np.dtype(np.int8)}
-        assert sorted(m.tobytes() for m in matrices) == sorted(w.codes.tobytes() for w in plan.weights.values())
-    assert np.median(np.abs(logits_of(job, exporter.runner(replace(plan, biases={}))) - served)) > 1e-2
+        assert sorted(m.tobytes() for m in matrices) == sorted(w.codes.tobytes() for w in spec.weights.values())
+    assert np.median(np.abs(logits_of(data, exporter.runner(replace(spec, biases={}))) - served)) > 1e-2
     for suffix in (".onnx", ".scales"):
         assert pairs.with_suffix(suffix).read_bytes() == fake.with_suffix(suffix).read_bytes()
     assert sorted(map(bytes, stored_arrays(pairs))) == sorted(map(bytes, stored_arrays(fake)))
@@ -149,14 +151,14 @@ def test_the_flag_changes_the_operators_and_nothing_else(exporter, tmp_path, mon
 
 @pytest.mark.parametrize("kind", ["per_row", "log"])
 def test_both_graphs_hold_tables_as_bytes_and_decode_only_fetched_rows(exporter, tmp_path, kind):
-    model, job, prefix = exporter.model, exporter.job, tmp_path / "quant_emb"
-    tables = integer_tables(model, kind)
+    model, data, prefix = exporter.model, exporter.data, tmp_path / "quant_emb"
+    tables = quantize_embeddings(model, kind)
     decoded = model.copy()
     for name, table in tables.items():
         dict(decoded.network.named_sublayers())[name].weight.set_value(table.decode())
-    saved = exporter.save(prefix, Plan(tables=tables))
-    assert_equal(logits_of(job, saved.runner), logits_of(job, decoded))
-    assert np.abs(logits_of(job, decoded) - logits_of(job, model)).max() > 1e-3
+    saved = exporter.save(prefix, QuantizationSpec(embeddings=tables))
+    assert_equal(logits_of(data, saved.runner), logits_of(data, decoded))
+    assert np.abs(logits_of(data, decoded) - logits_of(data, model)).max() > 1e-3
 
     # In Paddle, the only value of a table's shape is the stored one. In ONNX, only a lookup reads it.
     for table in tables.values():

@@ -1,4 +1,4 @@
-"""Ten Adam steps give the same losses eagerly and under `to_static`, with or without primitive decomposition."""
+"""Ten Adam scales give the same losses eagerly and under `to_static`, with or without primitive decomposition."""
 
 import math
 from contextlib import contextmanager
@@ -12,9 +12,9 @@ from paddle.nn import functional
 from paddlenlp.transformers import BertConfig, BertForPretraining
 
 from compression_core.models.encoder import Encoder
-from compression_core.models.framework import copying_kernels, seeded
-from compression_core.models.model import load_weights, set_training, weights_of
-from compression_core.models.shape import StackShape
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.models.model import load_weights, seeded, set_training, weights_of
+from slimline.framework import copying_kernels
 
 SEED, STEPS, TOKENS, HIDDEN, ROWS, LENGTH = 2020, 10, 50, 32, 4, 12
 COMPOSITES = {"layer_norm", "gelu", "softmax"}
@@ -32,7 +32,7 @@ class Pretraining(nn.Layer):
         self.network = BertForPretraining(config)
         if pruned:  # uneven, with one layer that has no attention and one that has no FFN
             self.network.bert.encoder = Encoder(
-                StackShape(HIDDEN, 8, heads=(3, 0, 1), neurons=(40, 9, 0), dropout=0.0, attention_dropout=0.0)
+                EncoderConfig(HIDDEN, 8, heads=(3, 0, 1), neurons=(40, 9, 0), dropout=0.0, attention_dropout=0.0)
             )
         # Norm scales of 1 would hide a gradient that leaves the scale out.
         random, weights = np.random.default_rng(SEED), {}

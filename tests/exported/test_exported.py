@@ -12,9 +12,9 @@ from paddle.static import InputSpec
 from runs import compress, predict, status_of
 from tiny import vocabulary, write_checkpoint
 
-from compression_core.export.paddle_graph import predictor_runner
-from compression_core.exported.graph import load_graph
-from compression_core.models.framework import seeded
+from compression_core.models.model import seeded
+from slimline.export.paddle_graph import predictor_runner
+from slimline.graph_ptq.graph import load_graph
 
 IDS = np.array([[2, 31, 36, 17, 3]])
 
@@ -127,7 +127,7 @@ def test_our_own_export_of_a_tagger(tmp_path):
     report = compress("token-cls", tmp_path / "out", **given, max_logit_error=9)
     assert all(0 < candidate["logit_error"] < 0.2 for candidate in report["candidates"])
     scales = json.loads((tmp_path / "out/mse4_1/int8.scales").read_text())
-    assert len(scales["inputs"]) == 2 * 4 + 1  # Q, K and V share an input, and the head is a product too
+    assert len(scales["inputs"]) == 2 * 4 + 1  # Q, K and V share an input, and the head is a matmul too
     assert scales["smoothed"]
 
 

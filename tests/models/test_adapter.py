@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from compression_core.errors import InputError
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
-from compression_core.vocabulary.cut import plan_cut
+from slimline.vocabulary.cut import plan_cut
 
 # The logits of "a great film", from `peft` 0.22.
 FROM_PEFT = [

@@ -88,7 +88,7 @@ def test_a_wrapper_is_never_reloaded_as_paddlenlps_class(tmp_path):
 def test_a_pre_norm_network_of_no_family(settings):
     network = FromScratch(**settings)
     model = adopt_network(network, HEAD)
-    assert (model.shape.pre_norm, model.shape.final_norm, model.source.tokenizer) == (True, True, None)
+    assert (model.config.pre_norm, model.config.final_norm, model.source.tokenizer) == (True, True, None)
     assert (model.network.words._padding_idx, network.words._padding_idx) == (None, 0)
     assert_same_logits(model, network)
     assert model.source.fingerprint() != adopt_network(FromScratch(**settings), HEAD).source.fingerprint()
@@ -97,10 +97,10 @@ def test_a_pre_norm_network_of_no_family(settings):
 def test_a_checkpoint_is_restored_into_its_own_class(tmp_path):
     model = adopt_network(FromScratch(), HEAD)
     weights = {name: array for name, array in weights_of(model.encoder).items() if "layers.1" not in name}
-    shallow = model.with_stack(replace(model.shape, heads=(2,), neurons=(24,)), weights)
+    shallow = model.with_encoder(replace(model.config, heads=(2,), neurons=(24,)), weights)
     save_checkpoint(shallow, tmp_path)
     restored = restore_checkpoint(adopt_network(FromScratch(), HEAD), tmp_path)
-    assert restored.shape == shallow.shape
+    assert restored.config == shallow.shape
     assert_same_logits(restored, shallow.network)
 
 

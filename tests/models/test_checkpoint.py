@@ -26,10 +26,10 @@ TEXTS = ["a great film", ("who lives in paris?", "anna")]
 
 def uneven(model):
     """Return the model with a random stack in which one layer has no heads and another no neurons."""
-    shape = replace(model.shape, heads=(3, 0, 1), neurons=(0, 24, 8))
+    shape = replace(model.config, heads=(3, 0, 1), neurons=(0, 24, 8))
     random = np.random.default_rng(0)
     zeros = weights_of(Encoder(shape))
-    return model.with_stack(shape, {n: random.normal(0, 0.5, a.shape).astype("f4") for n, a in zeros.items()})
+    return model.with_encoder(shape, {n: random.normal(0, 0.5, a.shape).astype("f4") for n, a in zeros.items()})
 
 
 def saved(model, folder):
@@ -45,7 +45,7 @@ def test_an_uneven_model_reloads(tmp_path, family, head):
     source = open_source(str(saved(model, tmp_path / "saved")))
     for field in ("family", "input_names", "pad_token_id", "max_length", "head_kind", "labels"):
         assert getattr(source, field) == getattr(model.source, field)
-    assert source.shape == model.shape
+    assert source.encoder_config == model.config
     reloaded = load_model(source, tiny.head_of(source))
     np.testing.assert_equal(reloaded(tiny.encode(source, TEXTS)), model(tiny.encode(model.source, TEXTS)))
 

@@ -1,7 +1,7 @@
 import numpy as np
 import paddle
 import pytest
-from jobs import assert_equal, dev_batch, logits_of, make_job
+from jobs import assert_equal, dev_batch, logits_of, make_data
 from paddle import nn
 from paddlenlp.transformers import BertConfig, BertModel, ErnieConfig, ErnieModel
 from tiny import tiny_model
@@ -9,9 +9,9 @@ from tiny import tiny_model
 from compression_core import Head
 from compression_core.errors import CheckError
 from compression_core.models.encoder import Encoder
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.loading import adopt_network
 from compression_core.models.model import load_weights, set_training, weights_of
-from compression_core.models.shape import StackShape
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 24}
 IDS = np.array([[2, 5, 6, 7, 3], [2, 9, 3, 0, 0]])
@@ -26,7 +26,7 @@ def both(network):
 def test_the_stack_equals_paddles_own_at_real_positions(pre_norm):
     layer = nn.TransformerEncoderLayer(16, 4, 24, activation="relu", normalize_before=pre_norm)
     theirs = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16) if pre_norm else None)
-    ours = Encoder(StackShape(16, 4, (4, 4), (24, 24), "relu", 1e-5, pre_norm, pre_norm))
+    ours = Encoder(EncoderConfig(16, 4, (4, 4), (24, 24), "relu", 1e-5, pre_norm, pre_norm))
     load_weights(ours, weights_of(theirs))
     source, mask = paddle.randn([2, 5, 16]), paddle.to_tensor(np.float32(IDS == 0)[:, None, None] * -1e4)
     set_training(theirs, False)
@@ -63,17 +63,17 @@ def test_positions_task_types_embeddings_and_caches_pass_through():
 @pytest.mark.parametrize("family", ["bert", "roberta"])  # pad ids 0 and 1
 def test_padding_changes_no_real_logit(tmp_path, family):
     model = tiny_model(tmp_path, family, "TokenClassification")
-    job = make_job(model)
-    assert_equal(logits_of(job, model, 16), logits_of(job, model, 1))
-    inputs = dev_batch(job).inputs
+    data = make_data(model)
+    assert_equal(logits_of(data, model, 16), logits_of(data, model, 1))
+    inputs = dev_batch(data).inputs
     real = inputs["attention_mask"] == 1
     assert_equal(model({"input_ids": inputs["input_ids"]})[0][real], model(inputs)[0][real])  # the mask from the pad id
 
 
 def test_computing_only_the_first_position_is_exact(tmp_path):
     model = tiny_model(tmp_path)
-    job = make_job(model)
-    assert_equal(logits_of(job, model), logits_of(job, model.at_every_position))
+    data = make_data(model)
+    assert_equal(logits_of(data, model), logits_of(data, model.at_every_position))
 
 
 def test_a_missing_extra_or_misshapen_weight_is_an_error():

@@ -11,12 +11,12 @@ from paddlenlp import transformers
 
 from compression_core.batches import Signature
 from compression_core.errors import InputError
-from compression_core.export.onnx_graph import OnnxWriter
 from compression_core.models.encoder import Encoder
 from compression_core.models.families import HEAD_KINDS
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
 from compression_core.task import Output
+from slimline.export.onnx_graph import OnnxWriter
 
 TEXTS = ["good", ("who lives in paris?", "anna lives in paris, and tom in london.")]
 OUTPUTS = {

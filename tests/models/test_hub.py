@@ -237,7 +237,7 @@ def test_a_paddlenlp_name(hub, folder, monkeypatch):
     hub.cut, hub.failures["vocab.txt"] = None, [429] * 2
     source = open_source(name)
     assert source.tokenizer.get_vocab_size() == len(tiny.vocabulary())
-    assert (source.family.name, source.head_kind, source.shape.heads) == ("ernie", None, (12,) * 4)
+    assert (source.family.name, source.head_kind, source.encoder_config.heads) == ("ernie", None, (12,) * 4)
     assert source.tokenizer.encode("Good").tokens == ["[CLS]", "good", "[SEP]"]
     assert "ernie.pdparams" not in hub.fetched
     assert source.weight_files()[0].read_bytes() == b"weights"

@@ -11,7 +11,7 @@ from compression_core.errors import InputError
 from compression_core.models.checkpoint import save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
-from compression_core.vocabulary.cut import plan_cut
+from slimline.vocabulary.cut import plan_cut
 
 BASE = {"tokenizer_class": "PreTrainedTokenizerFast"}
 

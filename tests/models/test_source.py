@@ -9,7 +9,7 @@ import tiny
 
 from compression_core.errors import InputError
 from compression_core.models.source import open_source
-from compression_core.terminal import collected_warnings
+from slimline.console import collected_warnings
 
 
 def edit_config(folder, **changes):
@@ -30,7 +30,11 @@ def test_a_folder_is_described(tmp_path):
     assert (source.family.name, source.head_kind) == ("distilbert", "SequenceClassification")
     assert source.labels == tuple(labels)
     assert source.config["hidden_size"] == 32
-    assert (source.shape.heads, source.shape.neurons, source.shape.head_size) == ((4,) * 3, (48,) * 3, 8)
+    assert (source.encoder_config.heads, source.encoder_config.neurons, source.encoder_config.head_size) == (
+        (4,) * 3,
+        (48,) * 3,
+        8,
+    )
 
 
 @pytest.mark.parametrize("family", tiny.CLASSES)
@@ -99,7 +103,7 @@ def test_the_fingerprint_follows_config_tokenizer_and_weights(folder):
         ({"tokenizer_class": "BertJapaneseTokenizer"}, "tokenizer_class is BertJapaneseTokenizer"),
         ({"num_attention_heads": 5}, "num_attention_heads = 5"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"vocab_size": 20}, r"the tokenizer has \d+ tokens, but the embedding table only 20"),
+        ({"vocab_size": 20}, r"the tokenizer has \d+ tokens, but the embedding matrix only 20"),
         ({"format_version": 1}, "for serving only"),
     ],
 )

@@ -19,7 +19,7 @@ from compression_core.models.model import weights_of
 from compression_core.models.source import open_source
 from compression_core.models.weights import as_float32, read_arrays
 from compression_core.task import Head
-from compression_core.terminal import collected_warnings
+from slimline.console import collected_warnings
 
 # One state dict as `torch.save` writes it, in its zip format and in the one before.
 SAMPLES = [Path(__file__).parent / "samples" / name for name in ("torch_zip.bin", "torch_legacy.bin")]

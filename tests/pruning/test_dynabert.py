@@ -6,17 +6,17 @@ import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import assert_equal, dev_batch, logits_of, make_job
+from jobs import assert_equal, dev_batch, logits_of, make_data
 from tiny import tiny_model
 
-from compression_core.losses import distillation_loss
+from compression_core.distillation import distillation_loss
 from compression_core.models.encoder import Encoder
+from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.model import hooked, weights_of
-from compression_core.models.shape import StackShape
-from compression_core.pruning.dynabert import by_importance, dynabert
-from compression_core.pruning.lesson import read_pages
-from compression_core.pruning.supernet import elastic
+from compression_core.pruning.activations import read_pages
+from compression_core.pruning.ofa import elastic
 from compression_core.pruning.surgery import at_width, keep, sub_model
+from slimline.methods.dynabert import by_importance, dynabert
 
 HALF = Fraction(1, 2)
 
@@ -27,11 +27,11 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def job(model):
-    return make_job(model)
+def data(model):
+    return make_data(model)
 
 
-def masked_logits(model, job, heads, neurons):
+def masked_logits(model, data, heads, neurons):
     """Return the full model's logits with every unit but these switched off."""
     gates = paddle.to_tensor(np.float32([np.isin(range(4), kept) for kept in heads]))
     hooks = {
@@ -40,40 +40,40 @@ def masked_logits(model, job, heads, neurons):
         )
         for index, kept in enumerate(neurons)
     }
-    with model.stack_arguments(head_mask=gates), hooked(model.encoder, hooks):
-        return logits_of(job, model)
+    with model.encoder_arguments(head_mask=gates), hooked(model.encoder, hooks):
+        return logits_of(data, model)
 
 
-def test_width_one_is_the_original(model, job):
-    expected = logits_of(job, model)
+def test_width_one_is_the_original(model, data):
+    expected = logits_of(data, model)
     with elastic(model, Fraction(1)):
-        assert_equal(logits_of(job, model), expected)
+        assert_equal(logits_of(data, model), expected)
 
 
 @pytest.mark.parametrize(("width", "heads", "neurons"), [(HALF, 2, 32), (Fraction(7, 10), 2, 44)])
-def test_a_width_equals_the_masked_model_and_the_sliced_one(model, job, width, heads, neurons):
+def test_a_width_equals_the_masked_model_and_the_sliced_one(model, data, width, heads, neurons):
     with elastic(model, width):
-        found = logits_of(job, model)
-    assert_equal(found, masked_logits(model, job, [range(heads)] * 2, [range(neurons)] * 2))
-    assert_equal(found, logits_of(job, sub_model(model, width)))
-    assert np.abs(found - logits_of(job, model)).max() > 0.01
+        found = logits_of(data, model)
+    assert_equal(found, masked_logits(model, data, [range(heads)] * 2, [range(neurons)] * 2))
+    assert_equal(found, logits_of(data, sub_model(model, width)))
+    assert np.abs(found - logits_of(data, model)).max() > 0.01
 
 
 @given(*(st.lists(st.lists(st.integers(0, n - 1), unique=True), min_size=2, max_size=2) for n in (4, 64)))
-def test_any_surgery_equals_masking_even_down_to_nothing(model, job, heads, neurons):
-    assert_equal(logits_of(job, keep(model, heads, neurons)), masked_logits(model, job, heads, neurons))
+def test_any_surgery_equals_masking_even_down_to_nothing(model, data, heads, neurons):
+    assert_equal(logits_of(data, keep(model, heads, neurons)), masked_logits(model, data, heads, neurons))
 
 
-def test_one_head_mask_serves_every_layer(model, job):
-    with model.stack_arguments(head_mask=paddle.to_tensor([1.0, 0.0, 1.0, 0.0])):
-        found = logits_of(job, model)
-    assert_equal(found, logits_of(job, keep(model, [[0, 2]] * 2, [range(64)] * 2)))
+def test_one_head_mask_serves_every_layer(model, data):
+    with model.encoder_arguments(head_mask=paddle.to_tensor([1.0, 0.0, 1.0, 0.0])):
+        found = logits_of(data, model)
+    assert_equal(found, logits_of(data, keep(model, [[0, 2]] * 2, [range(64)] * 2)))
 
 
-def test_gradients_stay_inside_the_slice(model, job):
+def test_gradients_stay_inside_the_slice(model, data):
     student = model.copy()
     with elastic(student, HALF):
-        student.forward(dev_batch(job).inputs)[0].square().sum().backward()
+        student.forward(dev_batch(data).inputs)[0].square().sum().backward()
     block = student.encoder.layers[0]
     attention = block.self_attn
     for slope in (attention.q_proj.weight.grad.T, attention.out_proj.weight.grad, block.linear2.weight.grad):
@@ -84,7 +84,7 @@ def test_gradients_stay_inside_the_slice(model, job):
 
 def test_the_patches_are_undone_after_an_error(model):
     before = model.network.sublayers()
-    with pytest.raises(ZeroDivisionError), elastic(model, HALF), model.stack_arguments(record=[]):
+    with pytest.raises(ZeroDivisionError), elastic(model, HALF), model.encoder_arguments(record=[]):
         raise ZeroDivisionError
     assert model.network.sublayers() == before
     assert "forward" not in vars(model.encoder)
@@ -96,7 +96,7 @@ def test_the_patches_are_undone_after_an_error(model):
      ("0.05", 1, 62, None)],
 )  # fmt: skip
 def test_sub_model_sizes(width, heads, neurons, parameters):
-    shape = at_width(StackShape(312, 26, (12,), (1248,)), Fraction(width))
+    shape = at_width(EncoderConfig(312, 26, (12,), (1248,)), Fraction(width))
     assert (shape.heads, shape.neurons) == ((heads,), (neurons,))
     assert parameters in (None, sum(array.size for array in weights_of(Encoder(shape)).values()))
 
@@ -105,39 +105,37 @@ def test_sub_model_sizes(width, heads, neurons, parameters):
 def test_distillation_brings_every_width_closer_to_the_teacher(tmp_path, head):
     model = tiny_model(tmp_path, head=head)
     training = {"max_steps": 60, "learning_rate": 2e-3, "per_device_train_batch_size": 48}
-    job = make_job(model, rows=2000, width_mult_list=("3/4", "1/2"), **training)
-    batch = dev_batch(job, slice(None))
+    data = make_data(model, rows=2000, width_mult_list=("3/4", "1/2"), **training)
+    batch = dev_batch(data, slice(None))
     taught = model.forward(batch.inputs)
 
     def divergence(student):  # not of raw logits, whose common shift no softmax sees
         found, least = (
-            distillation_loss(job.task.outputs, z, taught, batch) for z in (student.forward(batch.inputs), taught)
+            distillation_loss(data.task.outputs, z, taught, batch) for z in (student.forward(batch.inputs), taught)
         )
         return float(found - least)
 
-    students = dynabert(model, job, lambda *_: SimpleNamespace(score=0.0))
-    assert [student.shape.heads for student in students.values()] == [(3, 3), (2, 2)]
-    ordered = by_importance(model, job)
+    students = dynabert(model, data, lambda *_: SimpleNamespace(score=0.0))
+    assert [student.config.heads for student in students.values()] == [(3, 3), (2, 2)]
+    ordered = by_importance(model, data)
     for width, student in students.items():
         assert divergence(student) < 0.8**2 * divergence(sub_model(ordered, width))
         assert not any(parameter.stop_gradient for parameter in student.network.parameters())
 
 
 def test_each_width_keeps_its_own_best_weights_and_the_teacher_runs_once_a_step(model, monkeypatch):
-    monkeypatch.setattr(
-        "compression_core.pruning.dynabert.read_pages", lambda m, batches: read_pages(m.copy(), batches)
-    )
-    job = make_job(model, width_mult_list=("3/4", "1/2"), max_steps=2, save_steps=1, warmup_ratio=0)
+    monkeypatch.setattr("slimline.methods.dynabert.read_pages", lambda m, batches: read_pages(m.copy(), batches))
+    data = make_data(model, width_mult_list=("3/4", "1/2"), max_steps=2, save_steps=1, warmup_ratio=0)
     seen, scores, taught = [], iter([-1, -9, -2, -8]), []
 
-    def judge(student, size):
+    def scorer(student, size):
         seen.append(student)
         return SimpleNamespace(score=next(scores))
 
     teacher = model.copy()
     teacher.network.register_forward_pre_hook(lambda layer, _: taught.append(layer) and None)
-    wide, narrow = dynabert(teacher, job, judge).values()
+    wide, narrow = dynabert(teacher, data, scorer).values()
     for kept, (right, wrong) in (wide, seen[0::2]), (narrow, seen[3:0:-2]):
-        assert np.array_equal(logits_of(job, kept), logits_of(job, right))
-        assert not np.array_equal(logits_of(job, kept), logits_of(job, wrong))
+        assert np.array_equal(logits_of(data, kept), logits_of(data, right))
+        assert not np.array_equal(logits_of(data, kept), logits_of(data, wrong))
     assert sum(layer is teacher.network for layer in taught) == 2

@@ -5,26 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_job
+from compression_core.pruning.forks import Fork
+from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_data
 from runs import compress, status_of
 from tiny import tiny_model
 
-from compression_core.export.exporter import Exporter
-from compression_core.export.parity import Parity
 from compression_core.models.checkpoint import save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.model import weights_of
 from compression_core.models.source import open_source
-from compression_core.pruning.elimination import Ladder
-from compression_core.pruning.forks import Fork
+from compression_core.pruning.obs import RemovalOrder
+from compression_core.pruning.pruner import Pruner
 from compression_core.pruning.sublayers import Sublayer
 from compression_core.pruning.surgery import keep, lowest_layers, with_forks
-from compression_core.pruning.text import Text
-from compression_core.pruning.tokens import SHARES, token_shares
-from compression_core.pruning.uneven import Pruner
-from compression_core.quantization.plan import Plan
+from compression_core.pruning.token_pruning import SHARES, token_shares
 from compression_core.quantization.ptq import quantise
-from compression_core.search.frontier import FORK_TIME, Frontier
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.data.augmentation import AugmentedText
+from slimline.export.exporter import Exporter
+from slimline.export.parity import Parity
+from slimline.search.frontier import FORK_TIME, Frontier
 
 FIRST, SECOND = Sublayer(0, attends=False), Sublayer(1, attends=False)
 HEADS = [np.arange(4)] * 3
@@ -32,45 +32,45 @@ HEADS = [np.arange(4)] * 3
 
 def forked(tmp_path, head="TokenClassification", **variant):
     model = tiny_model(tmp_path, head=head, layers=3)
-    model = model.with_stack(replace(model.shape, **variant), weights_of(model.encoder))
-    job = make_job(model, rows=300, algo_list=("avg",), batch_size_list=(8,), max_logit_error=9)
-    pruner = Pruner(model, job, Text(job).sample(3000))
-    return pruner.prune({FIRST: 56, SECOND: 48}, shares={1: 0.8}, forks={0: Fork(0.6, 24), 1: Fork(0.3, 8)}), job
+    model = model.with_encoder(replace(model.config, **variant), weights_of(model.encoder))
+    data = make_data(model, rows=300, algo_list=("avg",), batch_size_list=(8,), max_logit_error=9)
+    pruner = Pruner(model, data, AugmentedText(data).sample(3000))
+    return pruner.prune({FIRST: 56, SECOND: 48}, shares={1: 0.8}, forks={0: Fork(0.6, 24), 1: Fork(0.3, 8)}), data
 
 
-def exporter_of(model, job):
-    return Exporter(model, job, Parity(job.signature, dev_features(job)))
+def exporter_of(model, data):
+    return Exporter(model, data, Parity(data.signature, dev_features(data)))
 
 
 @pytest.mark.parametrize(("bias", "branch"), [(1, range(40)), (-1, range(40, 64))])
 def test_a_fork_that_sends_every_token_one_way_is_that_branch_alone(tmp_path, bias, branch):
     model = tiny_model(tmp_path, head="TokenClassification", layers=3)
-    job, one_way = make_job(model), with_forks(model, {1: 40})
+    data, one_way = make_data(model), with_forks(model, {1: 40})
     one_way.encoder.layers[1].fork.bias.set_value(np.float32([bias]))
-    expected = logits_of(job, keep(model, HEADS, [range(64), branch, range(64)]))
-    assert_equal(logits_of(job, one_way), expected)
-    assert_equal(logits_of(job, exporter_of(one_way, job).runner(Plan())), expected)
+    expected = logits_of(data, keep(model, HEADS, [range(64), branch, range(64)]))
+    assert_equal(logits_of(data, one_way), expected)
+    assert_equal(logits_of(data, exporter_of(one_way, data).runner(QuantizationSpec())), expected)
 
 
 @pytest.mark.parametrize(("head", "pre_norm"), [*((head, False) for head in OUTPUTS), ("TokenClassification", True)])
 def test_forks_pick_their_shares_in_every_runtime_at_any_batch_size_and_reload(tmp_path, head, pre_norm):
-    model, job = forked(tmp_path, head, pre_norm=pre_norm)
-    assert (model.shape.neurons, model.shape.forks) == ((80, 56, 64), (56, 48, 0))
-    assert token_shares(model, job.signature, dev_features(job))[1] == pytest.approx([0.6, 0.3, 0], abs=0.13)
-    exporter, expected = exporter_of(model, job), logits_of(job, model)
-    assert max(exporter.save(tmp_path / "saved", Plan(), plain=True).differences.values()) < 1e-4
+    model, data = forked(tmp_path, head, pre_norm=pre_norm)
+    assert (model.config.neurons, model.config.forks) == ((80, 56, 64), (56, 48, 0))
+    assert token_shares(model, data.signature, dev_features(data))[1] == pytest.approx([0.6, 0.3, 0], abs=0.13)
+    exporter, expected = exporter_of(model, data), logits_of(data, model)
+    assert max(exporter.save(tmp_path / "saved", QuantizationSpec(), plain=True).differences.values()) < 1e-4
     for size in (1, 16):
-        assert_equal(logits_of(job, exporter.runner(Plan()), size), expected, 1e-4)
+        assert_equal(logits_of(data, exporter.runner(QuantizationSpec()), size), expected, 1e-4)
     (tmp_path / "again").mkdir()
     save_checkpoint(model, tmp_path / "again")
-    assert_equal(logits_of(job, load_model(open_source(str(tmp_path / "again")), model.head)), expected)
+    assert_equal(logits_of(data, load_model(open_source(str(tmp_path / "again")), model.head)), expected)
 
 
 def test_both_graphs_agree_on_a_quantised_fork_with_either_kind_of_scale(tmp_path):
-    model, job = forked(tmp_path)
-    exporter = exporter_of(model, job)
-    plans = [found.plan for found in quantise(model, job, exporter.runner)]
-    assert {plan.stores_scales for plan in plans} == {False, True}
+    model, data = forked(tmp_path)
+    exporter = exporter_of(model, data)
+    plans = [found.plan for found in quantise(model, data, exporter.runner)]
+    assert {plan.has_static_scales for plan in plans} == {False, True}
     for plan in plans:
         assert "layers.0.ffn_out" in plan.inputs
         exporter.save(tmp_path / "saved", plan)  # raises if they differ by more than rounding
@@ -101,7 +101,7 @@ def test_a_forked_checkpoint_can_be_pruned_but_is_no_teacher(tmp_path, capsys):
 @pytest.mark.parametrize("price", [0.5, 3])
 def test_the_fork_chosen_is_the_best_of_all_and_needs_unequal_tokens(price, skew, forks):
     sizes, masses = np.arange(64, -1, -8), SHARES**skew
-    ladder = Ladder(np.arange(64), sizes, 4 * (1 - sizes / 64) ** 3)
+    ladder = RemovalOrder(np.arange(64), sizes, 4 * (1 - sizes / 64) ** 3)
     found = Frontier({FIRST: ladder}, {FIRST: 1 / 64}, np.array([0.02]), np.ones(1), {}, {FIRST: masses}).best(price)
     totals = [*ladder.harms + price * sizes / 64]
     for (share, mass), wide, narrow in itertools.product(zip(SHARES, masses, strict=True), range(8), range(8)):

@@ -3,14 +3,14 @@ import functools
 import numpy as np
 import paddle
 import pytest
-from jobs import assert_equal, dev_batch, logits_of, make_job
+from jobs import assert_equal, dev_batch, logits_of, make_data
 from tiny import tiny_model
 
-from compression_core.losses import task_loss
+from compression_core.distillation import task_loss
 from compression_core.models.model import set_training
-from compression_core.pruning.dynabert import by_importance
 from compression_core.pruning.importance import measure_importance
 from compression_core.pruning.surgery import head_columns, ranking
+from slimline.methods.dynabert import by_importance
 
 
 @pytest.fixture
@@ -19,8 +19,8 @@ def model(tmp_path):
 
 
 def measure(model, *rows):
-    job = make_job(model)
-    return measure_importance(model, [dev_batch(job, part) for part in rows], functools.partial(task_loss, job.task))
+    data = make_data(model)
+    return measure_importance(model, [dev_batch(data, part) for part in rows], functools.partial(task_loss, data.task))
 
 
 def flat(importance):
@@ -48,23 +48,23 @@ def test_scores_ignore_batch_order_and_dropout_and_double_with_the_batches(model
 
 
 def test_a_head_score_is_the_slope_at_its_gate(model):
-    job = make_job(model)
-    batch = dev_batch(job)
+    data = make_data(model)
+    batch = dev_batch(data)
 
     def loss(gate):
         mask = np.ones((2, 4), np.float32)
         mask[1, 2] = gate
-        with model.stack_arguments(head_mask=paddle.to_tensor(mask)):
-            return float(task_loss(job.task, model.forward(batch.inputs), batch))
+        with model.encoder_arguments(head_mask=paddle.to_tensor(mask)):
+            return float(task_loss(data.task, model.forward(batch.inputs), batch))
 
     slope = (loss(1.02) - loss(0.98)) / 0.04
     assert measure(model, slice(0, 6)).heads[1][2] == pytest.approx(abs(slope), rel=0.02)
 
 
 def test_a_neuron_score_is_weights_times_their_gradients(model):
-    job = make_job(model)
-    batch, scores = dev_batch(job), measure(model, slice(0, 6)).neurons[0]
-    task_loss(job.task, model.forward(batch.inputs), batch).backward()
+    data = make_data(model)
+    batch, scores = dev_batch(data), measure(model, slice(0, 6)).neurons[0]
+    task_loss(data.task, model.forward(batch.inputs), batch).backward()
     block = model.encoder.layers[0]
     w1, b1, w2 = ((p * p.grad).numpy() for p in (block.linear1.weight, block.linear1.bias, block.linear2.weight))
     assert_equal(scores, np.abs(w1.sum(axis=0) + b1) + np.abs(w2.sum(axis=1)))
@@ -78,7 +78,7 @@ def test_the_order_of_heads_and_their_columns():
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_reordering_moves_weights_and_keeps_the_logits(model, labelled):
-    job = make_job(model, labelled=labelled)
-    reordered = by_importance(model, job)
-    assert_equal(logits_of(job, reordered), logits_of(job, model))
+    data = make_data(model, labelled=labelled)
+    reordered = by_importance(model, data)
+    assert_equal(logits_of(data, reordered), logits_of(data, model))
     assert not np.array_equal(reordered.encoder.layers[0].linear1.bias, model.encoder.layers[0].linear1.bias)

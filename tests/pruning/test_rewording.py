@@ -1,16 +1,16 @@
-"""Swapping rare tokens for their neighbours in the word table."""
+"""Swapping rare tokens for their neighbours in the embedding matrix."""
 
 import numpy as np
 import pytest
-from jobs import make_job
+from compression_core.pruning.rewording import NEIGHBOURS, Rewording
+from compression_core.search import first_stage
+from jobs import make_data
 from tiny import tiny_model
 
-from compression_core.models.families import WORD_TABLE
+from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import weights_of
 from compression_core.pruning import rewording
-from compression_core.pruning.rewording import NEIGHBOURS, Rewording
-from compression_core.pruning.text import Text
-from compression_core.search import first_stage
+from slimline.data.augmentation import AugmentedText
 
 GROUPS = 40
 
@@ -49,13 +49,13 @@ def test_a_table_may_be_smaller_than_a_neighbourhood():
 
 def test_a_first_stage_is_taught_words_that_the_training_rows_lack(tmp_path, monkeypatch):
     model = tiny_model(tmp_path)
-    job = make_job(model, labelled=False)
-    rows = [feature.inputs["input_ids"] for feature in job.task.evaluator.encode(job.task.splits.train.take())]
-    (table,) = (array for name, array in weights_of(model.network).items() if name.endswith(WORD_TABLE))
+    data = make_data(model, labelled=False)
+    rows = [feature.inputs["input_ids"] for feature in data.task.evaluator.encode(data.task.splits.train.take())]
+    (table,) = (array for name, array in weights_of(model.network).items() if name.endswith(WORD_EMBEDDINGS))
     monkeypatch.setattr(rewording, "RARE_SHARE", 1)  # in so small a vocabulary, none is rare
     monkeypatch.setattr(first_stage, "open_teacher", lambda *_: None)
     monkeypatch.setattr(first_stage, "train_by_the_clock", lambda _, __, lessons, *rest: next(lessons))
-    batch = first_stage.teach(model, job, None, Text(job), 1)
+    batch = first_stage.teach(model, data, None, AugmentedText(data), 1)
     ids = batch.inputs["input_ids"]
     assert {*np.concatenate(rows)} < {*ids[batch.real], *np.concatenate(rows)} <= {*range(len(table))}
     assert ({*ids[:, 0]}, {*ids[np.arange(len(ids)), batch.lengths - 1]}) == ({rows[0][0]}, {rows[0][-1]})

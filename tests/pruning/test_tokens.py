@@ -4,40 +4,40 @@ import itertools
 
 import numpy as np
 import pytest
-from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_job
+from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_data
 from runs import status_of
 from tiny import tiny_model
 
-from compression_core.export.exporter import Exporter
-from compression_core.export.parity import Parity
 from compression_core.models.checkpoint import save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
+from compression_core.pruning.pruner import Pruner
 from compression_core.pruning.surgery import with_first_layers, with_gates
-from compression_core.pruning.text import Text
-from compression_core.pruning.tokens import SHARES, fit_gate, token_shares
-from compression_core.pruning.uneven import Pruner
-from compression_core.quantization.plan import Plan
+from compression_core.pruning.token_pruning import SHARES, fit_gate, token_shares
 from compression_core.quantization.ptq import quantise
-from compression_core.search.frontier import Frontier
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.data.augmentation import AugmentedText
+from slimline.export.exporter import Exporter
+from slimline.export.parity import Parity
+from slimline.search.frontier import Frontier
 
 
 def gated(tmp_path, head="TokenClassification"):
     model = tiny_model(tmp_path, head=head, layers=5)
-    job = make_job(model, rows=300, algo_list=("avg",), batch_size_list=(8,), max_logit_error=1e-3)
-    return Pruner(model, job, Text(job).sample(4000)).prune({}, shares={1: 0.7, 3: 0.4}), job
+    data = make_data(model, rows=300, algo_list=("avg",), batch_size_list=(8,), max_logit_error=1e-3)
+    return Pruner(model, data, AugmentedText(data).sample(4000)).prune({}, shares={1: 0.7, 3: 0.4}), data
 
 
 def test_open_gates_change_nothing(tmp_path):
     model = tiny_model(tmp_path, head="TokenClassification", layers=3)
-    job = make_job(model)
-    assert_equal(logits_of(job, with_gates(model, (1, 2))), logits_of(job, model))
+    data = make_data(model)
+    assert_equal(logits_of(data, with_gates(model, (1, 2))), logits_of(data, model))
 
 
 def test_a_gate_is_the_same_as_leaving_the_tokens_out(tmp_path):
-    model, job = gated(tmp_path)
-    batch, states, packings = job.signature.collate(dev_features(job)[:6]), [], []
-    with model.stack_arguments(record=states, packings=packings):
+    model, data = gated(tmp_path)
+    batch, states, packings = data.signature.collate(dev_features(data)[:6]), [], []
+    with model.encoder_arguments(record=states, packings=packings):
         output = model.encoder.register_forward_post_hook(
             lambda _, __, result: states.append(result[0] if isinstance(result, tuple) else result)
         )
@@ -60,28 +60,28 @@ def test_a_gate_is_the_same_as_leaving_the_tokens_out(tmp_path):
 
 @pytest.mark.parametrize("head", OUTPUTS)
 def test_gates_keep_their_shares_in_every_runtime_at_any_batch_size_and_reload(tmp_path, head):
-    model, job = gated(tmp_path, head)
-    features = dev_features(job)
-    assert token_shares(model, job.signature, features)[0] == pytest.approx([1, 0.7, 0.7, 0.4, 0.4], abs=0.12)
-    exporter = Exporter(model, job, Parity(job.signature, features))
+    model, data = gated(tmp_path, head)
+    features = dev_features(data)
+    assert token_shares(model, data.signature, features)[0] == pytest.approx([1, 0.7, 0.7, 0.4, 0.4], abs=0.12)
+    exporter = Exporter(model, data, Parity(data.signature, features))
     for plain in (True, False):
-        saved = exporter.save(tmp_path / "saved", Plan(), plain=plain)
+        saved = exporter.save(tmp_path / "saved", QuantizationSpec(), plain=plain)
         assert max(saved.differences.values()) < 1e-4
-    for alone, together in zip(*(job.signature.run(saved.runner, features, size) for size in (1, 16)), strict=True):
+    for alone, together in zip(*(data.signature.run(saved.runner, features, size) for size in (1, 16)), strict=True):
         assert_equal(alone[0], together[0])
     (tmp_path / "again").mkdir()
     save_checkpoint(model, tmp_path / "again")
-    assert_equal(logits_of(job, load_model(open_source(str(tmp_path / "again")), model.head)), logits_of(job, model))
+    assert_equal(logits_of(data, load_model(open_source(str(tmp_path / "again")), model.head)), logits_of(data, model))
 
 
 def test_gates_go_with_first_token_layers_quantisation_and_another_cut(tmp_path):
-    model, job = gated(tmp_path, "SequenceClassification")
+    model, data = gated(tmp_path, "SequenceClassification")
     model = with_first_layers(model, 2)
-    exporter = Exporter(model, job, Parity(job.signature, dev_features(job)))
-    assert max(exporter.save(tmp_path / "saved", Plan(), plain=True).differences.values()) < 1e-4
-    assert all(found.error <= 1e-3 for found in quantise(model, job, exporter.runner))
-    again = Pruner(model, job, Text(job).sample(4000)).prune({}, shares={1: 0.7, 2: 0.5, 3: 0.3})
-    assert token_shares(again, job.signature, dev_features(job))[0][1:4] == pytest.approx([0.7, 0.5, 0.3], abs=0.12)
+    exporter = Exporter(model, data, Parity(data.signature, dev_features(data)))
+    assert max(exporter.save(tmp_path / "saved", QuantizationSpec(), plain=True).differences.values()) < 1e-4
+    assert all(found.error <= 1e-3 for found in quantise(model, data, exporter.runner))
+    again = Pruner(model, data, AugmentedText(data).sample(4000)).prune({}, shares={1: 0.7, 2: 0.5, 3: 0.3})
+    assert token_shares(again, data.signature, dev_features(data))[0][1:4] == pytest.approx([0.7, 0.5, 0.3], abs=0.12)
 
 
 @pytest.mark.parametrize("strategy", ["auto", "dynabert"])

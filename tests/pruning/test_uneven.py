@@ -5,26 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_job
+from jobs import OUTPUTS, assert_equal, dev_features, logits_of, make_data
 from tiny import tiny_model
 
 from compression_core.batches import length
-from compression_core.export.exporter import Exporter
-from compression_core.export.parity import Parity
 from compression_core.models.model import weights_of
 from compression_core.pruning import text
-from compression_core.pruning.budget import Traffic, allot
-from compression_core.pruning.elimination import DAMPING, Ladder, eliminate
-from compression_core.pruning.refit import refit
+from compression_core.pruning.flops import FlopCounter, allot
+from compression_core.pruning.obs import DAMPING, RemovalOrder, eliminate
+from compression_core.pruning.pruner import LEAST_EXAMPLES, TOKENS, Pruner, prune
+from compression_core.pruning.reconstruction import refit
 from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.surgery import keep, with_first_layers
-from compression_core.pruning.text import Text
-from compression_core.pruning.uneven import LEAST_EXAMPLES, TOKENS, Pruner, prune
-from compression_core.quantization.plan import Plan
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.data.augmentation import AugmentedText
+from slimline.export.exporter import Exporter
+from slimline.export.parity import Parity
 
 
-def error(job, model, original):
-    return np.mean((logits_of(job, model) - logits_of(job, original)) ** 2)
+def error(data, model, original):
+    return np.mean((logits_of(data, model) - logits_of(data, original)) ** 2)
 
 
 def test_a_unit_that_another_repeats_goes_first_however_large_it_is():
@@ -51,7 +51,9 @@ def test_each_harm_is_what_least_squares_leaves(unit_size):
 
 def test_the_budget_goes_where_it_removes_the_most_harm():
     harms = {Sublayer(0, True): [0, 5, 20, 90], Sublayer(0, False): [0, 0.1, 0.3, 0.6], Sublayer(1, True): [0, 1, 3, 9]}
-    ladders = {place: Ladder(np.arange(3), np.arange(3, -1, -1), np.array(found)) for place, found in harms.items()}
+    ladders = {
+        place: RemovalOrder(np.arange(3), np.arange(3, -1, -1), np.array(found)) for place, found in harms.items()
+    }
 
     def total(sizes):
         return sum(found[3 - size] for found, size in zip(harms.values(), sizes, strict=True))
@@ -64,72 +66,72 @@ def test_the_budget_goes_where_it_removes_the_most_harm():
 @pytest.mark.parametrize("head", OUTPUTS)
 def test_prune_keeps_its_share_without_labels_and_leaves_its_input_alone(tmp_path, head):
     model = tiny_model(tmp_path, head=head, layers=3)
-    job, before = make_job(model, rows=300, labelled=False, keep_flops=0.6), weights_of(model.network)
-    pruned = prune(model, job)
-    lengths = np.array([length(feature) for feature in Text(job).sample(TOKENS, LEAST_EXAMPLES)])
-    traffic = Traffic(lengths.mean(), (lengths**2).sum() / lengths.sum(), model.head.reads == "first")
-    assert 0.55 < traffic.operations(pruned.shape) / traffic.operations(model.shape) <= 0.6
-    assert len({*pruned.shape.neurons}) > 1
+    data, before = make_data(model, rows=300, labelled=False, keep_flops=0.6), weights_of(model.network)
+    pruned = prune(model, data)
+    lengths = np.array([length(feature) for feature in AugmentedText(data).sample(TOKENS, LEAST_EXAMPLES)])
+    traffic = FlopCounter(lengths.mean(), (lengths**2).sum() / lengths.sum(), model.head_reads_cls)
+    assert 0.55 < traffic.operations(pruned.config) / traffic.operations(model.config) <= 0.6
+    assert len({*pruned.config.neurons}) > 1
     assert all(np.array_equal(array, before[name]) for name, array in weights_of(model.network).items())
 
 
 def test_the_refit_repairs_most_of_a_cut_and_the_ranking_beats_its_reverse(tmp_path):
     model = tiny_model(tmp_path, head="TokenClassification")
-    job = make_job(model, rows=300)
-    pruner = Pruner(model, job, Text(job).sample(6000))
-    sizes = {place: place.count(model.shape) // 2 for place in sublayers(model.shape)}
+    data = make_data(model, rows=300)
+    pruner = Pruner(model, data, AugmentedText(data).sample(6000))
+    sizes = {place: place.count(model.config) // 2 for place in sublayers(model.config)}
     best, worst = ([pruner.ladders[p].order[::way][:size] for p, size in sizes.items()] for way in (1, -1))
     cut, reverse = (keep(model, kept[::2], kept[1::2]) for kept in (best, worst))
-    repaired = error(job, pruner.prune(sizes), model)
-    assert repaired < error(job, cut, model) / 2
-    assert repaired < error(job, refit(reverse, model, pruner.pages), model)
+    repaired = error(data, pruner.prune(sizes), model)
+    assert repaired < error(data, cut, model) / 2
+    assert repaired < error(data, refit(reverse, model, pruner.pages), model)
 
 
 def test_dead_sublayers_go_whole_and_nothing_changes(tmp_path):
     model = tiny_model(tmp_path, head="TokenClassification")
     for block in (model.encoder.layers[0].linear2, model.encoder.layers[1].self_attn.out_proj):
         block.weight.set_value(0 * block.weight.numpy())
-    job = make_job(model, rows=300, keep_flops=0.5)
-    pruned = prune(model, job)
-    assert (pruned.shape.heads, pruned.shape.neurons) == ((4, 0), (0, 64))
-    assert_equal(logits_of(job, pruned), logits_of(job, model), 1e-3)  # the refit's targets are in half precision
+    data = make_data(model, rows=300, keep_flops=0.5)
+    pruned = prune(model, data)
+    assert (pruned.config.heads, pruned.config.neurons) == ((4, 0), (0, 64))
+    assert_equal(logits_of(data, pruned), logits_of(data, model), 1e-3)  # the refit's targets are in half precision
 
 
 def test_one_first_token_layer_is_exact_and_a_refit_repairs_more(tmp_path):
     model = tiny_model(tmp_path, layers=4)
-    job = make_job(model, rows=300)
-    assert_equal(logits_of(job, with_first_layers(model, 1)), logits_of(job, model))
+    data = make_data(model, rows=300)
+    assert_equal(logits_of(data, with_first_layers(model, 1)), logits_of(data, model))
     narrowed = with_first_layers(model, 3)
-    refitted = Pruner(model, job, Text(job).sample(8000)).prune({}, first_layers=3)
-    assert refitted.shape == replace(model.shape, first_layers=3)
-    assert error(job, refitted, model) < error(job, narrowed, model) / 2
-    exporter = Exporter(refitted, job, Parity(job.signature, dev_features(job)))
+    refitted = Pruner(model, data, AugmentedText(data).sample(8000)).prune({}, first_layers=3)
+    assert refitted.shape == replace(model.config, first_layers=3)
+    assert error(data, refitted, model) < error(data, narrowed, model) / 2
+    exporter = Exporter(refitted, data, Parity(data.signature, dev_features(data)))
     for plain in (False, True):
-        assert max(exporter.save(tmp_path / "model", Plan(), plain=plain).differences.values()) < 1e-4
+        assert max(exporter.save(tmp_path / "model", QuantizationSpec(), plain=plain).differences.values()) < 1e-4
 
 
 def test_the_shortcut_for_training_gives_the_same_logits(tmp_path):
     model = with_first_layers(tiny_model(tmp_path, layers=3), 2)
-    job = make_job(model)
-    expected = logits_of(job, model)
+    data = make_data(model)
+    expected = logits_of(data, model)
     for block in model.encoder.layers:
         block.self_attn.folds = True
-    assert_equal(logits_of(job, model), expected)
+    assert_equal(logits_of(data, model), expected)
 
 
 def test_changed_text_keeps_its_markers_and_most_of_its_tokens(tmp_path, monkeypatch):
-    job = make_job(tiny_model(tmp_path), rows=300)
-    changed = [np.array(feature.inputs["input_ids"]) for feature in Text(job).sample(5000)]
+    data = make_data(tiny_model(tmp_path), rows=300)
+    changed = [np.array(feature.inputs["input_ids"]) for feature in AugmentedText(data).sample(5000)]
     monkeypatch.setattr(text, "CHANGED_SHARE", 0)
-    plain = [feature.inputs["input_ids"] for feature in Text(job).sample(5000)]
+    plain = [feature.inputs["input_ids"] for feature in AugmentedText(data).sample(5000)]
     assert all((a[0], a[-1]) == (b[0], b[-1]) for a, b in zip(changed, plain, strict=True))
     assert 0.02 < np.mean(np.concatenate(changed) != np.concatenate(plain)) < 0.08
 
 
 def test_text_is_about_as_long_as_the_dev_file(tmp_path):
-    job = make_job(tiny_model(tmp_path), rows=600)
-    rows, encode = job.task.splits.train, job.task.evaluator.encode
+    data = make_data(tiny_model(tmp_path), rows=600)
+    rows, encode = data.task.splits.train, data.task.evaluator.encode
     lengths = np.array([length(feature) for feature in encode(rows.take())])
     long = rows.subset(np.flatnonzero(lengths > np.median(lengths)))
-    job = replace(job, task=replace(job.task, splits=replace(job.task.splits, dev=long)))
-    assert np.mean([length(feature) > np.median(lengths) for feature in Text(job).sample(5000)]) > 0.65
+    data = replace(data, task=replace(data.task, splits=replace(data.task.splits, dev=long)))
+    assert np.mean([length(feature) > np.median(lengths) for feature in AugmentedText(data).sample(5000)]) > 0.65

@@ -8,7 +8,7 @@ import paddle
 import pytest
 from paddleslim.quant import observers
 
-from compression_core.quantization.plan import to_integers
+from compression_core.quantization.spec import quantize_tensor
 from compression_core.quantization.thresholds import HIST_SHARE, KL_BINS, THRESHOLDS, Extremes, Histogram
 
 OBSERVERS = {
@@ -92,7 +92,9 @@ def test_weight_thresholds_agree_for_each_channel():
     weights = draw("laplace")[:, :5]
     observer = observers.AbsMaxChannelWiseWeightObserver()._instance(paddle.nn.Linear(8, 5))
     observer(paddle.to_tensor(weights))
-    np.testing.assert_allclose(127 * to_integers(weights, 127, axis=0).steps[0], observer.scales().numpy(), rtol=1e-6)
+    np.testing.assert_allclose(
+        127 * quantize_tensor(weights, 127, axis=0).scales[0], observer.scales().numpy(), rtol=1e-6
+    )
 
 
 def test_paddleslim_averages_over_batches_and_we_over_examples():

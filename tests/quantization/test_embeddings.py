@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from compression_core.errors import InputError
-from compression_core.quantization.embeddings import stored_table
-from compression_core.quantization.plan import to_integers
+from compression_core.quantization.embeddings import quantize_embedding
+from compression_core.quantization.spec import quantize_tensor
 
 ROW = np.array([[0.5, -0.3, 0.1, 0]], np.float32)
 
@@ -17,18 +17,18 @@ def random_table(rows=700, size=312):
 
 
 def test_the_log_codes_of_a_known_row():
-    stored = stored_table(ROW, "log")
+    stored = quantize_embedding(ROW, "log")
     assert stored.codes.tolist() == [[3, -126, 1, 0]]
     np.testing.assert_allclose(stored.decode(), [[0.5, -0.297302, 0.096388, 0]], atol=5e-7)
 
 
 def test_the_per_row_codes_of_a_known_row():
-    assert stored_table(ROW).codes.tolist() == [[127, -76, 25, 0]]
+    assert quantize_embedding(ROW).codes.tolist() == [[127, -76, 25, 0]]
 
 
 def test_the_book_holds_zero_and_the_127_largest_levels_and_each_value_takes_the_nearest():
     table = random_table()
-    stored, values = stored_table(table, "log"), table[table != 0]
+    stored, values = quantize_embedding(table, "log"), table[table != 0]
     exponents = np.rint(8 * np.log2(np.abs(values)))
     kept = np.unique(exponents)[-127:]
     np.testing.assert_allclose(stored.book, [0, *2 ** (kept / 8)], rtol=1e-6)
@@ -42,20 +42,20 @@ def test_the_book_holds_zero_and_the_127_largest_levels_and_each_value_takes_the
 
 def test_a_table_stored_in_blocks_equals_one_stored_at_once():
     table = random_table()
-    stored, whole = stored_table(table), to_integers(table, 127, axis=1)
+    stored, whole = quantize_embedding(table), quantize_tensor(table, 127, axis=1)
     assert (stored.codes == whole.codes).all()
-    assert (stored.steps == whole.steps).all()
+    assert (stored.scales == whole.scales).all()
 
 
 @pytest.mark.parametrize("kind", ["log", "per_row"])
 def test_zeros_stay_zero(kind):
-    assert not stored_table(random_table(), kind).decode()[1].any()
-    assert not stored_table(np.zeros((3, 4), np.float32), kind).decode().any()
+    assert not quantize_embedding(random_table(), kind).decode()[1].any()
+    assert not quantize_embedding(np.zeros((3, 4), np.float32), kind).decode().any()
 
 
 def test_the_extremes_of_float32_have_levels():
     table = np.array([[1e-44, -1e-38, 3e38]], np.float32)
-    np.testing.assert_allclose(stored_table(table, "log").decode(), table, rtol=0.045)
+    np.testing.assert_allclose(quantize_embedding(table, "log").decode(), table, rtol=0.045)
 
 
 @pytest.mark.parametrize(("kind", "size"), [("log", 12_480_512), ("per_row", 12_640_000)])
@@ -64,7 +64,7 @@ def test_a_table_falls_to_a_byte_a_value_and_takes_little_more_to_make(kind, siz
     assert table.nbytes == 49_920_000
     tracemalloc.start()
     try:
-        stored = stored_table(table, kind)
+        stored = quantize_embedding(table, kind)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -75,4 +75,4 @@ def test_a_table_falls_to_a_byte_a_value_and_takes_little_more_to_make(kind, siz
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_a_table_that_is_not_finite_is_refused(value):
     with pytest.raises(InputError, match="words holds NaN or infinity"):
-        stored_table(np.array([[1, value]], np.float32), "log", "words")
+        quantize_embedding(np.array([[1, value]], np.float32), "log", "words")

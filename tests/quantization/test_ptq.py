@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
-from jobs import dev_features, make_job
+from jobs import dev_features, make_data
 from tiny import tiny_model
 
-from compression_core.batches import by_output
 from compression_core.quantization.calibration import calibrate, run_time_scalings
-from compression_core.quantization.layers import apply_plan
-from compression_core.quantization.plan import Plan
 from compression_core.quantization.ptq import quantise, rounded_weights, tolerated_error
 from compression_core.quantization.sensitivity import estimate_harms
+from compression_core.quantization.spec import QuantizationSpec
 from compression_core.quantization.thresholds import THRESHOLDS
+from slimline.evaluation.logits import by_output
+from slimline.export.quantized_layers import apply_spec
 
 GRID = {"algo_list": ("abs_max",), "batch_size_list": (16,)}
 
@@ -19,8 +19,8 @@ def model(tmp_path):
     return tiny_model(tmp_path, head="TokenClassification")
 
 
-def plans(model, **options):
-    results = quantise(model, make_job(model, **options), lambda plan: apply_plan(model, plan))
+def specs(model, **options):
+    results = quantise(model, make_data(model, **options), lambda spec: apply_spec(model, spec))
     return {result.name: result for result in results}
 
 
@@ -34,29 +34,29 @@ def plant_outlier(model, size):
 
 
 def test_calibration_ignores_padding_and_batching(model):
-    job = make_job(model)
+    data = make_data(model)
 
     def thresholds(size):
-        batches = [batch for _, batch in job.signature.sorted_batches(dev_features(job), size)]
+        batches = [batch for _, batch in data.signature.sorted_batches(dev_features(data), size)]
         found = calibrate(model, lambda: batches, list(THRESHOLDS))
-        return [scaling.threshold for scalings in found.values() for scaling in scalings.values()]
+        return [scale.threshold for scales in found.values() for scale in scales.values()]
 
     assert thresholds(16) == pytest.approx(thresholds(1), rel=1e-4)
 
 
 def test_calibration_draws_the_same_training_rows_and_keeps_a_short_batch(model):
-    job = make_job(model, rows=10)
-    assert [len(batch.inputs["input_ids"]) for batch in job.calibration_batches(4, 0)] == [4, 4, 2]
-    (first,), (again,) = job.calibration_batches(4, 1), job.calibration_batches(4, 1)
-    (other,) = make_job(model, rows=10, seed=1).calibration_batches(4, 1)
+    data = make_data(model, rows=10)
+    assert [len(batch.inputs["input_ids"]) for batch in data.calibration_batches(4, 0)] == [4, 4, 2]
+    (first,), (again,) = data.calibration_batches(4, 1), data.calibration_batches(4, 1)
+    (other,) = make_data(model, rows=10, seed=1).calibration_batches(4, 1)
     assert np.array_equal(first.inputs["input_ids"], again.inputs["input_ids"])
     assert not np.array_equal(first.inputs["input_ids"], other.inputs["input_ids"])
 
 
 def test_every_cell_gives_a_plan_with_thresholds_of_its_own(model):
-    results = plans(model, max_logit_error=10.0)
+    results = specs(model, max_logit_error=10.0)
     assert list(results) == ["dynamic", "mse4_1", "mse8_1", "mse16_1", "KL4_1", "KL8_1", "KL16_1"]
-    thresholds = [tuple(how.threshold for how in result.plan.inputs.values()) for result in results.values()]
+    thresholds = [tuple(how.threshold for how in result.spec.inputs.values()) for result in results.values()]
     assert thresholds[0] == (None,) * 8
     assert len(set(thresholds)) == 7
     assert not any(None in cell for cell in thresholds[1:])
@@ -64,45 +64,47 @@ def test_every_cell_gives_a_plan_with_thresholds_of_its_own(model):
 
 def test_a_product_that_int8_hurts_stays_float(model):
     plant_outlier(model, 3000)
-    for result in plans(model, max_logit_error=0.1, **GRID).values():
-        assert len(result.plan.inputs) == 7
-        assert "layers.1.ffn_out" not in result.plan.inputs
-        assert "layers.1.linear2" not in result.plan.weights
+    for result in specs(model, max_logit_error=0.1, **GRID).values():
+        assert len(result.spec.inputs) == 7
+        assert "layers.1.ffn_out" not in result.spec.inputs
+        assert "layers.1.linear2" not in result.spec.weights
         assert result.error <= 0.1
-    assert plans(model, max_logit_error=10.0, **GRID)["dynamic"].error > 0.1
+    assert specs(model, max_logit_error=10.0, **GRID)["dynamic"].error > 0.1
 
 
 def test_a_product_that_only_a_stored_threshold_hurts_takes_run_time_scales(model):
     plant_outlier(model, 40)
-    results = plans(model, max_logit_error=0.09, **GRID)
-    inputs = results["abs_max16_1"].plan.inputs
+    results = specs(model, max_logit_error=0.09, **GRID)
+    inputs = results["abs_max16_1"].spec.inputs
     assert len(inputs) == 8
     assert inputs["layers.1.ffn_out"].threshold is None
     assert any(how.threshold for how in inputs.values())
 
 
 @pytest.mark.parametrize(
-    ("options", "largest", "steps"),
+    ("options", "largest", "scales"),
     [({}, 63, 64), ({"weight_quantize_type": "abs_max"}, 63, 1)],
 )
-def test_the_weight_options(model, options, largest, steps):
-    stored = plans(model, max_logit_error=10.0, **GRID, **options)["dynamic"].plan.weights["layers.0.linear1"]
-    assert (np.abs(stored.codes).max(), stored.steps.size) == (largest, steps)
+def test_the_weight_options(model, options, largest, scales):
+    stored = specs(model, max_logit_error=10.0, **GRID, **options)["dynamic"].spec.weights["layers.0.linear1"]
+    assert (np.abs(stored.codes).max(), stored.scales.size) == (largest, scales)
 
 
 def test_the_estimated_harm_of_a_product_is_near_its_measured_harm(model):
-    job = make_job(model, rows=200)
-    features = job.training_sample("test", tokens=2000, least=1)
-    batches = [batch for _, batch in job.signature.sorted_batches(features, 8)]
-    rounded = rounded_weights(model, job)
-    weights, scalings = rounded.weights, run_time_scalings(model, batches, rounded.factors)
-    harms = estimate_harms(model, job.task.outputs, batches, weights, [scalings], rounded.factors)
-    (expected,) = by_output(job.signature.run(model, features, 32), job.task.outputs)
-    for product, scaling in scalings.items():
-        alone = apply_plan(model, Plan({product: scaling}, weights, factors=rounded.factors))
-        (found,) = by_output(job.signature.run(alone, features, 32), job.task.outputs)
-        assert 0.5 < harms[product, scaling] / np.square(found - expected).sum() < 2
+    data = make_data(model, rows=200)
+    features = data.training_sample("test", tokens=2000, least=1)
+    batches = [batch for _, batch in data.signature.sorted_batches(features, 8)]
+    rounded = rounded_weights(model, data)
+    weights, scales = rounded.weights, run_time_scalings(model, batches, rounded.factors)
+    harms = estimate_harms(model, data.task.outputs, batches, weights, [scales], rounded.factors)
+    (expected,) = by_output(data.signature.run(model, features, 32), data.task.outputs)
+    for matmul, scale in scales.items():
+        alone = apply_spec(model, QuantizationSpec({matmul: scale}, weights, factors=rounded.factors))
+        (found,) = by_output(data.signature.run(alone, features, 32), data.task.outputs)
+        assert 0.5 < harms[matmul, scale] / np.square(found - expected).sum() < 2
 
 
 def test_the_tolerance_follows_the_floor(model):
-    assert tolerated_error(make_job(model, max_metric_drop=4.0).options) == 2 * tolerated_error(make_job(model).options)
+    assert tolerated_error(make_data(model, max_metric_drop=4.0).options) == 2 * tolerated_error(
+        make_data(model).options
+    )

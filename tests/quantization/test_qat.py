@@ -4,15 +4,15 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from jobs import assert_equal, dev_batch, logits_of, make_job, write_sentiment
+from jobs import assert_equal, dev_batch, logits_of, make_data, write_sentiment
 from runs import QUICK_GRID, compress, status_of
 from tiny import tiny_model, write_checkpoint
 
 from compression_core.models.model import set_training, weights_of
 from compression_core.options import Options
-from compression_core.quantization.fake import MovingAverage, RecentRange, fake_quantise, pact_clip
-from compression_core.quantization.layers import apply_plan
+from compression_core.quantization.fake_quant import MovingAverage, RecentRange, fake_quantize, pact_clip
 from compression_core.quantization.qat import InputRounder, Rounded, qat
+from slimline.export.quantized_layers import apply_spec
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +20,8 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), head="TokenClassification")
 
 
-def trained(model, judge=lambda *_: SimpleNamespace(score=0.0), **options):
-    return qat(model, make_job(model, **{"max_steps": 4, "learning_rate": 1e-3, "warmup_ratio": 0} | options), judge)
+def trained(model, scorer=lambda *_: SimpleNamespace(score=0.0), **options):
+    return qat(model, make_data(model, **{"max_steps": 4, "learning_rate": 1e-3, "warmup_ratio": 0} | options), scorer)
 
 
 def thresholds(observer, maxima):
@@ -41,13 +41,13 @@ def test_evaluation_changes_no_observer():
     rounder(paddle.full([2, 3], 2.0))
     set_training(rounder, False)
     rounder(paddle.full([2, 3], 9.0))
-    assert rounder.scaling().threshold == 2
+    assert rounder.scale().threshold == 2
 
 
 def test_the_gradient_passes_straight_through():
     values = paddle.to_tensor([-3.0, 0.3, 0.7], stop_gradient=False)
     threshold = paddle.to_tensor([1.0], stop_gradient=False)
-    result = fake_quantise(values, threshold)
+    result = fake_quantize(values, threshold)
     result.sum().backward()
     assert_equal(result.numpy() * 127, [-128, 38, 89])
     assert values.grad.tolist() == [1, 1, 1]
@@ -64,21 +64,21 @@ def test_pact_gives_the_bound_the_gradient_of_what_it_clips():
 
 
 def test_training_moves_every_bound_and_the_export_keeps_within_them(model):
-    starts = {name: bound.value for name, bound in Rounded(model, make_job(model)).bounds.items()}
+    starts = {name: bound.value for name, bound in Rounded(model, make_data(model)).bounds.items()}
     result = trained(model)
     learnt = {name.split("encoder.")[1]: float(value[0]) for name, value in result.state.items()}
     assert len(starts) == 8 + 12
     assert all(abs(learnt[name] / start - 1) > 1e-4 for name, start in starts.items())
-    for product, scaling in result.plan.inputs.items():
-        assert scaling.threshold <= learnt[f"{product}.input_bound"] * (1 + 1e-6)
-    for name, stored in result.plan.weights.items():
+    for matmul, scale in result.spec.inputs.items():
+        assert scale.threshold <= learnt[f"{matmul}.input_bound"] * (1 + 1e-6)
+    for name, stored in result.spec.weights.items():
         assert np.abs(stored.decode()).max() <= learnt[f"{name}.weight_bound"] * (1 + 1e-6)
     assert not any("bound" in name for name in trained(model, use_pact=False).state)
 
 
 def test_each_observer_and_rate_gives_its_own_thresholds(model):
     def found(**options):
-        return [how.threshold for how in trained(model, use_pact=False, **options).plan.inputs.values()]
+        return [how.threshold for how in trained(model, use_pact=False, **options).spec.inputs.values()]
 
     averaged, ranged = np.array(found()), np.array(found(activation_quantize_type="range_abs_max"))
     assert ranged.sum() > averaged.sum()
@@ -91,12 +91,12 @@ def test_each_observer_and_rate_gives_its_own_thresholds(model):
     [{}, {"activation_quantize_type": "abs_max"}, {"weight_quantize_type": "abs_max"}],
 )
 def test_the_plan_rounds_as_training_did(model, options):
-    job = make_job(model, **options)
-    rounded = Rounded(model, job)
+    data = make_data(model, **options)
+    rounded = Rounded(model, data)
     set_training(rounded.model.network, True)
-    rounded.model.forward(dev_batch(job).inputs)
-    result, exact = rounded.snapshot(), logits_of(job, model)
-    in_training, exported = logits_of(job, rounded.model), logits_of(job, apply_plan(result.model, result.plan))
+    rounded.model.forward(dev_batch(data).inputs)
+    result, exact = rounded.snapshot(), logits_of(data, model)
+    in_training, exported = logits_of(data, rounded.model), logits_of(data, apply_spec(result.model, result.spec))
     assert np.abs(exported - in_training).mean() < 0.2 * np.abs(exact - in_training).mean()
 
 
@@ -105,7 +105,7 @@ def test_the_best_step_is_kept_and_the_callers_model_is_not_touched(model):
     options = {"lr_scheduler_type": "constant", "save_steps": 2}
     kept = trained(model, lambda *_: SimpleNamespace(score=next(scores)), max_steps=3, **options)
     after_two = trained(model, max_steps=2, **options)
-    assert kept.plan.inputs == after_two.plan.inputs
+    assert kept.spec.inputs == after_two.spec.inputs
     assert not np.array_equal(kept.model.encoder.layers[0].linear1.weight, model.encoder.layers[0].linear1.weight)
     assert all(np.array_equal(value, before[name]) for name, value in weights_of(model.network).items())
 

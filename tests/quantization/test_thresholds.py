@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from compression_core.quantization.plan import Scaling, to_integers
+from compression_core.quantization.spec import ActivationScale, quantize_tensor
 from compression_core.quantization.thresholds import THRESHOLDS, Extremes, Histogram, choose_scaling
 
 EVEN = np.linspace(-1, 1, 100_001)
@@ -13,7 +13,7 @@ HEAVY_TAIL = (-1.0) ** INDEX * -np.log(1 - (INDEX + 0.5) / 200_000)
 MATRICES = arrays(np.float32, (5, 6), elements=st.floats(-50, 50, width=32))
 
 
-def scaling(algorithm, *examples):
+def scale(algorithm, *examples):
     extremes = Extremes()
     extremes.add(map(np.asarray, examples))
     seen = Histogram(extremes)
@@ -23,7 +23,7 @@ def scaling(algorithm, *examples):
 
 
 def threshold(algorithm, *examples):
-    return scaling(algorithm, *examples).threshold
+    return scale(algorithm, *examples).threshold
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_simple_thresholds():
 
 
 def test_min_max_is_asymmetric():
-    found = scaling("min_max", [-1, 0.5], [3])
+    found = scale("min_max", [-1, 0.5], [3])
     assert (found.step, found.zero_point - 128) == (pytest.approx(4 / 255), -64)
     codes = found.rounded(np.float32([[-1, 0, 1, 3]])) / found.step + found.zero_point - 128
     assert codes[0] == pytest.approx([-128, -64, 0, 127], abs=1e-3)
-    assert scaling("min_max", [2, 3]).zero_point == 0
+    assert scale("min_max", [2, 3]).zero_point == 0
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -78,36 +78,36 @@ def test_thresholds_ignore_sign_and_batching_and_follow_the_scale(algorithm):
 
 @pytest.mark.parametrize("algorithm", THRESHOLDS)
 def test_nothing_but_zeros_or_one_value_is_harmless(algorithm):
-    assert not Scaling(threshold(algorithm, np.zeros(9))).rounded(np.zeros((1, 3), np.float32)).any()
+    assert not ActivationScale(threshold(algorithm, np.zeros(9))).rounded(np.zeros((1, 3), np.float32)).any()
     assert threshold(algorithm, np.full(9, 3.0)) == pytest.approx(3, rel=0.001)
 
 
 def test_weights_by_channel_and_by_tensor():
     weights = np.float32([[0.4, -1, 0.25], [0.02, 0.005, -0.012]]).T
-    assert to_integers(weights, 127, axis=0).codes.T.tolist() == [[51, -127, 32], [127, 32, -76]]
-    assert to_integers(weights, 127, axis=None).codes.T[1].tolist() == [3, 1, -2]
-    assert np.abs(to_integers(weights, 63, axis=0).codes).max(axis=0).tolist() == [63, 63]
+    assert quantize_tensor(weights, 127, axis=0).codes.T.tolist() == [[51, -127, 32], [127, 32, -76]]
+    assert quantize_tensor(weights, 127, axis=None).codes.T[1].tolist() == [3, 1, -2]
+    assert np.abs(quantize_tensor(weights, 63, axis=0).codes).max(axis=0).tolist() == [63, 63]
 
 
 def test_table_rows():
-    stored = to_integers(np.float32([[0.5, -0.3, 0.1, 0], [0, 0, 0, 0]]), 127, axis=1)
+    stored = quantize_tensor(np.float32([[0.5, -0.3, 0.1, 0], [0, 0, 0, 0]]), 127, axis=1)
     assert stored.codes.tolist() == [[127, -76, 25, 0], [0, 0, 0, 0]]
     assert not stored.decode()[1].any()
-    large = to_integers(np.ones((40_000, 312), np.float32), 127, axis=1)
-    assert large.codes.nbytes + large.steps.nbytes == 12_640_000
+    large = quantize_tensor(np.ones((40_000, 312), np.float32), 127, axis=1)
+    assert large.codes.nbytes + large.scales.nbytes == 12_640_000
 
 
 @given(MATRICES)
 def test_rounding_is_within_half_a_step_and_happens_once(values):
-    rounded = Scaling(50.0).rounded(values)
+    rounded = ActivationScale(50.0).rounded(values)
     assert np.abs(rounded - values).max() <= 50 / 254 + 1e-5
-    assert np.array_equal(Scaling(50.0).rounded(rounded), rounded)
+    assert np.array_equal(ActivationScale(50.0).rounded(rounded), rounded)
 
 
 @given(MATRICES, st.integers(1, 254))
 def test_run_time_scales_clip_nothing_and_ignore_other_rows(values, zero_point):
-    scaling = Scaling(None, zero_point)
-    rounded = scaling.rounded(values)
-    steps = np.maximum(-values.min(axis=1) / zero_point, values.max(axis=1) / (255 - zero_point))
-    assert (np.abs(rounded - values).max(axis=1) <= 0.501 * steps + 1e-8).all()
-    assert np.array_equal(scaling.rounded(values[:1]), rounded[:1])
+    scale = ActivationScale(None, zero_point)
+    rounded = scale.rounded(values)
+    scales = np.maximum(-values.min(axis=1) / zero_point, values.max(axis=1) / (255 - zero_point))
+    assert (np.abs(rounded - values).max(axis=1) <= 0.501 * scales + 1e-8).all()
+    assert np.array_equal(scale.rounded(values[:1]), rounded[:1])

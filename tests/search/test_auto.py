@@ -11,16 +11,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from compression_core.search import cascading, clock, distillation, trials
 from jobs import sentences, write_sentiment
 from runs import QUICK_GRID, compress, predict, status_of
 from tiny import write_checkpoint
 
 from compression_core import stopwatch
-from compression_core.cascade.graph import cascade_graph
-from compression_core.conclusion import Conclusion
-from compression_core.search import cascading, clock, distillation, trials
-from compression_core.serving.runtime import OnnxRunner
-from compression_core.serving.timing import Speed
+from slimline.cascade.graph import cascade_graph
+from slimline.runtime.session import OnnxRunner
+from slimline.runtime.timing import Speed
+from slimline.selection.selector import Selector
 
 SCRIPT = Path(__file__).parents[2] / "tasks/sequence_classification/compress_seq_cls.py"
 
@@ -58,16 +58,16 @@ def machine(monkeypatch):
         def time_of(model):
             if not model.route:
                 return work(model.details)
-            first, last = (next(c for c in self.roster.candidates if c.path == path) for path in model.route.paths)
-            graph, judge = cascade_graph(model.route, self.roster.folder.path), self.roster.judge
+            first, last = (next(c for c in self.store.candidates if c.path == path) for path in model.route.paths)
+            graph, scorer = cascade_graph(model.route, self.store.folder.path), self.store.scorer
             runner = OnnxRunner(graph.SerializeToString(), 1)
-            inputs = judge.signature.collate(judge.features).inputs
+            inputs = scorer.signature.collate(scorer.features).inputs
             (places,) = runner.session.run(["exit_stage"], inputs)
             return work(first.details) + places.mean() * work(last.details)
 
         return {m.name: Speed(time_of(m) / 1e3, 1e9 / time_of(m)) for m in (beside or self.original, *candidates)}
 
-    monkeypatch.setattr(Conclusion, "time", speeds)
+    monkeypatch.setattr(Selector, "time", speeds)
 
 
 def test_it_meets_the_floor_in_its_time_and_each_cut_is_a_checkpoint(trained, machine, tmp_path, capsys, monkeypatch):
@@ -289,5 +289,5 @@ def test_bad_options_are_refused(tmp_path, capsys, options, said):
 def test_dev_and_test_are_sampled_to_what_the_budget_has_time_for(trained, tmp_path, options, rows):
     files = {f"{name}_file": write_sentiment(tmp_path / f"{name}.tsv", 2000, 7) for name in ("dev", "test")}
     assert status_of("seq-cls", output_dir=tmp_path / "out", dry_run=True, **trained | files, **options) == 0
-    plan = json.loads((tmp_path / "out/plan.json").read_text())
-    assert plan["dev"]["rows"] == plan["test"]["rows"] in rows
+    spec = json.loads((tmp_path / "out/spec.json").read_text())
+    assert spec["dev"]["rows"] == spec["test"]["rows"] in rows

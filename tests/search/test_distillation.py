@@ -4,30 +4,30 @@ import gc
 import weakref
 
 import numpy as np
-from jobs import dev_batch, make_job
+from compression_core.search import distillation
+from jobs import dev_batch, make_data
 from tiny import tiny_model
 
 from compression_core.models.model import weights_of
-from compression_core.optimiser import Optimiser
-from compression_core.search import distillation
+from slimline.training.optimizer import Optimizer
 
 
 def test_training_keeps_neither_a_second_model_nor_its_moments(tmp_path, monkeypatch):
     model, held = tiny_model(tmp_path), []
-    job, before = make_job(model), weights_of(model.network)
+    data, before = make_data(model), weights_of(model.network)
 
     def watched(*given):
-        optimiser = Optimiser(*given)
+        optimiser = Optimizer(*given)
         held.append(weakref.ref(optimiser._adam))
         return optimiser
 
     def losses(student, batch):
         return [student.forward(batch.inputs)[0].square().mean()]
 
-    monkeypatch.setattr(distillation, "Optimiser", watched)
+    monkeypatch.setattr(distillation, "Optimizer", watched)
     gc.disable()  # a chance collection would hide the leak
     try:
-        trained = distillation.train_by_the_clock(model, job, iter([dev_batch(job)] * 3), losses, 1e6, 1.0, 3)
+        trained = distillation.train_by_the_clock(model, data, iter([dev_batch(data)] * 3), losses, 1e6, 1.0, 3)
         assert [adam() for adam in held] == [None]
     finally:
         gc.enable()

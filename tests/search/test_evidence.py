@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from compression_core import Feature, Output
-from compression_core.search.divergence import divergence
-from compression_core.search.evidence import Sighting, points_per_divergence
+from slimline.evaluation.divergence import divergence
+from slimline.search.expected_drop import Observation, points_per_divergence
 
 SHAPES = {"class": (3,), "multi_label": (3,), "regression": (1,), "token": (7, 3), "position": (7,)}
 
@@ -39,17 +39,17 @@ def test_only_the_positions_that_are_read_count_and_each_is_bounded():
 
 
 def test_a_lucky_score_does_not_hide_a_large_divergence():
-    others = [Sighting(0.02, 1.0, 0.4), Sighting(0.03, 1.5, 0.5), Sighting(0.04, 2.0, 0.5)]
-    lucky = Sighting(0.04, 0.5, 0.5)
+    others = [Observation(0.02, 1.0, 0.4), Observation(0.03, 1.5, 0.5), Observation(0.04, 2.0, 0.5)]
+    lucky = Observation(0.04, 0.5, 0.5)
     assert points_per_divergence([*others, lucky]) * lucky.divergence > 1.5
 
 
 def test_a_gain_on_dev_is_no_licence_and_doubt_counts_against_a_model():
-    assert points_per_divergence([Sighting(0.02, -1.0, 0.4)]) > 0
-    assert points_per_divergence([Sighting(0.02, 0.5, 2.0)]) > points_per_divergence([Sighting(0.02, 0.5, 0.1)])
-    assert points_per_divergence([Sighting(0, 0, 0.1)]) == 0
+    assert points_per_divergence([Observation(0.02, -1.0, 0.4)]) > 0
+    assert points_per_divergence([Observation(0.02, 0.5, 2.0)]) > points_per_divergence([Observation(0.02, 0.5, 0.1)])
+    assert points_per_divergence([Observation(0, 0, 0.1)]) == 0
 
 
 def test_a_ruined_model_does_not_make_the_others_look_safe():
-    near = [Sighting(0.002, 0.6, 0.3)]
-    assert points_per_divergence([*near, Sighting(0.7, 12, 1)], allowed=1) == points_per_divergence(near)
+    near = [Observation(0.002, 0.6, 0.3)]
+    assert points_per_divergence([*near, Observation(0.7, 12, 1)], allowed=1) == points_per_divergence(near)

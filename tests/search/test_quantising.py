@@ -1,19 +1,19 @@
-"""The search's INT8 plans, on the graph that is served."""
+"""The search's INT8 specs, on the graph that is served."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from jobs import dev_features, logits_of, make_job
+from jobs import dev_features, logits_of, make_data
 from tiny import tiny_model
 
-from compression_core.export.exporter import Exporter
-from compression_core.export.parity import Parity
 from compression_core.pruning.surgery import keep
 from compression_core.quantization.calibration import Ranges
-from compression_core.quantization.plan import Plan, Scaling, to_integers
 from compression_core.quantization.smoothing import capping_factors
-from compression_core.search.quantising import first_plan, plan_like
+from compression_core.quantization.spec import ActivationScale, QuantizationSpec, quantize_tensor
+from slimline.export.exporter import Exporter
+from slimline.export.parity import Parity
+from slimline.search.quantization import first_plan, plan_like
 
 LOUD = "layers.1.ffn_out"
 
@@ -24,8 +24,8 @@ def model(tmp_path):
 
 
 def exporter_of(model, **options):
-    job = make_job(model, rows=200, **options)
-    return Exporter(model, job, Parity(job.signature, dev_features(job))), job
+    data = make_data(model, rows=200, **options)
+    return Exporter(model, data, Parity(data.signature, dev_features(data))), data
 
 
 def test_capping_a_neuron_that_fires_on_a_few_tokens_makes_a_stored_step_fine_again():
@@ -41,8 +41,8 @@ def test_capping_a_neuron_that_fires_on_a_few_tokens_makes_a_stored_step_fine_ag
         return ranges
 
     def error(factors):
-        rounded = ranges_of(tokens).scaling(factors).rounded(tokens * factors)
-        return np.square(rounded @ to_integers(weight / factors[:, None], 63, 0).decode() - tokens @ weight).mean()
+        rounded = ranges_of(tokens).scale(factors).rounded(tokens * factors)
+        return np.square(rounded @ quantize_tensor(weight / factors[:, None], 63, 0).decode() - tokens @ weight).mean()
 
     found = capping_factors({LOUD: ranges_of(tokens), "layers.0.ffn_out": ranges_of(calm)})
     assert list(found) == [LOUD]
@@ -53,14 +53,14 @@ def test_capping_a_neuron_that_fires_on_a_few_tokens_makes_a_stored_step_fine_ag
 def test_every_scale_is_stored_and_both_runtimes_agree_on_capped_neurons(model, tmp_path, monkeypatch):
     monkeypatch.setattr("compression_core.quantization.smoothing.CAP", 1)
     monkeypatch.setattr("compression_core.quantization.smoothing.WORTH_CAPPING", 1)
-    exporter, job = exporter_of(model)
-    found = first_plan(exporter, job, 0.1, stores=True)
-    assert [bool(scaling.threshold) for scaling in found.plan.inputs.values()] == [True] * 8
-    assert found.plan.factors[LOUD].min() < 1
-    saved, exact = exporter.save(tmp_path / "int8", found.plan, error=found.error), logits_of(job, model)
-    assert 0 < np.std(logits_of(job, saved.runner) - exact) < 0.1 * exact.std()
-    assert not first_plan(exporter, job, 0.1, stores=False).plan.stores_scales
-    assert not first_plan(*exporter_of(model, smooth_outliers=False), 0.1, stores=True).plan.factors
+    exporter, data = exporter_of(model)
+    found = first_plan(exporter, data, 0.1, stores=True)
+    assert [bool(scale.threshold) for scale in found.spec.inputs.values()] == [True] * 8
+    assert found.spec.factors[LOUD].min() < 1
+    saved, exact = exporter.save(tmp_path / "int8", found.spec, error=found.error), logits_of(data, model)
+    assert 0 < np.std(logits_of(data, saved.runner) - exact) < 0.1 * exact.std()
+    assert not first_plan(exporter, data, 0.1, stores=False).spec.has_static_scales
+    assert not first_plan(*exporter_of(model, smooth_outliers=False), 0.1, stores=True).spec.factors
 
 
 def test_an_error_that_the_user_set_holds_for_stored_scales_too(model):
@@ -70,13 +70,15 @@ def test_an_error_that_the_user_set_holds_for_stored_scales_too(model):
 
 
 def test_a_cut_has_scales_of_its_own_and_spares_what_the_whole_model_did(model):
-    whole = first_plan(*exporter_of(model), 1.0, stores=True).plan
-    inputs = {name: how for name, how in whole.inputs.items() if name != "layers.0.qkv"} | {LOUD: Scaling(None, 20)}
-    exporter, job = exporter_of(keep(model, [np.arange(4), np.arange(0)], [np.arange(8), np.arange(32)]))
-    found = plan_like(exporter, job, replace(whole, inputs=inputs)).plan
+    whole = first_plan(*exporter_of(model), 1.0, stores=True).spec
+    inputs = {name: how for name, how in whole.inputs.items() if name != "layers.0.qkv"} | {
+        LOUD: ActivationScale(None, 20)
+    }
+    exporter, data = exporter_of(keep(model, [np.arange(4), np.arange(0)], [np.arange(8), np.arange(32)]))
+    found = plan_like(exporter, data, replace(whole, inputs=inputs)).spec
     assert {*inputs} - {*found.inputs} == {"layers.1.qkv", "layers.1.attention_out"}
     assert "layers.0.qkv" not in found.inputs
-    assert found.inputs[LOUD] == Scaling(None, 20)
+    assert found.inputs[LOUD] == ActivationScale(None, 20)
     assert 0 < found.inputs["layers.0.ffn_out"].threshold < whole.inputs["layers.0.ffn_out"].threshold
-    exact = logits_of(job, exporter.runner(Plan()))
-    assert np.std(logits_of(job, exporter.runner(found)) - exact) < 0.1 * exact.std()
+    exact = logits_of(data, exporter.runner(QuantizationSpec()))
+    assert np.std(logits_of(data, exporter.runner(found)) - exact) < 0.1 * exact.std()

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-
-from compression_core.candidates import Candidate
 from compression_core.search import clock
-from compression_core.search.auto import Search, _Survey
-from compression_core.search.cascading import CascadeSearch
-from compression_core.search.cuts import Cut, Study
-from compression_core.search.evidence import Sighting
-from compression_core.search.trials import Trial
-from compression_core.serving.timing import Speed
+
+from slimline.candidates.candidate import Candidate
+from slimline.runtime.timing import Speed
+from slimline.search.auto import Search, _Survey
+from slimline.search.cascading import CascadeSearch
+from slimline.search.expected_drop import Observation
+from slimline.search.sensitivity import Cut, Study
+from slimline.search.trials import Trial
 
 ENTRY, REFIT = 70, 45  # seconds
 
@@ -29,9 +29,9 @@ class Simulated(Search):
         options = SimpleNamespace(max_metric_drop=1, target_speedup=None, budget_seconds=budget, max_logit_error=1)
         task = SimpleNamespace(splits=SimpleNamespace(test=None, dev=[0]))
         original, stopwatch = SimpleNamespace(score=90), SimpleNamespace(started=0, seconds={"export": 0, "scoring": 0})
-        job, source = SimpleNamespace(options=options, task=task), SimpleNamespace(tokenizer=None)
-        stages = SimpleNamespace(original=original, job=job, stopwatch=stopwatch)
-        monkeypatch.setattr("compression_core.search.auto.Text", lambda *_: None)
+        data, source = SimpleNamespace(options=options, task=task), SimpleNamespace(tokenizer=None)
+        stages = SimpleNamespace(original=original, data=data, stopwatch=stopwatch)
+        monkeypatch.setattr("slimline.search.auto.AugmentedText", lambda *_: None)
         super().__init__(stages, SimpleNamespace(original=original, floor=89), SimpleNamespace(source=source))
         self.clock.rates |= {"entry": ENTRY, "distil": 0.003}
         self.trials.base, self.root = Speed(10, 100), self._add("quantised", 1, 0.01)
@@ -44,8 +44,8 @@ class Simulated(Search):
         name = str(len(self.trials.all))
         seen = drop + self.luck * (speedup > 1)
         candidate = Candidate(name, Path(name), int(1e6 / speedup), SimpleNamespace(score=90 - seen))
-        ratio, sighting = Speed(1 / speedup, speedup), Sighting(drop / 50, seen, 0.1)
-        self.trials.all.append(Trial(candidate, sighting, made_by, ratio, pruned=speedup > 1))
+        ratio, observation = Speed(1 / speedup, speedup), Observation(drop / 50, seen, 0.1)
+        self.trials.all.append(Trial(candidate, observation, made_by, ratio, pruned=speedup > 1))
         return self.trials.all[-1]
 
     def _study(self, trial):
@@ -61,7 +61,7 @@ class Simulated(Search):
 
     def distil(self, trial, seconds):
         self.now += seconds
-        return self._add("distilled", trial.speedup, self.mended * trial.sighting.drop)
+        return self._add("distilled", trial.speedup, self.mended * trial.observation.drop)
 
     def _note(self):
         pass

@@ -3,21 +3,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from compression_core.candidates import Candidate
-from compression_core.search.evidence import Sighting
-from compression_core.search.trials import Trial, Trials
-from compression_core.serving.timing import Speed
+from slimline.candidates.candidate import Candidate
+from slimline.runtime.timing import Speed
+from slimline.search.expected_drop import Observation
+from slimline.search.trials import Trial, Trials
 
 
 def winner(**models):
     """Each model is (speed-up, bytes, divergence), and is well within the floor."""
     original, options = SimpleNamespace(score=90), SimpleNamespace(max_metric_drop=1, target_speedup=None)
-    stages = SimpleNamespace(original=original, job=SimpleNamespace(options=options))
+    stages = SimpleNamespace(original=original, data=SimpleNamespace(options=options))
     trials = Trials(stages, SimpleNamespace(original=original, floor=89), None)
     trials.base = Speed(10, 100)
     for name, (speedup, size, divergence) in models.items():
         candidate = Candidate(name, Path(name), size, original)
-        trials.all.append(Trial(candidate, Sighting(divergence, 0, 0.1), name, Speed(1 / speedup, speedup)))
+        trials.all.append(Trial(candidate, Observation(divergence, 0, 0.1), name, Speed(1 / speedup, speedup)))
     return trials.best().candidate.name
 
 

@@ -8,8 +8,8 @@ from paddlenlp.transformers import ErnieConfig, ErnieModel
 from runs import SCRIPTS, in_new_process
 from task_building import REAL_DATA, needs_real_data
 
-from compression_core.export.paddle_graph import predictor_runner
-from compression_core.models.framework import seeded
+from compression_core.models.model import seeded
+from slimline.export.paddle_graph import predictor_runner
 
 pytestmark = needs_real_data
 
@@ -50,5 +50,5 @@ def test_it_writes_what_paddlenlp_wrote(tmp_path):
     inputs = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
     for prefix in prefixes:
         assert predictor_runner(base / prefix, "int64", 1)(inputs)[0].shape == (1, 2)
-    whole, products, tables = ((base / f"{prefix}.pdiparams").stat().st_size for prefix in prefixes)
-    assert tables < 0.3 * whole < products < whole
+    whole, matmuls, tables = ((base / f"{prefix}.pdiparams").stat().st_size for prefix in prefixes)
+    assert tables < 0.3 * whole < matmuls < whole

@@ -27,7 +27,7 @@ def lines(layout, labels, header=""):
         (lines("{text},{label}\n", "1010", "sentence,label\n"), "utf-8-sig"),
         (lines("{label}\t{text}\r\n", "1010"), "utf-16"),
         (lines("{label};x;{text}\n\n", ["Positive", "negative", " POSITIVE ", "0.0"], "Label;Note;TEXT\n"), "utf-8"),
-        (lines("{text},{label}\n", "1010", "My export\n\nFeedback,Verdict\n"), "utf-8"),
+        (lines("{text},{label}\n", "1010", "My export\n\nFeedback,Evaluation\n"), "utf-8"),
         (lines('{{"label": {label}, "review": "{text}"}}\n', "1010"), "utf-8"),
     ],
 )

@@ -29,14 +29,14 @@ def evaluator(problem_type=SINGLE, labels="xyz", source=None, **settings):
     return Evaluator(settings, source or tokenizer())
 
 
-def decode(judge, logits):
-    return judge.decode([{}] * len(logits), [], [(np.float32(row),) for row in logits])
+def decode(scorer, logits):
+    return scorer.decode([{}] * len(logits), [], [(np.float32(row),) for row in logits])
 
 
-def scores(judge, logits, labels):
-    references = judge.references([{"label": label} for label in labels])
-    found = judge.scores(judge.tally(decode(judge, logits), references))
-    assert tuple(found) == judge.metrics
+def scores(scorer, logits, labels):
+    references = scorer.references([{"label": label} for label in labels])
+    found = scorer.scores(scorer.tally(decode(scorer, logits), references))
+    assert tuple(found) == scorer.metrics
     return {name: score / 100 for name, score in found.items()}
 
 
@@ -116,17 +116,17 @@ def test_a_broken_regressor_scores_zero(value):
 
 @pytest.mark.parametrize(("problem_type", "labels"), [(SINGLE, "xyz"), (MULTI, "xyz"), (REGRESSION, "x")])
 def test_a_model_agrees_with_itself_on_any_resample(problem_type, labels):
-    judge = evaluator(problem_type, labels)
+    scorer = evaluator(problem_type, labels)
     random = np.random.default_rng(0)
-    answers = decode(judge, random.normal(size=(40, len(labels))) - [0, 0, 99][: len(labels)])  # never "z"
-    resample = judge.tally(answers, answers)[random.integers(40, size=40)]
-    assert judge.scores(resample) == pytest.approx(dict.fromkeys(judge.metrics, 100))
+    answers = decode(scorer, random.normal(size=(40, len(labels))) - [0, 0, 99][: len(labels)])  # never "z"
+    resample = scorer.tally(answers, answers)[random.integers(40, size=40)]
+    assert scorer.scores(resample) == pytest.approx(dict.fromkeys(scorer.metrics, 100))
 
 
 @pytest.mark.parametrize(("problem_type", "labels"), [(SINGLE, [1, 1, 1, 0]), (MULTI, [[1], [1], [0, 1], []])])
 def test_chance_is_the_score_of_the_commonest_label(problem_type, labels):
-    judge = evaluator(problem_type)
+    scorer = evaluator(problem_type)
     split = Split("dev", [{"label": label} for label in labels])
-    assert judge.label_counts(split) == {"x": 1, "y": 3, "z": 0}
-    expected = {name: 100 * share for name, share in scores(judge, [[-1, 1, -1]] * 4, labels).items()}
-    assert judge.chance(split) == pytest.approx(expected)
+    assert scorer.label_counts(split) == {"x": 1, "y": 3, "z": 0}
+    expected = {name: 100 * share for name, share in scores(scorer, [[-1, 1, -1]] * 4, labels).items()}
+    assert scorer.chance(split) == pytest.approx(expected)

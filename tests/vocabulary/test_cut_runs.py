@@ -10,7 +10,7 @@ from scipy.special import softmax
 from tiny import encode, write_checkpoint
 
 from compression_core.models.source import open_source
-from compression_core.serving.runtime import OnnxRunner
+from slimline.runtime.session import OnnxRunner
 
 CUT = {"prune_embeddings": True, "max_vocab_size": 64, "max_seq_length": 24, "strategy": "embeddings"}
 

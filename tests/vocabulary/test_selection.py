@@ -12,10 +12,10 @@ from tokenizer_kinds import KINDS, byte_level, word_piece
 from tokenizers import AddedToken, Tokenizer, decoders, models, trainers
 
 from compression_core.errors import InputError
-from compression_core.vocabulary.effect import describe_effect
-from compression_core.vocabulary.pieces import Pieces
-from compression_core.vocabulary.rewriting import cut_tokenizer
-from compression_core.vocabulary.selection import choose_tokens
+from slimline.vocabulary.effect import describe_effect
+from slimline.vocabulary.pieces import Pieces
+from slimline.vocabulary.rewriting import cut_tokenizer
+from slimline.vocabulary.selection import choose_tokens
 
 CORPUS = ["ada met the cat", "the cat sat", "the cat sat in york"]
 

@@ -1,0 +1,1 @@
+"""Candidates: the models that a run has saved, checked and scored."""

@@ -1,0 +1,106 @@
+"""Candidates, timing them against the original, and the rule that picks the winner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slimline.candidates.route import Route
+from slimline.evaluation.rescaling import Rescalings
+from slimline.evaluation.scorer import Evaluation
+from slimline.runtime.session import OnnxRunner
+from slimline.runtime.timing import Speed, Workload, time_models
+
+SPEED_TIE, SIZE_TIE = 0.05, 0.001
+ROUNDS = 5
+UNOPTIMISED = "unoptimised"  # the work of a candidate that runs as the original does
+_ENOUGH_SECONDS = 120
+_TIMED_TOGETHER = 8  # bounds the memory of the sessions that are open at once
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A saved ONNX file, and how it scored."""
+
+    name: str
+    path: Path  # relative to the output folder
+    size_bytes: int
+    evaluation: Evaluation
+    logit_error: float = 0.0  # relative to the original's logits on dev
+    details: Mapping[str, Any] = field(default_factory=dict)
+    # Equal for candidates that run the same kernels on the same shapes, and so are equally fast.
+    work: Hashable = field(default_factory=object)
+    rounding_noise: float | None = None  # how far two runtimes may differ, where activations are rounded
+    route: Route | None = None  # of a cascade
+    rescalings: Rescalings = ()  # that its logits get in `best/`, and had when they were scored
+    lost_classes: tuple[str, ...] = ()
+    joined: Evaluation | None = None  # a tagger's, on joined rows
+    joined_score: float = math.inf  # the original's score, less what this loses on those
+
+    @property
+    def score(self) -> float:
+        return self.evaluation.score
+
+
+def within(floor: float, candidate: Candidate) -> bool:
+    return min(candidate.score, candidate.joined_score) >= floor - 1e-9 and not candidate.lost_classes
+
+
+def choose(
+    candidates: Sequence[Candidate],
+    speeds: Mapping[str, Speed],
+    floor: float,
+    distances: Mapping[str, float] | None = None,
+) -> Candidate:
+    """Return the fastest candidate within the floor, or else the fastest.
+
+    Of those within 5% in speed the smallest wins, and of those within 0.1% in size the one closest to the original,
+    by `distances` or else by the logits' error.
+    """
+    eligible = [candidate for candidate in candidates if within(floor, candidate)] or candidates
+    fastest = max(speeds[candidate.name].throughput for candidate in eligible)
+    quick = [c for c in eligible if speeds[c.name].throughput >= (1 - SPEED_TIE) * fastest]
+    smallest = min(candidate.size_bytes for candidate in quick)
+    small = [candidate for candidate in quick if candidate.size_bytes <= (1 + SIZE_TIE) * smallest]
+    return min(small, key=lambda c: (distances[c.name] if distances else c.logit_error, c.size_bytes))
+
+
+def time_candidates(
+    folder: Path,
+    original: Candidate,
+    candidates: Sequence[Candidate],
+    floor: float,
+    workload: Workload,
+    threads: int,
+    rounds: int = ROUNDS,
+) -> dict[str, Speed]:
+    """Return everyone's speed, by name.
+
+    Of candidates that do the same work only the smallest is timed, so that noise cannot choose between
+    them. Many are first timed in groups, each interleaved with the original, and the leaders then meet in
+    a longer final. Times are rescaled by the original's to that last run.
+    """
+    timed = {c.work: c for c in sorted(candidates, key=lambda candidate: -candidate.size_bytes)}
+    baseline = OnnxRunner(folder / original.path, threads)
+    ratios = {original.name: Speed(1.0, 1.0)}
+
+    def race(works: Sequence[Hashable], rounds: int) -> Speed:
+        runners = {timed[work].name: OnnxRunner(folder / timed[work].path, threads) for work in works}
+        speeds = time_models({original.name: baseline} | runners, workload, rounds, _ENOUGH_SECONDS)
+        base = speeds[original.name]
+        for candidate in (candidate for candidate in candidates if candidate.work in works):
+            ratios[candidate.name] = speeds[timed[candidate.work].name] / base
+        return base
+
+    finalists = list(timed)
+    if len(timed) > _TIMED_TOGETHER:
+        for start in range(0, len(timed), _TIMED_TOGETHER):
+            race(finalists[start : start + _TIMED_TOGETHER], rounds=1)
+        finalists = []
+        for _ in range(_TIMED_TOGETHER):  # the winner, then whoever would win without it, and so on
+            finalists.append(choose([c for c in candidates if c.work not in finalists], ratios, floor).work)
+    base = race(finalists, rounds)
+    return {name: ratio * base for name, ratio in ratios.items()}

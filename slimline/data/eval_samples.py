@@ -1,0 +1,37 @@
+"""How many dev and test rows `auto` has time to score. It scores every model on all that it takes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from compression_core.batches import length
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.terminal import say
+from slimline.data.task_data import TaskData
+
+BUDGET_SHARE = 0.15  # for scoring the original once
+FLOPS = 140e9  # of two slow cores. It is not measured, so that a command takes the same rows on any machine
+LEAST_ROWS = 300
+_SURVEYED_ROWS = 200
+
+
+def within_the_budget(data: TaskData, config: EncoderConfig) -> TaskData:
+    """Return the data with a sample of dev and of test, where they are too large and the user has named no size."""
+    options, splits = data.options, data.task.splits
+    if options.max_eval_samples or not (options.compresses and "auto" in options.stages):
+        return data
+    weights = config.hidden_size * (4 * config.head_size * sum(config.heads) + 2 * sum(config.neurons))
+    scored = {}
+    for name, split in ("dev", splits.dev), ("test", splits.test):
+        if split is None or len(split) <= LEAST_ROWS:
+            continue
+        rows = split.sample(_SURVEYED_ROWS, options.seed).take()
+        row_flops = 2 * max(weights, 1) * sum(map(length, data.task.evaluator.encode(rows))) / len(rows)
+        size = max(int(BUDGET_SHARE * options.budget_seconds * FLOPS / row_flops) // 100 * 100, LEAST_ROWS)
+        if size < len(split):
+            say(
+                f"--time_budget {options.time_budget} has time to score {size:,} of the {len(split):,} {name} rows, "
+                "so a random sample is taken; --max_eval_samples sets another size."
+            )
+            scored[name] = split.sample(size, options.seed)
+    return replace(data, task=replace(data.task, splits=replace(splits, **scored)))

@@ -1,0 +1,139 @@
+"""Scoring any runtime's model on one split, and the uncertainty of a difference in score."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from compression_core.batches import Logits, Runner, Signature, length
+from compression_core.options import Options
+from compression_core.task import Answer, Evaluator, Feature, Split
+from slimline.data.joining import can_join, run_joined, runs_of
+from slimline.data.task_data import TaskData
+from slimline.evaluation.rescaling import Rescalings, rescaled
+
+RESAMPLES = 1000
+CLASS_RESAMPLES, CLEARLY = 200, 0.9  # a class's loss is clear if this share of the resamples shows one
+UNSEEN_ROWS = 3  # the rule of three: what no row of n shows may still hold for 3 in n, at 95%
+JOINED_TOKENS = 16_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How one model did on one split."""
+
+    score: float
+    scores: dict[str, float]
+    logits: Logits = field(repr=False)
+    answers: list[Answer] = field(repr=False)
+    tallies: np.ndarray | None = field(repr=False)  # None where the user's own function gave the score
+
+
+class Scorer:
+    """Scores against the labels or, without any, against the first model that it is shown."""
+
+    references: list[Answer] | None = None
+
+    def __init__(self, evaluator: Evaluator, signature: Signature, split: Split, metric: str) -> None:
+        self.evaluator, self.signature, self.metric = evaluator, signature, metric
+        self.rows, self.labelled = split.take(), split.labelled
+        self.features = evaluator.encode(self.rows)
+        self.references = evaluator.references(self.rows) if split.labelled else None
+
+    @classmethod
+    def of(cls, data: TaskData) -> Scorer:
+        """Return the scorer of a task's dev rows."""
+        return cls(data.task.evaluator, data.signature, data.task.splits.dev, data.metric)
+
+    @property
+    def compared(self) -> list[Feature]:
+        """The features whose logits an evaluation holds."""
+        return self.features
+
+    @property
+    def mean_length(self) -> float:
+        return sum(map(length, self.features)) / len(self.features)
+
+    def __call__(self, runner: Runner, batch_size: int) -> Evaluation:
+        return self._evaluation(self.signature.run(runner, self.features, batch_size))
+
+    def rescaled(self, evaluation: Evaluation, rescalings: Rescalings, runner: Runner | None) -> Evaluation:
+        """Return the evaluation on the same `runner` once its logits are rescaled."""
+        return self._evaluation([rescaled(outputs, rescalings) for outputs in evaluation.logits])
+
+    def on_joined_rows(self, max_length: int, seed: int) -> Scorer | None:
+        """Return a scorer of a sample of the same rows that runs them joined, if they can be."""
+        if not can_join(self.signature.outputs, self.features):
+            return None
+        windows = np.bincount([feature.example for feature in self.features])
+        runs = [run for run in runs_of((f for f in self.features if windows[f.example] == 1), max_length) if run[1:]]
+        order = np.random.default_rng(seed).permutation(len(runs))
+        fits = np.cumsum([sum(map(length, runs[index])) for index in order]) <= max(JOINED_TOKENS, 2 * max_length)
+        return _JoinedScorer(self, [runs[index] for index in order[fits]]) if runs else None
+
+    def _evaluation(self, logits: Logits) -> Evaluation:
+        answers = self.evaluator.decode(self.rows, self.features, logits)
+        if self.references is None:
+            self.references = answers
+        tallies = self.evaluator.tally(answers, self.references)
+        scores = {name: float(value) for name, value in self.evaluator.scores(tallies).items()}
+        return Evaluation(scores[self.metric], scores, logits, answers, tallies)
+
+    def agreement(self, answers: list[Answer], others: list[Answer]) -> float:
+        """Return the score of one model's answers when another's count as right."""
+        return float(self.evaluator.scores(self.evaluator.tally(answers, others))[self.metric])
+
+    def resampled_drops(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
+        """Return the middle 95% of the points lost, by resampling the same examples for both models."""
+        if original.tallies is None or candidate.tallies is None:
+            return None
+        scores, pairs = self.evaluator.scores, _resampled(original.tallies, candidate.tallies, RESAMPLES, seed)
+        low, high = np.nanpercentile([scores(a)[self.metric] - scores(b)[self.metric] for a, b in pairs], [2.5, 97.5])
+        return float(low), float(high)
+
+    def drop_interval(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
+        """Return a 95% interval for the points lost. Resampling sees no doubt where few or no answers have changed."""
+        if (resampled := self.resampled_drops(original, candidate, seed)) is None:
+            return None
+        drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / len(self.rows), 1)
+        return max(min(resampled[0], drop - unseen), min(original.score - 100, drop)), max(resampled[1], drop + unseen)
+
+    def lost_classes(self, before: np.ndarray | None, after: np.ndarray | None, options: Options) -> tuple[str, ...]:
+        """Return the classes that lose more than `max_class_drop` of their score between two tallies, and not by luck.
+
+        Any class may lose as many points as the whole score may.
+        """
+        if before is None or after is None or not (by_class := getattr(self.evaluator, "class_scores", None)):
+            return ()
+        left, share, points = by_class(after), options.max_class_drop, options.max_metric_drop
+        lost = [name for name, score in by_class(before).items() if score - left[name] > max(share * score, points)]
+        pairs = [(by_class(a), by_class(b)) for a, b in _resampled(before, after, CLASS_RESAMPLES * bool(lost), 0)]
+        return tuple(name for name in lost if np.mean([a.get(name, 0) > b.get(name, 0) for a, b in pairs]) >= CLEARLY)
+
+
+class _JoinedScorer(Scorer):
+    """Runs each run of features as one row, and scores its parts as the rows that they were."""
+
+    def __init__(self, scorer: Scorer, runs: list[list[Feature]]) -> None:
+        self.evaluator, self.signature, self.metric, self._runs = (
+            scorer.evaluator,
+            scorer.signature,
+            scorer.metric,
+            runs,
+        )
+        features = [feature for run in runs for feature in run]
+        self.rows = [scorer.rows[feature.example] for feature in features]
+        self.features = [replace(feature, example=index) for index, feature in enumerate(features)]
+        self.references = self.evaluator.references(self.rows) if scorer.labelled else None
+
+    def __call__(self, runner: Runner, batch_size: int) -> Evaluation:
+        return self._evaluation(run_joined(self.signature, runner, self._runs))
+
+
+def _resampled(first: np.ndarray, second: np.ndarray, count: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    random = np.random.default_rng(seed)
+    for _ in range(count):
+        rows = random.integers(len(first), size=len(first))
+        yield first[rows], second[rows]

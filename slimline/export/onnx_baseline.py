@@ -1,0 +1,57 @@
+"""The encoder as an ordinary exporter writes it. Every speed-up is measured against this form."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from compression_core.quantization.spec import matmuls
+from slimline.export.onnx_encoder import EncoderWriter
+
+
+class BaselineEncoder(EncoderWriter):
+    """Standard operators over padded batches, at every position of every layer."""
+
+    def write(self, embedded: str) -> str:
+        tokens = self.layers(embedded, self.config.cls_only_from())
+        if self.config.gates and not self.config.first_layers:
+            return self.packing.restore(self.packing.pack(tokens), self.weights["filler"])
+        return tokens
+
+    def prune_tokens(self, tokens: str, gate: str) -> str:
+        kept = super().prune_tokens(self.packing.pack(tokens), gate)
+        return self.packing.pad(kept)
+
+    def cls_tokens(self, tokens: str) -> str:
+        return self.graph("Gather", tokens, [0], axis=1)
+
+    def self_attention(self, tokens: str, memory: str | None, layer: str, heads: int) -> str:
+        graph, size = self.graph, self.config.head_size
+
+        def split(part: str, order: list[int]) -> str:
+            projected = self._linear(tokens if part == "q" else memory or tokens, f"{layer}.self_attn.{part}_proj")
+            return graph("Transpose", graph("Reshape", projected, [0, 0, heads, size]), perm=order)
+
+        context = self.attention(split("q", [0, 2, 1, 3]), split("k", [0, 2, 3, 1]), split("v", [0, 2, 1, 3]), [1, 2])
+        context = graph("Reshape", graph("Transpose", context, perm=[0, 2, 1, 3]), [0, 0, heads * size])
+        return self.matmul(context, f"{layer}.attention_out")
+
+    def matmul(self, tokens: str, name: str) -> str:
+        (linear,) = matmuls(self.config)[name]
+        return self._linear(tokens, linear)
+
+    def _linear(self, tokens: str, name: str) -> str:
+        product = self.graph("MatMul", tokens, self.weights[f"{name}.weight"])
+        return self.graph("Add", product, self.weights[f"{name}.bias"])
+
+    def activate(self, values: str) -> str:
+        graph = self.graph
+        if self.config.activation == "relu":
+            return graph("Relu", values)
+        if self.config.activation == "gelu":
+            curve = graph("Erf", graph("Div", values, np.float32(math.sqrt(2))))
+        else:
+            cubic = graph("Add", values, graph("Mul", graph("Pow", values, np.float32(3)), np.float32(0.044715)))
+            curve = graph("Tanh", graph("Mul", cubic, np.float32(math.sqrt(2 / math.pi))))
+        return graph("Mul", graph("Mul", values, graph("Add", curve, np.float32(1))), np.float32(0.5))

@@ -1,0 +1,125 @@
+"""Writing ONNX nodes as function calls, and making a model of them."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from compression_core.quantization.spec import Codebook, QuantizedEmbedding, QuantizedTensor
+
+OPSET = 17
+RUNTIME_DOMAIN = "com.microsoft"
+_RUNTIME_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention"}
+_LARGE = 1024
+
+Operand = str | np.ndarray | np.generic | list[int]
+"""The name of a value, or a constant. A list is a constant of int64."""
+
+
+class Builder:
+    """Collects nodes and constants. Each is named after the current scope, so that profiles read well."""
+
+    def __init__(self, scope: str, large: dict[str, np.ndarray] | None = None) -> None:
+        """If it is given, `large` gets the large constants as they are, in place of `constants`."""
+        self.scope, self.large = scope, large
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._used: Counter[str] = Counter()
+        self._shared: dict[int, str] = {}
+
+    def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> str:
+        """Add a node and return the name of its output."""
+        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
+        name = self._name(operator)
+        domain = RUNTIME_DOMAIN if operator in _RUNTIME_OPERATORS else None
+        self.nodes.append(helper.make_node(operator, inputs, [name], name, domain=domain, **attributes))
+        return name
+
+    def constant(self, value: np.ndarray | np.generic | list[int]) -> str:
+        array = np.asarray(value, dtype=np.int64 if isinstance(value, list) else None)
+        name = self._name("constant")
+        if self.large is not None and array.size >= _LARGE:
+            self.large[name] = array
+        else:
+            self.constants.append(numpy_helper.from_array(array, name))
+        return name
+
+    def shared(self, array: np.ndarray) -> str:
+        """Return a constant that is written once, however often it is asked for. `array` must outlive the builder."""
+        if id(array) not in self._shared:
+            self._shared[id(array)] = self.constant(array)
+        return self._shared[id(array)]
+
+    def copy(self, source: str, target: str) -> None:
+        """Give a value the name that other nodes know it by."""
+        self.nodes.append(helper.make_node("Identity", [source], [target]))
+
+    def lookup(self, table: QuantizedEmbedding, ids: str) -> str:
+        """Return the float rows of a table that is stored as bytes."""
+        codes = self("Gather", self.shared(table.codes), ids)
+        if isinstance(table, Codebook):
+            return self("Gather", table.signed_book, self("Cast", codes, to=TensorProto.INT32))
+        return self("Mul", self("Cast", codes, to=TensorProto.FLOAT), self("Gather", self.shared(table.scales), ids))
+
+    def decoded(self, matrix: QuantizedTensor) -> str:
+        """Return a float matrix that is stored as bytes. The runtime decodes it once, on loading."""
+        return self("Mul", self("Cast", matrix.codes, to=TensorProto.FLOAT), matrix.scales)
+
+    def _name(self, kind: str) -> str:
+        stem = f"{self.scope}/{kind}"
+        self._used[stem] += 1
+        return f"{stem}_{self._used[stem]}"
+
+
+def token_inputs(names: Iterable[str], input_dtype: str) -> list[ValueInfoProto]:
+    kind = TensorProto.INT32 if input_dtype == "int32" else TensorProto.INT64
+    return [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in names]
+
+
+def renamed(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> list[NodeProto]:
+    """Return the nodes with some of the values that they read and give under other names."""
+    result = []
+    for node in nodes:
+        if names.keys() & {*node.input, *node.output}:
+            node = copy.deepcopy(node)
+            for values in (node.input, node.output):
+                values[:] = [names.get(name, name) for name in values]
+        result.append(node)
+    return result
+
+
+def make_model(
+    nodes: Sequence[NodeProto],
+    inputs: Iterable[ValueInfoProto],
+    outputs: Sequence[ValueInfoProto],
+    constants: Iterable[TensorProto],
+) -> ModelProto:
+    """Return a model with only the nodes and constants that `outputs` need. Each node follows those that feed it."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    placed: dict[int, None] = {}
+    pending = [makers[output.name] for output in outputs]
+    while pending:
+        feeders = (makers[name] for name in _read_by(nodes[pending[-1]]) if name in makers)
+        if waiting := [index for index in feeders if index not in placed]:
+            pending.extend(waiting)
+        else:
+            placed[pending.pop()] = None
+    model = helper.make_model(
+        helper.make_graph([nodes[index] for index in placed], "slimline", list(inputs), outputs),
+        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)],
+        ir_version=8,
+        producer_name="slimline",
+    )
+    needed = {name for index in placed for name in _read_by(nodes[index])}
+    model.graph.initializer.extend(constant for constant in constants if constant.name in needed)
+    return model
+
+
+def _read_by(node: NodeProto) -> list[str]:
+    """Return the names that a node reads, those in the bodies of branches and loops included."""
+    return [*node.input, *(name for given in node.attribute for inner in given.g.node for name in _read_by(inner))]

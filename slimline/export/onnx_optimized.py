@@ -1,0 +1,125 @@
+"""The encoder as we serve it, in the form that ONNX Runtime runs fastest on a CPU.
+
+Tokens travel as one matrix [real tokens, hidden], and only attention sees the padded layout. Besides
+skipping the padding, the matrix form keeps the runtime from fusing `SkipLayerNormalization` and
+`BiasGelu`, whose CPU kernels are slower than the operators that they replace.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.models.model import Weights
+from compression_core.quantization.spec import (
+    SMALLEST_THRESHOLD,
+    ActivationScale,
+    QuantizationSpec,
+    QuantizedTensor,
+    matmuls,
+)
+from slimline.export.onnx_builder import Builder, Operand
+from slimline.export.onnx_encoder import EncoderWriter
+
+
+class OptimizedEncoder(EncoderWriter):
+    """The matmuls that `spec` names run in integers."""
+
+    def __init__(
+        self, graph: Builder, config: EncoderConfig, weights: Weights, real: str, spec: QuantizationSpec, cls_only: bool
+    ) -> None:
+        replaced = {f"{linear}.bias": bias for linear, bias in spec.biases.items()}
+        super().__init__(graph, config, {**weights, **replaced}, real)
+        self.spec, self.cls_only, self.linears = spec, cls_only, matmuls(replace(config, first_layers=0))
+
+    def write(self, embedded: str) -> str:
+        cls_only_from = self.config.cls_only_from(self.cls_only)
+        tokens = self.layers(self.packing.pack(embedded), cls_only_from)
+        if cls_only_from < len(self.config.heads):
+            return self.graph("Unsqueeze", tokens, [1])
+        return self.packing.restore(tokens, self.weights.get("filler"))
+
+    def cls_tokens(self, tokens: str) -> str:
+        return self.graph("Gather", tokens, self.graph("Gather", self.packing.slots, np.int64(0), axis=1))
+
+    def activate(self, values: str) -> str:
+        return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.config.activation], values)
+
+    def self_attention(self, tokens: str, memory: str | None, layer: str, heads: int) -> str:
+        context = self._from_cls(tokens, memory, layer, heads) if memory else self._fused(tokens, layer, heads)
+        return self.matmul(context, f"{layer}.attention_out")
+
+    def _fused(self, tokens: str, layer: str, heads: int) -> str:
+        """Hand the projections to the runtime's own attention kernel."""
+        graph, packing, size = self.graph, self.packing, heads * self.config.head_size
+        stacked = self.matmul(tokens, f"{layer}.qkv")
+        queries = graph("Gather", graph("Reshape", stacked, [-1, size]), packing.query_slots)
+        by_head = graph("Reshape", stacked, [-1, self.config.head_size])
+        keys, values = (graph("Gather", by_head, slots) for slots in packing.key_and_value_slots(heads))
+        return packing.pack(graph("MultiHeadAttention", queries, keys, values, "", packing.real, num_heads=heads), size)
+
+    def _from_cls(self, tokens: str, memory: str, layer: str, heads: int) -> str:
+        """Attend from [CLS] with the key and value projections absorbed: q·(XW_k)ᵀ = (W_k q)·Xᵀ, p·(XW_v) = (pX)·W_v.
+
+        The key bias adds the same to every score, so softmax ignores it. The value bias passes through
+        whole, because the probabilities sum to 1.
+        """
+        graph, size = self.graph, self.config.head_size
+        query, key, value = self.linears[f"{layer}.qkv"]
+
+        def swap(values: str) -> str:  # between [batch, heads, ...] and [heads, batch, ...]
+            return graph("Transpose", values, perm=[1, 0, 2])
+
+        queries = swap(graph("Reshape", self.matmul(tokens, f"{layer}.qkv", (query,)), [-1, heads, size]))
+        queries = swap(graph("MatMul", queries, self._by_head(key, heads, (1, 2, 0))))
+        padded = self.packing.pad(self._smoothed(memory, f"{layer}.qkv"))
+        mixed = self.attention(queries, graph("Transpose", padded, perm=[0, 2, 1]), padded, [1])
+        context = swap(graph("MatMul", swap(mixed), self._by_head(value, heads, (1, 0, 2))))
+        return graph("Add", graph("Reshape", context, [-1, heads * size]), self.weights[f"{value}.bias"])
+
+    def _by_head(self, linear: str, heads: int, order: tuple[int, int, int]) -> Operand:
+        """Return a projection's weights as [hidden, heads, head size], with the axes put in `order`."""
+
+        def arranged(matrix: np.ndarray) -> np.ndarray:
+            columns = np.broadcast_to(matrix, (len(matrix), heads * self.config.head_size))
+            return columns.reshape(len(matrix), heads, -1).transpose(order)
+
+        if (stored := self.spec.weights.get(linear)) is None:
+            return arranged(self.weights[f"{linear}.weight"])
+        return self.graph.decoded(QuantizedTensor(arranged(stored.codes), arranged(stored.scales)))
+
+    def matmul(self, tokens: str, name: str, linears: tuple[str, ...] = ()) -> str:
+        """Return the outputs of a matmul's linear layers, or of some of them, side by side."""
+        graph, linears = self.graph, linears or self.linears[name]
+        bias = np.concatenate([self.weights[f"{linear}.bias"] for linear in linears])
+        if (scale := self.spec.inputs.get(name)) is None:
+            return graph("Gemm", tokens, np.hstack([self.weights[f"{linear}.weight"] for linear in linears]), bias)
+
+        tokens, stored = self._smoothed(tokens, name), [self.spec.weights[linear] for linear in linears]
+        codes = np.hstack([part.codes for part in stored])
+        scales = np.concatenate([np.broadcast_to(part.scales[0], part.codes.shape[1]) for part in stored])
+        zero = graph.constant(np.uint8(scale.zero_point))
+        if scale.is_static:
+            value = graph.constant(scale.value)
+            quantized = graph("QuantizeLinear", tokens, value, zero)
+            return graph("MatMulIntegerToFloat", quantized, codes, value, scales, zero, "", bias)
+        value = token_scales(graph, tokens, scale, keepdims=False)
+        quantized = graph("QuantizeLinear", tokens, value, graph("Expand", zero, graph("Shape", value)), axis=0)
+        result = graph("MatMulIntegerToFloat", quantized, codes, np.float32(1), scales, zero)
+        # A bias of rank 2 is not fused into `BiasGelu`.
+        return graph("Add", graph("Mul", result, graph("Unsqueeze", value, [1])), bias[None])
+
+    def _smoothed(self, tokens: str, name: str) -> str:
+        return self.graph("Mul", tokens, self.spec.factors[name]) if name in self.spec.factors else tokens
+
+
+def token_scales(graph: Builder, tokens: str, scale: ActivationScale, *, keepdims: bool) -> str:
+    """Write the dynamic scale of each token."""
+    needed = [
+        graph("Mul", graph(extreme, tokens, axes=[-1], keepdims=int(keepdims)), factor)
+        for extreme, factor in zip(("ReduceMin", "ReduceMax"), scale.range_factors, strict=True)
+    ]
+    value = graph("Max", *needed, np.float32(SMALLEST_THRESHOLD))
+    return value if scale.max_scale is None else graph("Min", value, np.float32(scale.max_scale))

@@ -1,0 +1,138 @@
+"""A whole run on stages that the user names: train those that need it, save each, choose the threshold, hand over."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compression_core.cascade.options import CascadeOptions
+from compression_core.data.store import column_values
+from compression_core.errors import InputError
+from compression_core.models.loading import load_model
+from compression_core.models.model import Model
+from compression_core.pruning.surgery import first_layers
+from compression_core.quantization.spec import QuantizationSpec
+from compression_core.terminal import say, warn
+from slimline.candidates.candidate import choose, within
+from slimline.candidates.store import CandidateStore
+from slimline.cascade.assembly import CASCADE_LOSES, Cascade, Stage
+from slimline.cascade.difficulty import HARD, derive_difficulty, regularised, with_training_rows
+from slimline.cascade.stages import NamedStage
+from slimline.cascade.sweep import Point, Sweep
+from slimline.data.task_data import TaskData
+from slimline.methods.fine_tuning import fine_tune
+from slimline.methods.ptq import ptq
+from slimline.selection.selector import TIMING_TOKENS, Selector
+from slimline.storage.layout import CASCADE_FOLDER, stage_folder
+from slimline.validation.warnings import warn_of_a_doubtful_baseline
+
+SWEEP_SECONDS = 40
+
+
+def cascade_named_stages(store: CandidateStore, members: Sequence[NamedStage]) -> dict[str, Any]:
+    """Write the cascade and its report, and return that. The original is the last stage, once trained, in float."""
+    data, scorer, options = store.data, store.scorer, store.options
+    assert isinstance(options, CascadeOptions)
+    makers, stages = [StageMaker(member, options, store) for member in members], dict[int, Stage]()
+    if any(member.trains for member in members):
+        for maker in makers:
+            maker.store.try_export(maker.load(options.seed))
+    for index in reversed(range(len(members))):
+        stages[index] = makers[index].make(index, store)
+    warn_of_a_doubtful_baseline(data, store.original.score, members[-1].trains)
+    *early, last = ordered = [stages[index] for index in range(len(members))]
+    store.candidates = [stage.candidate for stage in ordered]
+    sweep = Sweep(scorer, store.original.evaluation, [stage.evaluation for stage in early], options.seed)
+    point = _choose(sweep, last, store, options)
+    cascade = Cascade(store, ordered, sweep, point, options.infer_mode, options.require_exit_distribution)
+    evaluation = cascade.enter(Path(CASCADE_FOLDER, "model"))
+    selected = store.candidates[-1]
+    selector = Selector(store, members[-1].source.tokenizer)
+    speeds = selector.time(store.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
+    if not within(selector.floor, selected):
+        return selector.hand_over(speeds, choose(store.candidates, speeds, selector.floor), shortfall=CASCADE_LOSES)
+    section = cascade.describe(evaluation) | makers[0].notes
+    selector.sections["cascade"] = cascade.measured(
+        section, selected, store.original, speeds[last.candidate.name], SWEEP_SECONDS
+    )
+    return selector.hand_over(speeds, selected)
+
+
+def _choose(sweep: Sweep, last: Stage, store: CandidateStore, options: CascadeOptions) -> Point:
+    """Return the user's threshold, or the lowest that is within the floor on dev and should be on new data."""
+    if options.confidence_threshold is not None:
+        return sweep.at(options.confidence_threshold)
+    original, allowed = store.original.score, options.max_metric_drop + 1e-9
+    lost = max(original - last.evaluation.score, 0)
+    safe = [p for p in sweep.points if max(lost + p.risk, original - sweep.score(p, last.evaluation)) <= allowed]
+    return next((p for p in safe[::-1] if not store.lost_classes(sweep.tallies(p, last.evaluation))), sweep.points[0])
+
+
+class StageMaker:
+    """Makes one stage. Its model is fed only the inputs that it takes, so it has a store of its own."""
+
+    def __init__(self, member: NamedStage, options: CascadeOptions, shared: CandidateStore) -> None:
+        signature, scorer = replace(shared.data.signature, inputs=member.source.input_names), copy.copy(shared.scorer)
+        self.member, self.options, self.notes = member, options, dict[str, Any]()
+        self.data, scorer.signature = replace(shared.data, signature=signature), signature
+        self.store = CandidateStore(shared.context, self.data, scorer)
+
+    def load(self, seed: int) -> Model:
+        return first_layers(load_model(self.member.source, self.data.task.head, seed), self.member.layers)
+
+    def make(self, index: int, shared: CandidateStore) -> Stage:
+        """Return the saved stage. The first to be made also becomes the original."""
+        store, options, base = self.store, self.options, Path(stage_folder(index))
+        model = self.load(options.seed)
+        if self.member.trains:
+            say(f"{base}: training {self.member.layers} layers of {self.member.source.name}")
+            data = self.training_data(first=index == 0)
+            (model,) = store.checkpoints(
+                "fine_tuning", model, [base], lambda: [fine_tune(model, data, store.scorer, store.journal)]
+            )
+        exporter = store.exporter(model)
+        if not hasattr(shared, "original"):
+            store.add_original(exporter)
+            shared.original, shared.scorer.references = store.original, store.scorer.references
+        store.original, store.scorer.references = shared.original, shared.scorer.references
+
+        name, spec, error = "model", QuantizationSpec(), None
+        if "ptq" in options.stages:
+            with store.stopwatch("ptq"):
+                dynamic = next(ptq(exporter, self.data, with_grid=False))
+            name, spec, error = "int8", dynamic.spec, dynamic.error
+        if "embeddings" in options.stages:
+            name, spec = "quant_emb", replace(spec, embeddings=exporter.quantized_embeddings)
+        evaluation = store.add(exporter, base / name, spec, error)
+        return Stage(store.candidates[-1], evaluation, model.config)
+
+    def training_data(self, *, first: bool) -> TaskData:
+        """Less than an epoch is drawn beforehand, so that difficulty is derived only for rows that are trained on."""
+        options, steps = self.options, self.data.training_steps
+        train = self.data.task.splits.train.sample(steps * self.data.step_rows, options.seed)
+        data = with_training_rows(self.data, train)
+        if len(train) < len(self.data.task.splits.train):
+            data = replace(data, options=replace(options, max_steps=steps))
+        if not (first and options.dar_weight):
+            return data
+        if given := HARD in train.take([0])[0]:
+            hard = np.fromiter(column_values(train.rows, HARD), bool)
+        elif len(train) < options.difficulty_folds:
+            raise InputError(
+                f"{len(train)} training rows make no {options.difficulty_folds} folds; give --dar_weight 0"
+            )
+        else:
+            with self.store.stopwatch("difficulty"):
+                hard = derive_difficulty(
+                    self.load, data, self.store.journal, options.difficulty_folds, options.difficulty_runs
+                )
+        self.notes = {"difficulty": {"from": "column" if given else "folds", "hard": float(hard.mean())}}
+        say(f"{hard.sum():,} of the {len(hard):,} training rows are hard, by {'the file' if given else 'folds'}")
+        if hard.all() or not hard.any():
+            warn(f"every training row is {'hard' if hard[0] else 'easy'}, so the regulariser has nothing to compare")
+        return regularised(data, hard, options.dar_weight, options.confidence_margin)

@@ -1,0 +1,56 @@
+"""Where the selected model differs from the original on dev: by class, and example by example."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from compression_core.task import Answer, Row
+from slimline.evaluation.scorer import Evaluation, Scorer
+
+MOST_EXAMPLES, MOST_CHARACTERS = 50, 1000
+_UNSHOWN = ("score", "scores", "start", "end", "answers")
+_NOT_INPUT = ("id", "label", "intent")
+
+
+def describe_changes(scorer: Scorer, original: Evaluation, selected: Evaluation) -> dict[str, Any] | None:
+    """Return the report's `changes`, or None where the user's own score gives no answers."""
+    if original.tallies is None or selected.tallies is None or scorer.references is None:
+        return None
+    evaluator = scorer.evaluator
+    by_class: Any = getattr(evaluator, "class_scores", lambda _: {})
+    before, after = by_class(original.tallies), by_class(selected.tallies)
+    same, found = (
+        evaluator.tally(evaluation.answers, original.answers).astype(float) for evaluation in (original, selected)
+    )
+    distances = np.abs(found - same).reshape(len(found), -1).sum(axis=1)
+    changed = [index for index in np.argsort(-distances, kind="stable") if distances[index] > 0]
+    return {
+        "classes": [{"label": label, "original": score, "best": after[label]} for label, score in before.items()],
+        "count": len(changed),
+        "examples": [
+            {
+                "text": _texts(scorer.rows[index]),
+                "reference": _brief(scorer.references[index]),
+                "original": _brief(original.answers[index]),
+                "best": _brief(selected.answers[index]),
+            }
+            for index in changed[:MOST_EXAMPLES]
+        ],
+    }
+
+
+def _texts(row: Row) -> list[str]:
+    texts = [value for name, value in row.items() if isinstance(value, str) and name not in _NOT_INPUT]
+    return [text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}…" for text in texts]
+
+
+def _brief(answer: Answer | Any, separator: str = "; ") -> str:
+    """Return an answer in words, without its probabilities and offsets."""
+    if isinstance(answer, Mapping):
+        return separator.join(_brief(value) for name, value in answer.items() if name not in _UNSHOWN)
+    if isinstance(answer, list):
+        return ", ".join(_brief(entry, ": ") for entry in answer) or "(none)"
+    return f"{answer:.4g}" if isinstance(answer, float) else str(answer) or "(none)"

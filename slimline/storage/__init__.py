@@ -1,0 +1,1 @@
+"""The output folder: atomic writes, the manifest, and resuming."""

@@ -1,0 +1,1 @@
+"""Cutting a model's vocabulary to a corpus, with NumPy alone."""
