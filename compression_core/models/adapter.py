@@ -6,20 +6,24 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from compression_core.errors import InputError
-from compression_core.models.config import head_kind, head_outputs, label_names, read_json
+from compression_core.models.config import ADAPTER_CONFIG, head_kind, head_outputs, label_names, read_json
 from compression_core.models.families import WORD_EMBEDDINGS, Family
 from compression_core.models.location import Location
-from compression_core.models.weights import PRETRAINING_HEADS, Shapes, StoredWeights, as_float32, read_arrays, renamed
-
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+from compression_core.models.weights import (
+    ADAPTER_FILES,
+    PRETRAINING_HEADS,
+    Shapes,
+    StoredWeights,
+    as_float32,
+    read_arrays,
+)
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 # The settings that the merge follows, or that the adapter's weights show, or that matter only in training.
@@ -34,23 +38,23 @@ _KNOWN = (
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # the rest change the base's weights
 _LORA_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
-_BARE_MODEL = re.compile(r"(?:bert|distilbert|roberta|ernie|electra)\.")
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "num_classes", "problem_type")
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's folder and settings."""
+
     location: Location
     settings: Mapping[str, Any]  # of adapter_config.json
 
     @property
     def file(self) -> Path:
-        return self.location.weight_files(ADAPTER_FILES)[0]
+        return self.location.weight_files()[0]
 
     def shapes(self, *, may_download: bool) -> Shapes:
         """Return the shapes of its weights, by their names in the model."""
-        shapes = self.location.shapes(ADAPTER_FILES, may_download=may_download)
-        return {_in_model(name): shape for name, shape in shapes.items()}
+        return {_in_model(name): shape for name, shape in self.location.shapes(may_download=may_download).items()}
 
     def adapted(self, config: Mapping[str, Any], shapes: Shapes, family: Family, *, own: bool) -> dict[str, Any]:
         """Return the config of the merged model, from its `own` or from the base model's."""
@@ -68,48 +72,45 @@ class Adapter:
 
     def merged(self, base: StoredWeights, family: Family) -> StoredWeights:
         """Return the base model's weights, with the adapter's in their place or added to them."""
-        bare, head, prefix = dict(base.bare), dict(base.head), base.prefix
+        # The backbone's weights get one prefix, whether or not the base model and the adapter have it.
+        prefix = f"{family.backbone_name}."
+        weights = {prefix + name: array for name, array in base.bare.items()} | base.head
+
+        def key_of(name: str) -> str:
+            name = family.renamed(name)
+            return prefix + name if name in base.bare else name
+
         layers: dict[str, dict[str, np.ndarray]] = {}
-
-        def place(name: str) -> tuple[dict[str, np.ndarray], str]:
-            name = renamed(name, family)
-            if start := _BARE_MODEL.match(name):
-                return bare, name[start.end() :]
-            return bare if name in bare else head, name
-
         for stored, array in read_arrays(self.file).items():
             name = _in_model(stored)
             if ".original_module." in name or name.startswith(PRETRAINING_HEADS):
                 continue
-            if start := _BARE_MODEL.match(name):
-                prefix = prefix or start[0]
             if part := _LORA_PART.fullmatch(name):
                 layers.setdefault(part[1], {})[part[2]] = as_float32(array)
                 continue
-            weights, key = place(name)  # a whole weight: of `modules_to_save`, a bias, or a resized table
-            if "lora_" in name or (key not in weights and weights is bare and not key.startswith("pooler.")):
+            key = key_of(name)  # a whole weight: of `modules_to_save`, a bias, or a resized embedding matrix
+            if "lora_" in name or (key.startswith(prefix) and key not in weights and ".pooler." not in key):
                 raise self._misfit(stored)
             weights[key] = array if "embeddings." in key else array.T
         for layer, parts in layers.items():
-            weights, key = place(f"{layer}.weight")
             try:
-                scale = self._scale(layer, rank=len(parts["A"]))
-                weight = as_float32(weights[key]) + scale * (parts["B"] @ parts["A"]).T
-                if self.settings.get("use_dora"):
-                    weight *= parts["magnitude_vector"] / np.linalg.norm(weight, axis=0)
-                weights[key] = weight
-                if "B.bias" in parts:
-                    bias = place(f"{layer}.bias")[1]
-                    weights[bias] = as_float32(weights[bias]) + scale * parts["B.bias"]
+                self._add_update(weights, key_of(f"{layer}.weight"), layer, parts)
             except (KeyError, ValueError):
                 raise self._misfit(layer) from None
-        return StoredWeights(bare, head, prefix)
+        return StoredWeights.split(weights, prefix)
 
-    def _scale(self, layer: str, rank: int) -> float:
+    def _add_update(self, weights: dict[str, np.ndarray], key: str, layer: str, parts: dict[str, np.ndarray]) -> None:
+        """Add one layer's low-rank update to the weight `key`, and to its bias."""
         patterns = (self.settings.get("alpha_pattern") or {}).items()
         matches = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        alpha = next(matches, self.settings.get("lora_alpha", 8))
-        return float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+        alpha, rank = next(matches, self.settings.get("lora_alpha", 8)), len(parts["A"])
+        scale = float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+        weights[key] = as_float32(weights[key]) + scale * (parts["B"] @ parts["A"]).T
+        if self.settings.get("use_dora"):
+            weights[key] *= parts["magnitude_vector"] / np.linalg.norm(weights[key], axis=0)
+        if "B.bias" in parts:
+            bias = key.removesuffix("weight") + "bias"
+            weights[bias] = as_float32(weights[bias]) + scale * parts["B.bias"]
 
     def _misfit(self, name: str) -> InputError:
         return InputError(
@@ -137,7 +138,7 @@ def read_adapter(location: Location) -> Adapter | None:
         )
     if not settings.get("base_model_name_or_path"):
         raise InputError(f"{path} names no base model; set its base_model_name_or_path")
-    return Adapter(location, settings)
+    return Adapter(replace(location, weight_names=ADAPTER_FILES), settings)
 
 
 def _in_model(name: str) -> str:

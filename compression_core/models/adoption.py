@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import nn
-from paddlenlp import __version__, transformers
 from tokenizers import Tokenizer
 
 from compression_core.errors import InputError
+from compression_core.models.backbone import Backbone, TaskNetwork
 from compression_core.models.config import ACTIVATIONS, DEFAULTS, normalise
 from compression_core.models.encoder import Encoder
 from compression_core.models.encoder_config import EncoderConfig
@@ -97,10 +97,8 @@ def _agree(stack: nn.Layer, ours: Encoder) -> bool:
 def _source_of(network: nn.Layer, stack: Encoder, head: Head, tokenizer: Any) -> Source:
     name = type(network).__name__
     family, config = _config_of(network, stack)
-    # Only PaddleNLP's own classes can be built again from a kind. Any other goes by its own name.
-    kinds = {getattr(transformers, f"{family.classes}For{kind}", None): kind for kind in HEAD_KINDS}
     config.update(
-        head_kind=head.kind if head.build else kinds.get(type(network), name),
+        head_kind=head.kind if head.build else _built_in_kind(network, family) or name,
         labels=list(head.labels),
         problem_type=head.problem_type,
         head_settings=dict(head.settings),
@@ -109,11 +107,25 @@ def _source_of(network: nn.Layer, stack: Encoder, head: Head, tokenizer: Any) ->
     return describe(name, family, config, *_converted_tokenizer(tokenizer))
 
 
+def _built_in_kind(network: nn.Layer, family: Family) -> str | None:
+    """Return the kind of head from which `load_model` builds this very network. A subclass has none."""
+    from paddlenlp import transformers
+
+    if type(network) is TaskNetwork:
+        return network.kind
+    kinds = {getattr(transformers, f"{family.classes}For{kind}", None): kind for kind in HEAD_KINDS}
+    return kinds.get(type(network))
+
+
 def _config_of(network: nn.Layer, stack: Encoder) -> tuple[Family, dict[str, Any]]:
-    """Return the family and the config of the PaddleNLP model around `stack`, or what the layers show."""
+    """Return the family and the config of the backbone around `stack`, or what the layers show."""
+    from paddlenlp import __version__, transformers
+
     tables = [layer for layer in network.sublayers() if isinstance(layer, nn.Embedding)]
     shown = {"vocab_size": max((table.weight.shape[0] for table in tables), default=2**31)}
     for layer in network.sublayers(include_self=True):
+        if isinstance(layer, Backbone):
+            return layer.family, {**vars(layer.config), "model_type": layer.family.name}
         if isinstance(layer, transformers.PretrainedModel) and getattr(layer, "encoder", None) is stack:
             raw = {**layer.config.to_dict(), "paddlenlp_version": __version__}
             if family := find_family(type(layer).__name__.removesuffix("Model")):

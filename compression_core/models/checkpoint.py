@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from compression_core.errors import InputError
-from compression_core.models.config import DEFAULTS, FORMAT_VERSION, SIZES, read_encoder_config, read_json
+from compression_core.models.config import FORMAT_VERSION, network_settings, read_encoder_config, read_json
 from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import Model, weights_of
 from compression_core.models.tokenizer import write_tokenizer
@@ -18,11 +18,10 @@ from compression_core.models.weights import PADDLE_WEIGHTS, read_arrays
 def save_checkpoint(model: Model, folder: Path) -> None:
     """Write the weights, the config and the tokenizer into `folder`, which exists."""
     source, head, weights = model.source, model.head, weights_of(model.network)
-    keys = (*SIZES, "intermediate_size", "head_act", *DEFAULTS, *source.family.defaults)
     config = {
         "format_version": FORMAT_VERSION,
         "model_type": source.family.name,
-        **{key: source.config[key] for key in keys if key in source.config},
+        **network_settings(source.config, source.family),
         "pad_token_id": source.pad_token_id,
         **source.tokenizer_settings,
         "stack": asdict(model.config),

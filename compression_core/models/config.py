@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 """Of our own checkpoints."""
 
 CONFIG_FILES = ("config.json", "model_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
 ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh", "relu"]] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -86,7 +87,7 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
             raise InputError(f"{origin}: {key} is not supported, since {reason}")
     given = {key: value for key, value in raw.items() if value is not None and key not in _ignored(raw, family)}
     given = {ours: given.pop(theirs) for theirs, ours in family.config_names.items() if theirs in given} | given
-    config = {**DEFAULTS, **family.defaults, **given, "model_type": family.name}
+    config = {**DEFAULTS, **family.defaults, **given, **family.constants, "model_type": family.name}
     for key in SIZES:
         if not isinstance(config.get(key), int) or config[key] < 1:
             raise InputError(f"{origin}: {key} is missing, or not a positive whole number; restore it")
@@ -107,6 +108,12 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
     paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw
     config.setdefault("head_act", "relu" if paddle_relu else "gelu")
     return config
+
+
+def network_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """Return the entries of a normalised config that the family's network is built from."""
+    keys = (*SIZES, "intermediate_size", "head_act", *DEFAULTS, *family.defaults, *family.constants)
+    return {key: config[key] for key in keys if key in config}
 
 
 def read_encoder_config(config: Mapping[str, Any]) -> EncoderConfig:

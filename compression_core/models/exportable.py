@@ -9,6 +9,9 @@ from paddle import nn
 
 from compression_core.models.families import Family
 
+_UNTRACEABLE_IDS = {"Roberta": ("token_type_ids",), "Ernie": ("position_ids", "token_type_ids", "task_type_ids")}
+"""The ids that PaddleNLP's embeddings for a family make from a Python shape, in which a traced free axis is -1."""
+
 
 def make_exportable(network: nn.Layer, family: Family) -> None:
     """Change `network` in place, so that it can be traced with free axes and converted. Results stay."""
@@ -20,13 +23,13 @@ def make_exportable(network: nn.Layer, family: Family) -> None:
             layer.weight.set_value(table)
             layer._padding_idx = None
         is_embeddings = type(layer).__name__ == f"{family.classes}Embeddings"
-        if is_embeddings and family.implicit_ids and not hasattr(layer, "implicit_ids"):
-            layer.implicit_ids = family.implicit_ids
+        if is_embeddings and family.classes in _UNTRACEABLE_IDS and not hasattr(layer, "implicit_ids"):
+            layer.implicit_ids = _UNTRACEABLE_IDS[family.classes]
             layer.register_forward_pre_hook(_supply_ids, with_kwargs=True)
 
 
 def _supply_ids(layer: nn.Layer, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """Make the ids that the layer would make from a Python shape, in which a traced free axis is -1."""
+    """Give the layer its `implicit_ids`, made from tensors."""
     if keywords.get("input_ids") is None:
         return arguments, keywords
     zeros = paddle.zeros_like(keywords["input_ids"], dtype="int64")

@@ -12,7 +12,7 @@ HEAD_KINDS = ("SequenceClassification", "TokenClassification", "QuestionAnswerin
 """The heads that every family has, by the end of their class names."""
 
 WORD_EMBEDDINGS = "embeddings.word_embeddings.weight"
-"""Every family has this weight. What comes before it in a name is the path to the bare model."""
+"""Every family has this weight. What comes before it in a name is the path to the backbone."""
 
 # Parts of Hugging Face's weight names, and PaddleNLP's for the same. They are replaced in this order.
 BERT_NAMES = {
@@ -41,77 +41,123 @@ DISTILBERT_NAMES = {
     "embeddings.LayerNorm.": "embeddings.layer_norm.",
     "qa_outputs.": "classifier.",
 }
+_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
 @dataclass(frozen=True)
 class Family:
-    """How one family differs from BERT."""
+    """How one family of encoders differs from BERT. `register_family` makes its checkpoints loadable.
+
+    A head is a list of steps on the last layer's output: "first" (take position 0), "pooler" (take the pooler's
+    output), "dropout", "tanh", "relu", "gelu", "head_act" (the activation under that key of the config), or else
+    the name of a linear layer. The last linear layer gives the logits.
+
+    With `embedding_size` among its `defaults`, a family has an embedding projection, as ELECTRA has.
+    """
 
     name: str  # its `model_type`
-    classes: str  # the start of the PaddleNLP classes that run it, as in `Bert` + `Model`
+    classes: str  # the start of its class names in `architectures`, as in `Bert` + `ForTokenClassification`
     aliases: tuple[str, ...] = ()  # PaddleNLP's other classes with the same arithmetic
     weight_names: Mapping[str, str] = field(default_factory=lambda: BERT_NAMES)
-    config_names: Mapping[str, str] = field(default_factory=dict)  # Hugging Face's keys to PaddleNLP's
+    config_names: Mapping[str, str] = field(default_factory=dict)  # its config's keys to BERT's
     ignored_keys: tuple[str, ...] = ()  # BERT's keys that Hugging Face's class for this family does not read
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that a config leaves out
+    constants: Mapping[str, Any] = field(default_factory=dict)  # for the keys that no config can change
+    tokenizer_class: str = "BertTokenizer"  # where the model's files name none
     positions_after_padding: bool = False  # the first position's row is `pad_token_id` + 1
-    implicit_ids: tuple[str, ...] = ()  # the ids that its embeddings make up in a way that cannot be traced
-    unused_layers: tuple[str, ...] = ()  # of the bare model; only its pretraining reads them
+    pooler: bool = True  # whether the backbone that a custom head is given has one
+    sequence_head: tuple[str, ...] = ("pooler", "dropout", "classifier")
+    token_head: tuple[str, ...] = ("dropout", "classifier")
+    span_head: tuple[str, ...] = ("classifier",)
+
+    @property
+    def backbone_name(self) -> str:
+        """What the backbone is called in a network with a head, as in `bert.embeddings`."""
+        return self.classes.lower()
+
+    def renamed(self, name: str) -> str:
+        """Return PaddleNLP's name for a weight of Hugging Face's."""
+        for theirs, ours in self.weight_names.items():
+            name = name.replace(theirs, ours)
+        path, dot, last = name.rpartition(".")
+        return path + dot + _OLD_NORM_NAMES.get(last, last)
+
+    def head_steps(self, kind: str) -> tuple[str, ...]:
+        """Return the steps of one of the `HEAD_KINDS`."""
+        return (self.sequence_head, self.token_head, self.span_head)[HEAD_KINDS.index(kind)]
 
 
-_ROBERTA = Family(
-    "roberta", "Roberta", defaults={"pad_token_id": 1}, positions_after_padding=True, implicit_ids=("token_type_ids",)
-)
-FAMILIES = (
-    Family("bert", "Bert", aliases=("PPMiniLM",)),
-    Family(
-        "distilbert",
-        "DistilBert",
-        weight_names=DISTILBERT_NAMES,
-        config_names={
-            "dim": "hidden_size",
-            "hidden_dim": "intermediate_size",
-            "n_layers": "num_hidden_layers",
-            "n_heads": "num_attention_heads",
-            "activation": "hidden_act",
-            "dropout": "hidden_dropout_prob",
-            "attention_dropout": "attention_probs_dropout_prob",
-        },
-        ignored_keys=(
-            *("hidden_act", "intermediate_size", "layer_norm_eps", "type_vocab_size", "position_embedding_type"),
-            *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
-            *("is_decoder", "add_cross_attention"),
-        ),
-        defaults={"type_vocab_size": 0},
+BERT = Family("bert", "Bert", aliases=("PPMiniLM",))
+DISTILBERT = Family(
+    "distilbert",
+    "DistilBert",
+    weight_names=DISTILBERT_NAMES,
+    config_names={
+        "dim": "hidden_size",
+        "hidden_dim": "intermediate_size",
+        "n_layers": "num_hidden_layers",
+        "n_heads": "num_attention_heads",
+        "activation": "hidden_act",
+        "dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+    },
+    ignored_keys=(
+        *("hidden_act", "intermediate_size", "layer_norm_eps", "position_embedding_type", "is_decoder"),
+        *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "add_cross_attention"),
     ),
-    _ROBERTA,
-    replace(_ROBERTA, name="xlm-roberta"),
-    Family(
-        "ernie",
-        "Ernie",
-        defaults={"use_task_id": False, "task_type_vocab_size": 3, "task_id": 0},
-        implicit_ids=("position_ids", "token_type_ids", "task_type_ids"),
-    ),
-    Family("electra", "Electra", defaults={"embedding_size": 128}),
-    # Hugging Face's TinyBERT is a BERT. PaddleNLP's has a ReLU before its sequence classifier.
-    Family("tinybert", "TinyBert", unused_layers=("fit_dense", "fit_denses")),
+    constants={"type_vocab_size": 0},
+    pooler=False,
+    sequence_head=("first", "pre_classifier", "relu", "dropout", "classifier"),
+    span_head=("dropout", "classifier"),
 )
+ROBERTA = Family(
+    "roberta",
+    "Roberta",
+    defaults={"pad_token_id": 1},
+    constants={"pool_act": "tanh"},
+    tokenizer_class="RobertaTokenizer",
+    positions_after_padding=True,
+    sequence_head=("dropout", "first", "dropout", "classifier.dense", "tanh", "dropout", "classifier.out_proj"),
+)
+XLM_ROBERTA = replace(ROBERTA, name="xlm-roberta", tokenizer_class="XLMRobertaTokenizer")
+ERNIE = Family(
+    "ernie",
+    "Ernie",
+    defaults={"use_task_id": False, "task_type_vocab_size": 3, "task_id": 0},
+    constants={"pool_act": "tanh"},
+)
+ELECTRA = Family(
+    "electra",
+    "Electra",
+    defaults={"embedding_size": 128},
+    pooler=False,
+    sequence_head=("first", "dropout", "classifier.dense", "head_act", "dropout", "classifier.out_proj"),
+)
+TINYBERT = Family("tinybert", "TinyBert", sequence_head=("pooler", "relu", "classifier"))
+"""PaddleNLP's. Hugging Face's TinyBERT is a BERT."""
 
 OWN_NETWORK = Family("own", "")
 """A live network of no known family, which only its own class can build again."""
 
+FAMILIES = {family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ERNIE, ELECTRA, TINYBERT)}
+
+
+def register_family(family: Family) -> None:
+    """Let this process open the checkpoints whose `model_type` is `family.name`, in place of any family so named."""
+    FAMILIES[family.name] = family
+
 
 def find_family(model_type: str) -> Family | None:
     """Return the family of a `model_type`, or of the start of a class name."""
-    wanted = _letters(model_type)
-    return next((f for f in FAMILIES if wanted in map(_letters, (f.name, *f.aliases))), None)
+    by_name = {_letters(name): family for family in FAMILIES.values() for name in (family.name, *family.aliases)}
+    return by_name.get(_letters(model_type))
 
 
 def require_family(model_type: str, origin: str) -> Family:
     """Return the family of a `model_type` that was read from `origin`."""
     if family := find_family(model_type):
         return family
-    supported = ", ".join(family.name for family in FAMILIES)
+    supported = ", ".join(FAMILIES)
     found = f'the model type "{model_type}" is not supported' if model_type else "it names no model_type"
     raise InputError(f"{origin}: {found}; use a model of one of these families: {supported}")
 

@@ -1,29 +1,27 @@
-"""Turn a model's name into a folder. The weights are downloaded only when they are asked for."""
+"""Download a model from Hugging Face's hub or PaddleNLP's. The weights come only when they are asked for."""
 
 from __future__ import annotations
 
-import io
 import json
 import os
-import re
-import shutil
 import time
-import urllib.request
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from http.client import HTTPException
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
+
+import requests
+from fsspec.spec import AbstractBufferedFile
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers
 
 from compression_core.errors import InputError
-from compression_core.models.adapter import ADAPTER_CONFIG, ADAPTER_FILES
-from compression_core.models.config import CONFIG_FILES
+from compression_core.models.config import ADAPTER_CONFIG, CONFIG_FILES
 from compression_core.models.families import FAMILIES
 from compression_core.models.location import Location
 from compression_core.models.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
-from compression_core.models.weights import PADDLE_WEIGHTS, WEIGHT_FILES, Shapes, header_shapes
+from compression_core.models.weights import ADAPTER_FILES, PADDLE_WEIGHTS, WEIGHT_FILES, Shapes, header_shapes
 from compression_core.terminal import say
 
 TIMEOUT_S = 8
@@ -32,7 +30,6 @@ TIMEOUT_S = 8
 RETRY_WAITS_S = (1, 2, 4)
 """After each 429 from a hub."""
 
-HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _CONFIGS = (*CONFIG_FILES, ADAPTER_CONFIG)
 _SMALL_FILES = (*_CONFIGS, *TOKENIZER_FILES)
 _RATE_LIMIT = "limits the rate of requests (HTTP 429); try again in a few minutes"
@@ -40,151 +37,122 @@ _RATE_LIMIT = "limits the rate of requests (HTTP 429); try again in a few minute
 T = TypeVar("T")
 
 
-def locate(name: str, revision: str | None = None, subfolder: str | None = None) -> Location:
-    """Find `name` on this machine, on the Hugging Face hub or among PaddleNLP's models, in that order."""
-    path, inner = Path(name).expanduser(), PurePosixPath(subfolder or "")
-    if inner.is_absolute() or ".." in inner.parts:
-        raise InputError(f"--model_subfolder is {subfolder}; name a folder inside the model's, such as checkpoint-500")
-    if name and path.is_dir():
-        if revision:
-            raise InputError(f"--model_revision is for a model on the hub, and {name} is a folder; leave it out")
-        if not (path / inner).is_dir():
-            raise InputError(f"{name} has no folder {inner}; check --model_subfolder")
-        return Location((path / inner).absolute())
-    if path.is_file():
-        raise InputError(f"{name} is a file; pass the model's folder, {path.parent}")
-    if not HUB_NAME.fullmatch(name):
-        raise InputError(f'the model folder "{name}" does not exist; check the path')
+def find_on_hubs(name: str, revision: str | None, subfolder: PurePosixPath) -> Location:
+    """Return the model `name` from the Hugging Face hub, or else from among PaddleNLP's."""
     try:
-        return _on_hugging_face(_Repository(name, revision or "main", inner))
+        return _on_hugging_face(name, revision or "main", subfolder)
     except InputError:
         # PaddleNLP's models have neither revisions nor subfolders.
-        if "/" not in name and not (revision or subfolder) and (location := _in_paddlenlp(name)):
+        if "/" not in name and not (revision or subfolder.parts) and (location := _in_paddlenlp(name)):
             return location
         raise
 
 
-@dataclass(frozen=True)
-class _Repository:
-    """A model on the Hugging Face hub, and its place in the hub's cache."""
+@dataclass(frozen=True, kw_only=True)
+class _Snapshot(Location):
+    """One commit of a model on the Hugging Face hub, in the hub's cache."""
 
     name: str
-    revision: str
+    commit: str
     subfolder: PurePosixPath
+    offline: str | None  # why nothing can be downloaded, if so
 
-    @property
-    def cache(self) -> Path:
-        from huggingface_hub import constants
-
-        return Path(constants.HF_HUB_CACHE) / "--".join(("models", *self.name.split("/")))
-
-    def listing(self, commit: str) -> Path:
-        """Return where we keep the names of a commit's files, by which a partial download is told offline."""
-        return self.cache / "slimline" / f"{commit}.json"
-
-    def location(self, commit: str, files: Collection[str], failure: Exception | None = None) -> Location:
-        """Return the folder for a commit with these files. With a `failure`, nothing can be downloaded."""
-        folder = self.cache / "snapshots" / commit / self.subfolder
-        listed = [path.name for path in map(PurePosixPath, files) if path.parent == self.subfolder]
-        remote_shapes = None if failure else partial(self._remote_shapes, commit)
-        return Location(
-            folder, str(commit / self.subfolder), listed, partial(self._weights, commit, failure), remote_shapes
-        )
-
-    def download(self, commit: str, file: str) -> None:
-        from huggingface_hub import hf_hub_download
-
-        _retried(
-            partial(hf_hub_download, self.name, str(self.subfolder / file), revision=commit, etag_timeout=TIMEOUT_S)
-        )
-
-    def _weights(self, commit: str, failure: Exception | None, file: str) -> None:
-        if failure:
-            raise InputError(f"the weights of {self.name} are not in the cache, and {_reason(failure, self)}")
+    def download(self, file: str) -> None:
+        if self.offline:
+            raise InputError(f"the weights of {self.name} are not in the cache, and {self.offline}")
         say(f"Downloading {file} of {self.name}")
         try:
-            self.download(commit, file)
+            self.request(file)
         except (OSError, ValueError) as error:
-            raise InputError(f"{file} of {self.name} could not be downloaded: {_reason(error, self)}") from error
+            raise InputError(f"{file} of {self.name} could not be downloaded: {_reason(error, self.commit)}") from error
 
-    def _remote_shapes(self, commit: str, file: str) -> Shapes | None:
-        from huggingface_hub import hf_hub_url
+    def request(self, file: str) -> None:
+        """Download a file in silence, and let the hub's errors through."""
+        _retried(hf_hub_download, self.name, str(self.subfolder / file), revision=self.commit, etag_timeout=TIMEOUT_S)
 
-        if file.endswith(".pdparams"):  # which has no header
+    def remote_shapes(self, file: str) -> Shapes | None:
+        if self.offline or file.endswith(".pdparams"):  # which has no header
             return None
-        remote = _RemoteFile(hf_hub_url(self.name, str(self.subfolder / file), revision=commit))
+        address = hf_hub_url(self.name, str(self.subfolder / file), revision=self.commit)
         try:
-            return header_shapes(io.BufferedReader(remote, 2**18), file)
+            size = _retried(get_hf_file_metadata, address, timeout=TIMEOUT_S).size
+            return header_shapes(_RemoteFile(None, address, size=size, block_size=2**18), file)
         except Exception:  # the hub's failure or the file's, which the whole download then names
             return None
 
 
-def _on_hugging_face(repository: _Repository) -> Location:
-    from huggingface_hub import HfApi
+class _RemoteFile(AbstractBufferedFile):
+    """A file on the Hugging Face hub, read by range requests."""
 
-    name, revision = repository.name, repository.revision
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        with _retried(_get, self.path, build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}) as response:
+            if response.status_code != 206:
+                raise OSError("the server ignores ranges")
+            return response.content
+
+
+def _snapshot(
+    name: str, commit: str, subfolder: PurePosixPath, files: Iterable[str], offline: str | None = None
+) -> _Snapshot:
+    listed = [path.name for path in map(PurePosixPath, files) if path.parent == subfolder]
+    folder, revision = _cache(name) / "snapshots" / commit / subfolder, str(commit / subfolder)
+    return _Snapshot(folder, revision, listed, name=name, commit=commit, subfolder=subfolder, offline=offline)
+
+
+def _cache(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / "--".join(("models", *name.split("/")))
+
+
+def _on_hugging_face(name: str, revision: str, subfolder: PurePosixPath) -> Location:
+    """Download a model's config and tokenizer. If the hub fails, return what the cache has."""
     try:
         named = None if revision == "main" else revision
-        info = _retried(partial(HfApi().model_info, name, revision=named, timeout=TIMEOUT_S))
+        info = _retried(HfApi().model_info, name, revision=named, timeout=TIMEOUT_S)
         commit, files = str(info.sha), [file.rfilename for file in info.siblings or ()]
-        location = repository.location(commit, files)
-        if has_config := any(file in location.listed for file in _CONFIGS):
-            _note(repository.listing(commit), json.dumps(files))
-            for file in (file for file in _SMALL_FILES if file in location.listed):
-                repository.download(commit, file)
+        snapshot = _snapshot(name, commit, subfolder, files)
+        if has_config := any(file in snapshot.listed for file in _CONFIGS):
+            _note(_cache(name) / "slimline" / f"{commit}.json", json.dumps(files))  # tells a partial download offline
+            for file in (file for file in _SMALL_FILES if file in snapshot.listed):
+                snapshot.request(file)
     except (OSError, ValueError) as error:
-        return _cached(repository, error)
+        return _cached(name, revision, subfolder, _reason(error, revision))
     if not has_config:
         others = sorted({str(path.parent) for path in map(PurePosixPath, files) if path.name in _CONFIGS})
         remedy = f"give --model_subfolder one of {', '.join(others)}" if others else "use a model that has one"
-        raise InputError(f"{name} has no {repository.subfolder / CONFIG_FILES[0]}; {remedy}")
+        raise InputError(f"{name} has no {subfolder / CONFIG_FILES[0]}; {remedy}")
     if revision != commit:
-        _note(repository.cache / "refs" / revision, commit)
-    return location
+        _note(_cache(name) / "refs" / revision, commit)
+    return snapshot
 
 
-def _cached(repository: _Repository, failure: Exception) -> Location:
+def _cached(name: str, revision: str, subfolder: PurePosixPath, reason: str) -> Location:
     """Return the model in the hub's cache, if its config and its tokenizer are whole."""
-    reference = repository.cache / "refs" / repository.revision
-    commit = reference.read_text("utf-8").strip() if reference.is_file() else repository.revision
-    if (listing := repository.listing(commit)).is_file():
-        location = repository.location(commit, json.loads(listing.read_text("utf-8")), failure)
-        needed = [file for file in _SMALL_FILES if file in location.listed]
+    reference = _cache(name) / "refs" / revision
+    commit = reference.read_text("utf-8").strip() if reference.is_file() else revision
+    if (listing := _cache(name) / "slimline" / f"{commit}.json").is_file():
+        snapshot = _snapshot(name, commit, subfolder, json.loads(listing.read_text("utf-8")), reason)
+        needed = [file for file in _SMALL_FILES if file in snapshot.listed]
     else:  # another program downloaded it, and may have noted which files the hub does not have
-        weights = [str(repository.subfolder / file) for file in (*WEIGHT_FILES, *ADAPTER_FILES)]
-        location, settings = repository.location(commit, weights, failure), "tokenizer_config.json"
-        absent = (repository.cache / ".no_exist" / commit / repository.subfolder / settings).exists()
-        has_vocabulary = any((location.folder / file).is_file() for file in VOCABULARY_FILES)
-        needed = [settings] if has_vocabulary and not absent else []
-    if not any((location.folder / file).is_file() for file in _CONFIGS):
-        raise InputError(f'"{repository.name}" is not a folder, and {_reason(failure, repository)}') from failure
-    if missing := [file for file in needed if not (location.folder / file).is_file()]:
-        raise InputError(
-            f"{missing[0]} of {repository.name} is not in the cache, and {_reason(failure, repository)}"
-        ) from failure
-    return location
+        weights = [str(subfolder / file) for file in (*WEIGHT_FILES, *ADAPTER_FILES)]
+        snapshot = _snapshot(name, commit, subfolder, weights, reason)
+        absent = (_cache(name) / ".no_exist" / commit / subfolder / "tokenizer_config.json").exists()
+        needed = ["tokenizer_config.json"] if snapshot.has_any(VOCABULARY_FILES) and not absent else []
+    if not snapshot.has_any(_CONFIGS):
+        raise InputError(f'"{name}" is not a folder, and {reason}')
+    if missing := [file for file in needed if not (snapshot.folder / file).is_file()]:
+        raise InputError(f"{missing[0]} of {name} is not in the cache, and {reason}")
+    return snapshot
 
 
-def _note(path: Path, text: str) -> None:
-    """Write a small file in the cache, whole or not at all. A read-only cache stays as it is."""
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_text(text, "utf-8")
-        unfinished.replace(path)
-
-
-def _reason(error: Exception, repository: _Repository) -> str:
+def _reason(error: Exception, revision: str) -> str:
     """Return why the Hugging Face hub did not give a file, and the remedy."""
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
-
     if _status(error) == 429:
         return f"the Hugging Face hub {_RATE_LIMIT}, or set HF_TOKEN for a higher limit"
-    if isinstance(error, GatedRepoError):
+    if isinstance(error, errors.GatedRepoError):
         return "it is a gated model on the Hugging Face hub; ask for access on its page there, and set HF_TOKEN"
-    if isinstance(error, RevisionNotFoundError):
-        return f'the Hugging Face hub has no revision "{repository.revision}" of it; check --model_revision'
-    if _status(error) in (401, 403, 404) or isinstance(error, HFValidationError):
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f'the Hugging Face hub has no revision "{revision}" of it; check --model_revision'
+    if _status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return "the Hugging Face hub does not offer it to you; check the spelling, and set HF_TOKEN if it is private"
     if isinstance(error, OSError) and error.errno and error.strerror:
         return f"the cache cannot take it ({error.strerror}); free some disk space, or set HF_HOME to another folder"
@@ -194,69 +162,24 @@ def _reason(error: Exception, repository: _Repository) -> str:
     )
 
 
-def _status(error: BaseException | None) -> int | None:
-    """Return the HTTP status behind an error of `requests` or of `urllib`."""
-    if error is None:
-        return None
-    own = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
-    return own or _status(error.__cause__)
+class _PaddleNLPModel(Location):
+    """One of PaddleNLP's built-in models. Its revision is the address of its weights."""
 
-
-def _retried(request: Callable[[], T]) -> T:
-    for wait in RETRY_WAITS_S:
-        try:
-            return request()
-        except OSError as error:
-            if _status(error) != 429:
-                raise
-        time.sleep(wait)
-    return request()
-
-
-class _RemoteFile(io.RawIOBase):
-    """A file on the Hugging Face hub, read by range requests."""
-
-    def __init__(self, address: str) -> None:
-        self.address, self.position, self.size = address, 0, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]  # the first read shows the size
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        data = b"" if 0 < self.size <= self.position else _retried(partial(self._read, len(buffer)))
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-    def _read(self, count: int) -> bytes:
-        from huggingface_hub.utils import build_hf_headers, get_session
-
-        headers = build_hf_headers() | {"Range": f"bytes={self.position}-{self.position + count - 1}"}
-        with get_session().get(self.address, headers=headers, stream=True, timeout=TIMEOUT_S) as response:
-            response.raise_for_status()
-            self.size = int(response.headers["Content-Range"].rpartition("/")[2])  # absent if it ignores ranges
-            return response.content
+    def download(self, file: str) -> None:
+        _download(str(self.revision), self.folder / file)
 
 
 def _in_paddlenlp(name: str) -> Location | None:
     """Return the place of one of PaddleNLP's built-in models, whose configs and addresses are in its code."""
     from paddlenlp import __version__, transformers
 
-    for classes in (start for family in FAMILIES for start in (family.classes, *family.aliases)):
-        model = getattr(transformers, f"{classes}Model")
-        if name in model.pretrained_resource_files_map.get("model_state", {}):
+    for classes in (start for family in FAMILIES.values() for start in (family.classes, *family.aliases)):
+        model = getattr(transformers, f"{classes}Model", None)
+        if model and name in model.pretrained_resource_files_map.get("model_state", {}):
             break
     else:
         return None
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "slimline" / "paddlenlp" / name
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slimline" / "paddlenlp" / name
     folder.mkdir(parents=True, exist_ok=True)
     # PaddleNLP has two RoBERTa tokenizers, for Chinese and for English.
     for kind in ("Tokenizer", "ChineseTokenizer", "BPETokenizer"):
@@ -272,28 +195,63 @@ def _in_paddlenlp(name: str) -> Location | None:
     config = model.config_class(**model.pretrained_init_configuration[name]).to_dict()
     config.update(model_type=classes, paddlenlp_version=__version__)
     (folder / "config.json").write_text(json.dumps(config, default=str), encoding="utf-8")
-    address = model.pretrained_resource_files_map["model_state"][name]
-    return Location(folder, address, [PADDLE_WEIGHTS], lambda file: _download(address, folder / file))
+    return _PaddleNLPModel(folder, model.pretrained_resource_files_map["model_state"][name], [PADDLE_WEIGHTS])
 
 
 def _download(address: str, path: Path) -> None:
     if path.is_file():
         return
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
-        response = _retried(partial(urllib.request.urlopen, address, timeout=TIMEOUT_S))
-        with response, unfinished.open("wb") as file:
+        with _retried(_get, address) as response, _writing(path) as file:
             say(f"Downloading {path.name} of {path.parent.name}")
-            shutil.copyfileobj(response, file)
-            if file.tell() < int(response.headers.get("Content-Length", 0)):
-                raise OSError("the connection closed early")
-        unfinished.replace(path)
-    except (OSError, HTTPException) as error:
-        reason = (
-            f"its hub {_RATE_LIMIT}" if _status(error) == 429 else f"{error}; check the connection, or pass a folder"
-        )
+            file.writelines(response.iter_content(2**20))
+    except OSError as error:
+        limited = _status(error) == 429
+        reason = f"its hub {_RATE_LIMIT}" if limited else f"{error}; check the connection, or pass a folder"
         raise InputError(
             f"PaddleNLP's model {path.parent.name} could not be downloaded from {address}: {reason}"
         ) from error
+
+
+def _get(address: str, headers: dict[str, str] | None = None) -> requests.Response:
+    """Return a successful response, whose body is still to be read."""
+    response = requests.get(address, headers=headers, stream=True, timeout=TIMEOUT_S)
+    response.raise_for_status()
+    return response
+
+
+def _retried(request: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    for wait in RETRY_WAITS_S:
+        try:
+            return request(*arguments, **keywords)
+        except OSError as error:
+            if _status(error) != 429:
+                raise
+        time.sleep(wait)
+    return request(*arguments, **keywords)
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Return the HTTP status behind an error."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+def _note(path: Path, text: str) -> None:
+    """Write a small file in the cache. A read-only cache stays as it is."""
+    with suppress(OSError), _writing(path) as file:
+        file.write(text.encode())
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+        unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

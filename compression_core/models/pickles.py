@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -28,8 +27,6 @@ STORAGE_TYPES = {
     "Byte": "u1",
     "Bool": "?",
 }
-
-_Storages = dict[str, np.ndarray]
 
 
 class ForbiddenPickleError(pickle.UnpicklingError):
@@ -138,43 +135,35 @@ def read_paddle(path: Path) -> dict[str, np.ndarray]:
 def read_torch(path: Path) -> dict[str, np.ndarray]:
     """Return the arrays in a `pytorch_model.bin`."""
     with path.open("rb") as file:
-        views, read_storages = _open_torch(file)
-        storages = read_storages()
+        archive = _zip_root(file)
+        views, types = _read_views(file, archive)
+        if archive:
+            storages = {key: np.frombuffer((archive / "data" / key).read_bytes(), types[key]) for key in types}
+        else:
+            storages = {}
+            for key in _Unpickler(file).load():
+                count = int.from_bytes(file.read(8), "little")
+                storages[key] = np.frombuffer(file.read(count * types[key].itemsize), types[key], count)
     return {name: view.of(storages[view.storage]) for name, view in views.items()}
 
 
 def torch_shapes(file: IO[bytes]) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the arrays in a `pytorch_model.bin`, without reading their values."""
-    return {name: tuple(view.shape) for name, view in _open_torch(file)[0].items()}
+    return {name: tuple(view.shape) for name, view in _read_views(file, _zip_root(file))[0].items()}
 
 
-def _open_torch(file: IO[bytes]) -> tuple[dict[str, _View], Callable[[], _Storages]]:
-    zipped = file.read(2) == b"PK"  # since PyTorch 1.6
+def _zip_root(file: IO[bytes]) -> zipfile.Path | None:
+    """Return the one folder in the archive that PyTorch writes since 1.6, or None for its older stream of pickles."""
+    zipped = file.read(2) == b"PK"
     file.seek(0)
-    state, read_storages = _open_archive(file) if zipped else _open_stream(file)
-    return {name: view for name, view in state.items() if isinstance(view, _View)}, read_storages
+    return next(zipfile.Path(file).iterdir()) if zipped else None
 
 
-def _open_archive(file: IO[bytes]) -> tuple[Mapping[str, Any], Callable[[], _Storages]]:
-    archive = zipfile.ZipFile(file)
-    root = archive.namelist()[0].split("/")[0]
-    with archive.open(f"{root}/data.pkl") as pickled:
-        unpickler = _Unpickler(pickled)
-        state = unpickler.load()
-    types = unpickler.storage_types
-    return state, lambda: {key: np.frombuffer(archive.read(f"{root}/data/{key}"), types[key]) for key in types}
-
-
-def _open_stream(file: IO[bytes]) -> tuple[Mapping[str, Any], Callable[[], _Storages]]:
-    for _ in ("magic number", "version", "system"):
-        _Unpickler(file).load()
-    unpickler = _Unpickler(file)
-
-    def read_storages() -> _Storages:
-        storages = {}
-        for key in _Unpickler(file).load():
-            dtype, count = unpickler.storage_types[key], int.from_bytes(file.read(8), "little")
-            storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
-        return storages
-
-    return unpickler.load(), read_storages
+def _read_views(file: IO[bytes], archive: zipfile.Path | None) -> tuple[dict[str, _View], dict[str, np.dtype]]:
+    """Return a PyTorch file's tensors, and the number type of each of their storages."""
+    if archive is None:
+        for _ in ("magic number", "version", "system"):
+            _Unpickler(file).load()
+    unpickler = _Unpickler((archive / "data.pkl").open("rb") if archive else file)
+    state = unpickler.load()
+    return {name: view for name, view in state.items() if isinstance(view, _View)}, unpickler.storage_types

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from compression_core.errors import InputError
-from compression_core.models.adapter import ADAPTER_CONFIG, Adapter, read_adapter
+from compression_core.models.adapter import Adapter, read_adapter
 from compression_core.models.config import (
+    ADAPTER_CONFIG,
     CONFIG_FILES,
     check_head_is_named,
     head_kind,
@@ -25,20 +27,13 @@ from compression_core.models.config import (
 )
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.families import Family
-from compression_core.models.hub import locate
 from compression_core.models.location import Location
-from compression_core.models.tokenizer import (
-    VOCABULARY_FILES,
-    lower_casing,
-    padding_id,
-    read_tokenizer,
-    table_rows,
-    uses_token_types,
-)
+from compression_core.models.tokenizer import VOCABULARY_FILES, lower_casing, read_tokenizer, special_tokens, table_rows
 from compression_core.models.tokenizer_config import SETTINGS_FILES, TokenizerConfig
 from compression_core.models.weights import StoredWeights, read_weights
 from compression_core.terminal import warn
 
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SPARE_ROWS = 512  # tables are often padded to a round size
 _READ_FIRST = ("model.safetensors", "model.safetensors.index.json", ADAPTER_CONFIG, *SETTINGS_FILES)
 
@@ -89,7 +84,7 @@ class Source:
     def weights(self) -> StoredWeights:
         """Return the weights, with any adapter merged into them."""
         files = self.weight_files()
-        stored = read_weights(files[:-1] if self.adapter else files, self.family, self.encoder_config)
+        stored = read_weights(files[:-1] if self.adapter else files, self.family, self.encoder_config.hidden_size)
         stored = self.adapter.merged(stored, self.family) if self.adapter else stored
         check_head_is_named(self.config, self.family, stored.head, self.name)
         return stored
@@ -108,18 +103,11 @@ class Source:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         if self.tokenizer is not None:
             digest.update(self.tokenizer.to_str().encode())
-        files = []
-        if known := self.weights_digest or (self.location and self.location.revision):
-            digest.update(known.encode())
-        elif with_weights and self.location:
-            files += self.location.weight_files()
-        if self.adapter and self.adapter.location.revision:
-            digest.update(self.adapter.location.revision.encode())
-        elif self.adapter and with_weights:
-            files.append(self.adapter.file)
-        for path in files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update((self.weights_digest or "").encode())
+        if self.location:
+            digest.update(self.location.fingerprint(with_weights=with_weights))
+        if self.adapter:
+            digest.update(self.adapter.location.fingerprint(with_weights=with_weights))
         return digest.hexdigest()
 
 
@@ -141,24 +129,21 @@ def open_source(
     replacement = Path(config_file).expanduser() if config_file else None
     if replacement and not replacement.is_file():
         raise InputError(f"{replacement}: no such file; give --config the path of a config.json")
-    own = locate(name, revision, subfolder)
+    own = _locate(name, revision, subfolder)
     adapter = read_adapter(own)
     base = _base_of(adapter) if adapter else own
-
-    def folder_with(files: Collection[str]) -> Path:
-        return own.folder if any((own.folder / file).is_file() for file in files) else base.folder
-
-    family, config = read_config(folder_with(CONFIG_FILES), replacement)
+    own_config = bool(replacement) or own.has_any(CONFIG_FILES)
+    family, config = read_config((own if own_config else base).folder, replacement)
     try:
-        shapes = adapter.shapes(may_download=not dry_run) if adapter else {}
+        shapes = {}
         if adapter:
-            is_own = bool(replacement) or folder_with(CONFIG_FILES) == own.folder
-            config = adapter.adapted(config, shapes, family, own=is_own)
-        tokenizer, settings = read_tokenizer(folder_with(VOCABULARY_FILES), config)
+            shapes = adapter.shapes(may_download=not dry_run)
+            config = adapter.adapted(config, shapes, family, own=own_config)
+        tokenizer, settings = read_tokenizer((own if own.has_any(VOCABULARY_FILES) else base).folder, config)
         if lower_case:
             tokenizer = lower_casing(tokenizer)
         if with_weights:
-            if base.download is None:
+            if base.revision is None:
                 base.weight_files()  # a missing one is named at once
             has_labels = bool(label_names(config)) and "head_kind" not in config
             if head_outputs(shapes) is None and (has_labels or not names_its_class(config)):
@@ -174,15 +159,36 @@ def open_source(
     return replace(source, folder=own.folder, location=base, adapter=adapter)
 
 
+def _locate(name: str, revision: str | None = None, subfolder: str | None = None) -> Location:
+    """Find `name` on this machine, on the Hugging Face hub or among PaddleNLP's models, in that order."""
+    path, inner = Path(name).expanduser(), PurePosixPath(subfolder or "")
+    if inner.is_absolute() or ".." in inner.parts:
+        raise InputError(f"--model_subfolder is {subfolder}; name a folder inside the model's, such as checkpoint-500")
+    if name and path.is_dir():
+        if revision:
+            raise InputError(f"--model_revision is for a model on the hub, and {name} is a folder; leave it out")
+        if not (path / inner).is_dir():
+            raise InputError(f"{name} has no folder {inner}; check --model_subfolder")
+        return Location((path / inner).absolute())
+    if path.is_file():
+        raise InputError(f"{name} is a file; pass the model's folder, {path.parent}")
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f'the model folder "{name}" does not exist; check the path')
+    from compression_core.models.hub import find_on_hubs  # only now, since its libraries are slow to import
+
+    return find_on_hubs(name, revision, inner)
+
+
 def _base_of(adapter: Adapter) -> Location:
+    """Return the model that an adapter was trained on."""
     name, folder = str(adapter.settings["base_model_name_or_path"]), adapter.location.folder
     try:
-        base = locate(name, None if Path(name).expanduser().is_dir() else adapter.settings.get("revision"))
+        base = _locate(name, None if Path(name).expanduser().is_dir() else adapter.settings.get("revision"))
     except InputError as error:
         raise InputError(
             f"{folder / ADAPTER_CONFIG}: its base_model_name_or_path cannot be opened, since {error}"
         ) from error
-    if (base.folder / ADAPTER_CONFIG).is_file() and base.folder.resolve() != folder.resolve():
+    if base.has_any([ADAPTER_CONFIG]) and base.folder.resolve() != folder.resolve():
         raise InputError(
             f"{folder / ADAPTER_CONFIG}: its base model {name} is an adapter too; merge that one with PEFT's "
             "merge_and_unload(), and name the result as base_model_name_or_path"
@@ -238,11 +244,12 @@ def describe(
                 f"{name}: the tokenizer has {tokens} tokens, but the embedding matrix only "
                 f"{config['vocab_size']}; use the tokenizer that the model was trained with"
             )
-        token_types = token_types and uses_token_types(tokenizer)
+        token_types = token_types and any(tokenizer.encode("a", "a").type_ids)  # a pair has two types
         # Some configs keep BERT's 0 beside another family's tokenizer. Where positions are counted from
         # the config's id, though, that is the one to pad with.
-        if not family.positions_after_padding:
-            pad_token_id = padding_id(tokenizer, settings.pad_token, pad_token_id)
+        pad_token = special_tokens(tokenizer, {"pad_token": settings.pad_token}).get("pad")
+        if pad_token and not family.positions_after_padding:
+            pad_token_id = tokenizer.token_to_id(pad_token)
     first_position = config["pad_token_id"] + 1 if family.positions_after_padding else 0
     kind, labels = head_kind(config), label_names(config)
     one_output = kind == "SequenceClassification" and len(labels) == 1

@@ -61,6 +61,11 @@ def read_tokenizer(folder: Path, config: Settings | None = None) -> tuple[Tokeni
     return lower_casing(tokenizer) if settings["sentence_bert"].get("do_lower_case") else tokenizer, kept
 
 
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """Write `tokenizer.json`. The library's own `save` would hide a full disk in a bare exception."""
+    (folder / WHOLE).write_text(tokenizer.to_str(), "utf-8")
+
+
 def finished(tokenizer: Tokenizer, origin: str) -> Tokenizer:
     """Turn truncation and padding off, and refuse a tokenizer that gives no special tokens or random ones."""
     tokenizer.no_truncation()
@@ -88,19 +93,8 @@ def lower_casing(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def table_rows(tokenizer: Tokenizer) -> int:
-    """Return how many rows a embedding matrix needs for this tokenizer, whose ids may have gaps."""
+    """Return how many rows an embedding matrix needs for this tokenizer, whose ids may have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1
-
-
-def padding_id(tokenizer: Tokenizer, pad_token: str | None, fallback: int) -> int:
-    """Return the id of the tokenizer's padding token."""
-    token = special_tokens(tokenizer, {"pad_token": pad_token}).get("pad")
-    return fallback if token is None else tokenizer.token_to_id(token)
-
-
-def uses_token_types(tokenizer: Tokenizer) -> bool:
-    """Return whether the second text of a pair has a type of its own."""
-    return any(tokenizer.encode("a", "a").type_ids)
 
 
 def _whole(path: Path, settings: Settings) -> Tokenizer:
@@ -232,8 +226,3 @@ def special_tokens(tokenizer: Tokenizer, settings: Settings) -> dict[str, str]:
                 tokens[role] = text
                 break
     return tokens
-
-
-def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
-    """Write `tokenizer.json`. The library's own `save` would hide a full disk in a bare exception."""
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")

@@ -10,6 +10,7 @@ from typing import Any
 
 from compression_core.errors import InputError
 from compression_core.models.config import read_json
+from compression_core.models.families import BERT, FAMILIES
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "sentence_bert_config.json")
 WHOLE, WORD_PIECES, BYTE_PAIRS, SENTENCEPIECE = "tokenizer.json", "vocab.txt", "merges.txt", "sentencepiece.bpe.model"
@@ -23,7 +24,6 @@ CLASSES = {
     "XLMRoberta": SENTENCEPIECE,
     **dict.fromkeys(("PreTrained", "TokenizersBackend", "Albert", "Camembert", "Herbert", "MPNet"), WHOLE),
 }
-_CLASS_OF_FAMILY = {"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 _WITHOUT_TOKEN_TYPES = ("DistilBert", "Roberta", "Bart", "Longformer", "XLMRoberta", "Camembert", "MPNet")
 _IN_OUR_CONFIGS = ("model_max_length", "truncation_side", "model_input_names")
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -53,7 +53,7 @@ def read_settings(folder: Path, config: Settings) -> dict[str, Any]:
         settings |= special | {key: _listed(saved.get(key)) + _listed(special.get(key)) for key in _LISTS}
         settings["added_tokens_decoder"] = {index: {"content": text} for text, index in added.items()}
     named = saved.get("tokenizer_class") or saved.get("init_class") or config.get("tokenizer_class")
-    name = str(named or _CLASS_OF_FAMILY.get(config.get("model_type", ""), "BertTokenizer"))
+    name = str(named or FAMILIES.get(config.get("model_type", ""), BERT).tokenizer_class)
     short = name.removesuffix("Fast").removesuffix("Tokenizer")
     if short not in CLASSES:
         raise InputError(

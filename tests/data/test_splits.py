@@ -4,11 +4,11 @@ import json
 import pytest
 from split_reading import splits_for, texts, write
 
-from slimline.arguments import make_options, parse_options
 from compression_core.data.splits import locate_files, read_splits
 from compression_core.errors import InputError
 from compression_core.options import Options
 from compression_core.task import Split
+from slimline.arguments import make_options, parse_options
 
 
 def test_a_held_out_dev_split_is_seeded_and_disjoint(tmp_path):

@@ -34,7 +34,7 @@ def base(tmp_path):
 
 def logits(folder):
     source = open_source(folder)
-    return load_model(source, tiny.head_of(source))(tiny.encode(source, ["a great film"]))[0][0]
+    return load_model(source)(tiny.encode(source, ["a great film"]))[0][0]
 
 
 def add_weights(adapter, weights):

@@ -46,11 +46,12 @@ def test_an_uneven_model_reloads(tmp_path, family, head):
     for field in ("family", "input_names", "pad_token_id", "max_length", "head_kind", "labels"):
         assert getattr(source, field) == getattr(model.source, field)
     assert source.encoder_config == model.config
-    reloaded = load_model(source, tiny.head_of(source))
+    reloaded = load_model(source)
     np.testing.assert_equal(reloaded(tiny.encode(source, TEXTS)), model(tiny.encode(model.source, TEXTS)))
 
 
-def test_a_fresh_process_reloads_it_beside_exported_files(tmp_path):
+@pytest.mark.slow
+def test_a_fresh_process_reloads_it_beside_exported_files_without_paddlenlp(tmp_path):
     model = uneven(tiny.tiny_model(tmp_path, problem_type="multi_label_classification"))
     folder = saved(model, tmp_path / "saved")
     for name in ("model.json", "model.pdiparams", "model.onnx"):
@@ -58,10 +59,11 @@ def test_a_fresh_process_reloads_it_beside_exported_files(tmp_path):
     (folder / "int8").mkdir()
     script = f"""
 import json, sys, tiny
+sys.modules.update(dict.fromkeys(["paddlenlp", *(name for name in sys.modules if name.startswith("paddlenlp."))]))
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
 source = open_source(sys.argv[1])
-logits = load_model(source, tiny.head_of(source))(tiny.encode(source, {TEXTS!r}))[0]
+logits = load_model(source)(tiny.encode(source, {TEXTS!r}))[0]
 print(json.dumps([source.problem_type, logits.tolist()]))
 """
     printed = subprocess.check_output([sys.executable, "-c", script, folder], cwd=Path(tiny.__file__).parent)
@@ -104,3 +106,5 @@ def test_a_custom_head_is_seeded_saved_and_reloaded(tmp_path):
     np.testing.assert_equal(load_model(source, head, seed=4)(inputs), model(inputs))
     tagger = load_model(source, Head("TokenClassification", ("O", "B-x")))
     np.testing.assert_equal(weights_of(tagger.network.bert), weights_of(model.network.backbone))
+    with pytest.raises(InputError, match=r'"TwoOutputs" is not a built-in head.*`build`'):
+        load_model(source)

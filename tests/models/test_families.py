@@ -1,6 +1,7 @@
 """Every family and head against its reference implementation."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -8,14 +9,16 @@ import paddle
 import pytest
 import tiny
 from paddlenlp import transformers
+from safetensors.numpy import load_file, save_file
 
 from compression_core.batches import Signature
 from compression_core.errors import InputError
-from compression_core.models.encoder import Encoder
-from compression_core.models.families import HEAD_KINDS
+from compression_core.models.checkpoint import save_checkpoint
+from compression_core.models.families import BERT_NAMES, FAMILIES, HEAD_KINDS, Family, register_family
 from compression_core.models.loading import load_model
+from compression_core.models.model import set_training, weights_of
 from compression_core.models.source import open_source
-from compression_core.task import Output
+from compression_core.task import Head, Output
 from slimline.export.onnx_graph import OnnxWriter
 
 TEXTS = ["good", ("who lives in paris?", "anna lives in paris, and tom in london.")]
@@ -50,9 +53,9 @@ PADDLENLP_SETTINGS = {
     "DistilBert": {},
     "Roberta": {"layer_norm_eps": 1e-5},
     "XLMRoberta": {"pad_token_id": 0},
-    "Ernie": {"use_task_id": True, "task_id": 1},
+    "Ernie": {"use_task_id": True, "task_id": 1, "pool_act": "relu"},
     "Electra": {"embedding_size": 16, "hidden_act": "relu"},
-    "TinyBert": {"fit_size": 8},
+    "TinyBert": {"fit_size": 8, "pool_act": "linear"},
     "PPMiniLM": {"hidden_act": "relu"},
 }
 
@@ -114,12 +117,11 @@ def paddlenlp_checkpoint(folder, classes, head, **saving):
 
 def assert_same_logits(folder, network):
     source = open_source(str(folder))
-    model = load_model(source, tiny.head_of(source))
+    model = load_model(source)
     inputs = tiny.encode(source, TEXTS[1:])
     wanted = network(**{name: paddle.to_tensor(array) for name, array in inputs.items()})
-    wanted = wanted if isinstance(wanted, paddle.Tensor) else wanted[0]
-    assert isinstance(model.encoder, Encoder)
-    np.testing.assert_allclose(model(inputs)[0], wanted.numpy(), atol=2e-5)
+    wanted = [wanted] if isinstance(wanted, paddle.Tensor) else wanted
+    np.testing.assert_allclose(model(inputs), [logits.numpy() for logits in wanted], atol=2e-5)
     return source
 
 
@@ -153,6 +155,7 @@ def test_paddlenlps_legacy_config(tmp_path):
     assert assert_same_logits(tmp_path, network).labels == ("LABEL_0", "LABEL_1", "LABEL_2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_models_match_transformers(name):
     source = tiny.published(name, weights=True)
@@ -167,8 +170,70 @@ def test_published_models_match_transformers(name):
     np.testing.assert_allclose(np.array(found).ravel()[-len(wanted) :], wanted, atol=2e-4)
 
 
-def test_a_head_that_the_family_lacks_is_named(tmp_path):
-    paddlenlp_checkpoint(tmp_path, "TinyBert", "SequenceClassification")
-    tagger = tiny.head_of(open_source(str(tiny.write_checkpoint(tmp_path / "t", head="TokenClassification"))))
-    with pytest.raises(InputError, match="no TokenClassification head for tinybert"):
-        load_model(open_source(str(tmp_path)), tagger)
+@pytest.mark.parametrize("head", HEAD_KINDS)
+def test_without_a_head_the_trained_one_is_loaded(tmp_path, head):
+    source = open_source(tiny.write_checkpoint(tmp_path, head=head))
+    assert load_model(source).head == tiny.head_of(source)
+    with pytest.raises(InputError, match="has no trained head"):
+        load_model(open_source(tiny.write_checkpoint(tmp_path, head=None)))
+
+
+@pytest.mark.parametrize("family", tiny.CLASSES)
+def test_a_new_head_is_drawn_at_the_configs_scale_and_trains_with_dropout(tmp_path, family):
+    source = open_source(tiny.write_checkpoint(tmp_path, family, head=None))
+    model = load_model(source, Head("SequenceClassification", tuple("abcdefghijklmnop")))
+    head = {name: array for name, array in weights_of(model.network).items() if "classifier" in name}
+    for name, array in head.items():
+        assert array.std() == pytest.approx(0.02 if name.endswith("weight") else 0, rel=0.15)
+    set_training(model.network, True)
+    set_training(getattr(model.network, source.family.backbone_name), False)
+    first, second = (model.forward(tiny.encode(source, TEXTS))[0].numpy() for _ in range(2))
+    assert not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("family", tiny.CLASSES)
+def test_a_custom_head_may_give_the_backbone_only_token_ids(tmp_path, family):
+    source = open_source(tiny.write_checkpoint(tmp_path, family, head=None))
+    model = load_model(source, Head("Own", build=lambda backbone: paddle.nn.LayerList([backbone])))
+    backbone, inputs = model.network[0], tiny.encode(source, ["good", "a dull film"])
+    inputs = {name: paddle.to_tensor(array) for name, array in inputs.items()}
+    found, wanted = backbone(input_ids=inputs["input_ids"]), backbone(**inputs)
+    assert isinstance(found, tuple) == (family not in ("distilbert", "electra"))
+    assert found[0].shape[-1] == backbone.config.hidden_size
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_family_is_registered_from_outside(tmp_path, request):
+    """A BERT with other weight names, config keys and head, in which the pooler has become part of the head."""
+    bert = tiny.write_checkpoint(tmp_path / "bert")
+    other = shutil.copytree(bert, tmp_path / "other")
+    names = {"bert.pooler.dense.": "head.hidden.", "classifier.": "head.out.", "bert.": "acme."}
+    names |= {"encoder.layer.": "blocks.", "attention.self.": "mixer.", "word_embeddings": "tokens"}
+    weights = load_file(bert / "model.safetensors")
+    for old, new in names.items():
+        weights = {name.replace(old, new): array for name, array in weights.items()}
+    save_file(weights, other / "model.safetensors")
+    config = json.loads((bert / "config.json").read_text())
+    config |= {"model_type": "acme", "architectures": ["AcmeForSequenceClassification"]}
+    config |= {"width": config.pop("hidden_size"), "depth": config.pop("num_hidden_layers")}
+    (other / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match='"acme" is not supported'):
+        open_source(other)
+
+    family = Family(
+        "acme",
+        "Acme",
+        weight_names={"blocks.": "encoder.layer.", "mixer.": "attention.self.", "tokens": "word_embeddings"}
+        | BERT_NAMES,
+        config_names={"width": "hidden_size", "depth": "num_hidden_layers"},
+        pooler=False,
+        sequence_head=("first", "head.hidden", "tanh", "dropout", "head.out"),
+    )
+    register_family(family)
+    request.addfinalizer(lambda: FAMILIES.pop("acme"))
+    wanted, model = load_model(open_source(bert)), load_model(open_source(other))
+    inputs = tiny.encode(model.source, TEXTS)
+    np.testing.assert_array_equal(model(inputs), wanted(inputs))
+    save_checkpoint(model, tmp_path)
+    np.testing.assert_array_equal(load_model(open_source(tmp_path))(inputs), wanted(inputs))

@@ -7,6 +7,8 @@ import pytest
 import tiny
 from runs import compress, predict, status_of
 
+pytestmark = pytest.mark.slow
+
 TEXT = "good film " * 100 + "a dull plot " * 32 + "too bad"  # 300 tokens
 
 

@@ -171,8 +171,8 @@ def test_checkpoints_and_cuts_keep_the_settings(folder, tmp_path, steps):
         if step == "cut":
             plan_cut(source, [source.tokenizer.encode(*pair).ids], 60, 100, "text").save(saved)
         else:
-            save_checkpoint(load_model(source, tiny.head_of(source)), saved)
+            save_checkpoint(load_model(source), saved)
         source = open_source(saved)
     assert (source.default_length, source.truncation_side, source.input_names) == (40, "left", original.input_names)
-    found, wanted = (load_model(s, tiny.head_of(s))(tiny.encode(s, [pair])) for s in (source, original))
+    found, wanted = (load_model(s)(tiny.encode(s, [pair])) for s in (source, original))
     np.testing.assert_allclose(found, wanted, atol=1e-6)

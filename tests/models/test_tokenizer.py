@@ -72,6 +72,7 @@ def test_a_damaged_file_is_named(folder, file):
         read_tokenizer(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_tokenizers_with_and_without_tokenizer_json(tmp_path, name):
     source = tiny.published(name)
@@ -86,6 +87,7 @@ def test_published_tokenizers_with_and_without_tokenizer_json(tmp_path, name):
         assert (found.ids, found.type_ids, found.offsets) == (wanted.ids, wanted.type_ids, wanted.offsets)
 
 
+@pytest.mark.slow
 def test_a_bert_with_another_familys_tokenizer():
     source = tiny.published(MULTILINGUAL)
     assert (source.family.name, source.config["pad_token_id"], source.pad_token_id) == ("bert", 0, 1)

@@ -42,7 +42,7 @@ def without(part):
 
 def logits(folder):
     source = open_source(str(folder))
-    return load_model(source, tiny.head_of(source))(tiny.encode(source, ["a great film"]))[0]
+    return load_model(source)(tiny.encode(source, ["a great film"]))[0]
 
 
 def test_shards(folder):
@@ -170,7 +170,7 @@ def test_a_head_that_the_config_does_not_name_is_refused(folder):
 
 def test_a_new_head_follows_its_seed_and_leaves_the_rest(folder):
     source = open_source(str(folder))
-    trained = weights_of(load_model(source, tiny.head_of(source)).network)
+    trained = weights_of(load_model(source).network)
     first, again, other = (weights_of(load_model(source, TAGGER, seed).network) for seed in (1, 1, 2))
     np.testing.assert_equal(first, again)
     assert not np.array_equal(first["classifier.weight"], other["classifier.weight"])
