@@ -18,7 +18,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
-LONG = ("test_resume.py", "test_team.py", "test_real_models.py", "test_paddlenlp_command.py")
+LONG = ("test_resume.py", "test_distributed.py", "test_real_models.py", "test_paddlenlp_command.py")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,6 +1,5 @@
 """Who may import whom, and what the installed package is."""
 
-import ast
 import json
 import os
 import re
@@ -18,23 +17,12 @@ from runs import SCRIPTS
 from tiny import write_checkpoint
 
 
-def imports(path):
-    """Yield each module that a file imports, with a dot for each level of a relative import."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield "." * node.level + (node.module or "")
-
-
-@pytest.mark.parametrize("folder", ["compression_core", "tasks"])
-def test_the_core_and_the_tasks_import_no_tool_and_no_other_task(folder):
-    files = list((ROOT / folder).rglob("*.py"))
+def test_no_task_imports_another():
+    """import-linter holds the rest, but cannot see into task folders, which are not packages."""
+    files = list((ROOT / "tasks").rglob("*.py"))
     assert files
     for path in files:
-        for name in imports(path):
-            assert name.split(".")[0] not in ("tasks", "tools", "slimline"), path
-            assert not name.startswith(".."), path
+        assert not re.search(r"^\s*(from|import) (\.\.|tasks\b|tools\b|slimline\b)", path.read_text(), re.M), path
 
 
 @pytest.mark.parametrize(
@@ -80,6 +68,7 @@ def pip(command, *words):
     subprocess.run([sys.executable, "-m", "pip", command, "-q", "--no-deps", *words], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_the_installed_command_compresses_outside_the_checkout(repository, tmp_path, route):
     if route == "wheel":
@@ -123,6 +112,10 @@ def test_every_option_is_documented(task):
 
 
 def test_links_between_the_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tasks/**/README.md")):
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tasks/**/README.md")):
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)

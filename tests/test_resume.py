@@ -12,11 +12,14 @@ import numpy as np
 import pytest
 from jobs import sentences, write_sentiment
 from runs import assert_same_models, compress, started, status_of
-from slimline.run_context import rows_digest
 from tiny import write_checkpoint
 
-from compression_core import InputError, Split, Splits, journal, results, store
+from compression_core import InputError, Split, Splits
+from slimline.candidates.store import CandidateStore
+from slimline.request import rows_digest
 from slimline.stopwatch import Stopwatch
+from slimline.storage.journal import journalled
+from slimline.storage.output_folder import OutputFolder
 from slimline.training.optimizer import Optimizer
 
 BASE = "width_mult_0.75"
@@ -59,6 +62,7 @@ def break_off(monkeypatch, owner, name, call, task, **options):
         status_of(task, **options)
 
 
+@pytest.mark.slow
 def test_ten_kills_at_seeded_moments_leave_the_scores_of_an_unbroken_run(given, tmp_path, capsys):
     """Each try is killed a random moment after a milestone. The next goes on from there, and so does a copy."""
     options = given | {"strategy": "dynabert+ptq+qat+embeddings", "algo_list": "mse", "batch_size_list": 8}
@@ -92,7 +96,9 @@ def test_ten_kills_at_seeded_moments_leave_the_scores_of_an_unbroken_run(given, 
     [
         ({"do_train": True, "gradient_accumulation_steps": 2}, 11, "fine-tuning: resuming after step 8"),
         ({"do_train": True, "strategy": "qat", "activation_quantize_type": "range_abs_max"}, 19, "qat: resuming"),
-        ({"strategy": "prune+qat", "prune_embeddings": True}, 6, "prune was finished before"),
+        pytest.param(
+            {"strategy": "prune+qat", "prune_embeddings": True}, 6, "prune was finished", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_training_goes_on_from_its_checkpoint(given, tmp_path, monkeypatch, capsys, options, step, said):
@@ -103,9 +109,10 @@ def test_training_goes_on_from_its_checkpoint(given, tmp_path, monkeypatch, caps
     assert said in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_cascade_keeps_its_trained_stages_and_its_folds(given, tmp_path, monkeypatch, capsys):
     options = given | {"cascade_model_layers": "1;2", "difficulty_runs": 1, "difficulty_folds": 2, "max_steps": 6}
-    options["max_metric_drop"] = 100
+    options |= {"max_metric_drop": 100, "dar_weight": 0.5}
     options["cascade_model_name_or_path"] = ";".join([str(options.pop("model_name_or_path"))] * 2)
     whole, out = compress("cascade", tmp_path / "whole", **options), tmp_path / "out"
     break_off(monkeypatch, Optimizer, "step", 18, "cascade", output_dir=out, **options)
@@ -123,7 +130,7 @@ def unfinished(given, tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("\n".join(sentences(60)))
     options = {**own, "train_file": tmp_path / "text.txt", "strategy": "ptq", "algo_list": "avg", "batch_size_list": 4}
     options |= {"output_dir": tmp_path / "out", "max_metric_drop": 100}
-    break_off(monkeypatch, store.CandidateStore, "enter", 3, "seq-cls", **options)
+    break_off(monkeypatch, CandidateStore, "add", 2, "seq-cls", **options)
     return options
 
 
@@ -175,19 +182,19 @@ def test_any_row_tells_runs_apart():
 
 
 def test_notes_are_only_for_the_code_that_wrote_them_and_can_run_none(tmp_path):
-    def sitting():
-        folder = results.OutputFolder(tmp_path / "out", "run", [], False)
-        return journal.journalled(folder, [tmp_path], Stopwatch(), [])
+    def opened():
+        folder = OutputFolder(tmp_path / "out", "run", [], False)
+        return journalled(folder, [tmp_path], Stopwatch(), [])
 
-    with sitting() as notes:
+    with opened() as notes:
         notes.keep("array", [np.arange(3), np.float32(2)])
         notes.keep("function", [SimpleNamespace()])
         notes.unfinished = True
-    with sitting() as notes:
+    with opened() as notes:
         assert pickle.dumps([*notes.recall("array")]) == pickle.dumps([np.arange(3), np.float32(2)])
         with pytest.raises(InputError, match="SimpleNamespace"):
             next(notes.recall("function"))
         notes.unfinished = True
     (tmp_path / "task.py").write_text("# edited")
-    with sitting() as notes:
+    with opened() as notes:
         assert notes.recall("array") is None

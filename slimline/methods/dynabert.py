@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from compression_core.batches import Batch
 from compression_core.distillation import distillation_loss, label_loss, task_loss
-from compression_core.models.model import Model, Weights, evaluation_mode, weights_of
+from compression_core.models.model import Model, evaluation_mode, weights_of
 from compression_core.pruning.activations import cache_activations
 from compression_core.pruning.importance import measure_importance, reorder
 from compression_core.pruning.reconstruction import reconstruct
@@ -60,7 +60,7 @@ def dynabert(teacher: Model, data: TaskData, scorer: Scorer, journal: Journal) -
         cache = cache_activations(teacher, progress(data.fitting_batches(sample, 16), "reconstruction"))
         supernet = reconstruct(supernet, teacher, cache)
         del cache
-    best = {width: BestSoFar[Weights]() for width in options.widths}
+    best = {width: BestSoFar() for width in options.widths}
 
     def evaluate(step: int) -> None:
         for width, holder in best.items():

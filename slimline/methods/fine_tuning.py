@@ -7,7 +7,7 @@ import time
 import numpy as np
 from paddle import nn
 
-from compression_core.models.model import Model, Weights, load_weights, weights_of
+from compression_core.models.model import Model, load_weights, weights_of
 from compression_core.terminal import say, warn
 from slimline.data.task_data import TaskData
 from slimline.evaluation.scorer import Scorer
@@ -19,7 +19,7 @@ from slimline.training.schedules import BestSoFar, FixedSteps
 
 def fine_tune(model: Model, data: TaskData, scorer: Scorer, journal: Journal) -> Model:
     """Return a copy trained on the labels, with the weights that scored best on dev. It keeps to `auto`'s budget."""
-    student, best, pace = model.copy(), BestSoFar[Weights](), Pace.within_budget(data.options, journal.elapsed)
+    student, best, pace = model.copy(), BestSoFar(), Pace.within_budget(data.options, journal.elapsed)
 
     def evaluate(step: int) -> None:
         start = time.perf_counter()

@@ -12,7 +12,7 @@ from paddle import Tensor
 from compression_core.batches import Batch
 from compression_core.distillation import task_loss
 from compression_core.models.encoder import find_encoder
-from compression_core.models.model import Model, Weights, set_training, weights_of
+from compression_core.models.model import Model, set_training, weights_of
 from compression_core.quantization.calibration import static_scales
 from compression_core.quantization.fake_quant import MovingAverage, RangeObserver, RecentRange
 from compression_core.quantization.qat import FakeQuantModel
@@ -89,7 +89,7 @@ def qat(model: Model, data: TaskData, scorer: Scorer, journal: Journal) -> Train
     factors = smoothing_for(encoder, data)
     pact_start = static_scales(encoder, data.probe_batches, ["hist"], factors)["hist"] if options.use_pact else None
     objective = QuantizationAwareLoss(model, data, factors, pact_start)
-    best = BestSoFar[tuple[Weights, QuantizationSpec, dict[str, float]]]()
+    best = BestSoFar()
 
     def evaluate(step: int) -> None:
         quantized = objective.quantized

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from slimline.machine import process_count
 from slimline.storage.journal import Journal
 from slimline.training.pacing import Pace
 
-Kept = TypeVar("Kept")
 Snapshot = Callable[..., Iterator[Any]]
 _TICKS = 1000  # of equal time, into which a timed schedule is divided
 
@@ -59,15 +58,15 @@ def learning_rates(options: Options, steps: int) -> Callable[[float], float]:
     return lambda step: options.learning_rate * scheduler.lr_lambda(step)
 
 
-class BestSoFar(Generic[Kept]):
+class BestSoFar:
     """What was at hand at the best score. Of equal scores the later wins, having been trained longer."""
 
-    kept: Kept
+    kept: Any
 
     def __init__(self) -> None:
         self.score, self.step = -math.inf, 0
 
-    def offer(self, step: int, score: float, snapshot: Callable[[], Kept]) -> None:
+    def offer(self, step: int, score: float, snapshot: Callable[[], Any]) -> None:
         if score >= self.score or not hasattr(self, "kept"):
             self.score, self.step, self.kept = max(self.score, score), step, snapshot()
 

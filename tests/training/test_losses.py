@@ -1,17 +1,22 @@
 import numpy as np
 import paddle
 import pytest
+import scipy.special
+import scipy.stats
+from jobs import dev_batch, make_data
+from tiny import tiny_model
 
 from compression_core import Output
-from compression_core.batches import Batch, as_one_step
-from compression_core.distillation import distillation_loss, hidden_loss, self_labelled_loss, task_loss
+from compression_core.batches import Batch
+from compression_core.distillation import distillation_loss, label_loss, task_loss
+from compression_core.outputs import KINDS
 from compression_core.task import IGNORED
+from slimline.data.task_data import as_one_step
 
 
 def soft(kind, student, teacher, mask=((1,),)):
     logits = paddle.to_tensor(np.float32(student), stop_gradient=False)
-    batch = Batch({"attention_mask": np.array(mask)}, {})
-    loss = distillation_loss([Output("y", kind)], [logits], [paddle.to_tensor(np.float32(teacher))], batch)
+    loss = KINDS[kind].distillation_loss(logits, paddle.to_tensor(np.float32(teacher)), np.array(mask, bool), 1.0)
     return float(loss), paddle.grad(loss, logits)[0].numpy().ravel()
 
 
@@ -34,9 +39,19 @@ def test_padding_changes_no_distillation_loss():
     assert soft("position", [[1, 0, 9]], [[2, 0, 7]], [[1, 1, 0]])[0] == pytest.approx(0.432465, abs=1e-6)
 
 
-def test_three_hidden_states_off_by_a_half():
-    states = [paddle.rand([5, 4]) for _ in range(3)]
-    assert float(hidden_loss([state + 0.5 for state in states], states)) == pytest.approx(0.075)
+def test_hidden_states_add_their_squared_errors_and_temperature_softens_both_sides(tmp_path):
+    model = tiny_model(tmp_path)
+    data = make_data(model)
+    outputs, batch = data.task.outputs, dev_batch(data)
+    with model.tracing() as trace:
+        logits = [values.numpy() for values in model.forward(batch.inputs)]
+    states = [values.numpy() + 0.5 for values in trace.states]
+    plain = float(distillation_loss(model, outputs, batch, logits))
+    for count in (2, 3):
+        loss = distillation_loss(model, outputs, batch, logits, states[-count:], hidden_weight=0.1)
+        assert float(loss) - plain == pytest.approx(0.1 * count * 0.25, abs=1e-6)
+    entropy = scipy.stats.entropy(scipy.special.softmax(logits[0] / 2, axis=1), axis=1).mean()
+    assert float(distillation_loss(model, outputs, batch, logits, temperature=2)) == pytest.approx(4 * entropy)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +69,7 @@ def test_task_losses_with_labels_and_with_the_models_own(kind, logits, target, m
     batch = Batch({"attention_mask": np.array(mask)}, {"y": np.array(target)})
     task = type("Task", (), {"outputs": outputs, "loss": None})
     assert float(task_loss(task, values, batch)) == pytest.approx(expected, abs=1e-6)
-    assert float(self_labelled_loss(outputs, values, batch)) == pytest.approx(expected, abs=1e-6)
+    assert float(label_loss(outputs, values, Batch(batch.inputs, {}))) == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import copy
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,15 +8,18 @@ import pytest
 from jobs import make_data
 from tiny import tiny_model
 
+from compression_core.downloads import downloading
 from compression_core.errors import CheckError, InputError
 from compression_core.models.model import weights_of
 from compression_core.options import Options
 from slimline.console import collected_warnings
 from slimline.framework import training_device
-from slimline.stopwatch import Stopwatch, downloading
+from slimline.methods.fine_tuning import fine_tune
+from slimline.stopwatch import Stopwatch
 from slimline.storage.journal import Journal
-from slimline.training.loop import fine_tune, train
+from slimline.training.loop import Objective, train
 from slimline.training.optimizer import Optimizer
+from slimline.training.schedules import FixedSteps, learning_rates
 
 
 @pytest.fixture(scope="module")
@@ -27,16 +29,34 @@ def model(tmp_path_factory):
 
 def run(model, loss=lambda layer: layer.weight.sum() + layer.bias.sum(), **options):
     """Train one linear layer, and return it with the batch sizes seen and the steps evaluated at."""
-    layer, sizes, evaluated = paddle.nn.Linear(1, 1), [], []
+    model, data, sizes, evaluated = model.copy(), make_data(model, rows=20, **options), [], []
+    layer = model.network.extra = paddle.nn.Linear(1, 1)
     for parameter in layer.parameters():
         parameter.set_value(np.ones(parameter.shape, np.float32))
 
-    def losses(batch):
-        sizes.append(len(batch.inputs["input_ids"]))
-        return [loss(layer)]
+    class OneLayer(Objective):
+        def losses(self, batch):
+            sizes.append(len(batch.inputs["input_ids"]))
+            return [loss(layer)]
 
-    train(layer, make_data(model, rows=20, **options), "test", losses, evaluated.append)
+    train(OneLayer(model, data), FixedSteps("test", data, evaluate=evaluated.append))
     return layer, sizes, evaluated
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 0.5, 1, 0.875, 0.5, 0.125]),
+        ({"lr_scheduler_type": "cosine"}, [0, 0.5, 1, 0.96194, 0.5, 0.03806]),
+        ({"lr_scheduler_type": "constant"}, [1] * 6),
+        ({"lr_scheduler_type": "constant_with_warmup"}, [0, 0.5, 1, 1, 1, 1]),
+        ({"lr_scheduler_type": "polynomial", "power": 2, "lr_end": 0.2}, [0, 0.5, 1, 0.8125, 0.4, 0.2125]),
+        ({"lr_scheduler_type": "polynomial", "warmup_steps": 10}, [0, 0.1, 0.2, 0.3, 0.6, 0.9]),
+    ],
+)
+def test_learning_rates(options, expected):
+    rate_at = learning_rates(Options(output_dir="out", learning_rate=1.0, warmup_ratio=0.2, **options), 10)
+    assert [rate_at(step) for step in (0, 1, 2, 3, 6, 9)] == pytest.approx(expected, abs=1e-5)
 
 
 def test_evaluation_happens_at_each_multiple_and_at_the_end(model):
@@ -118,7 +138,9 @@ def test_fine_tuning_keeps_the_best_weights_and_is_repeatable(model):
         seen.append(weights_of(student.network)["classifier.weight"])
         return SimpleNamespace(score=next(scores))
 
-    first, second = (weights_of(fine_tune(model, data, scorer).network)["classifier.weight"] for _ in range(2))
+    first, second = (
+        weights_of(fine_tune(model, data, scorer, Journal()).network)["classifier.weight"] for _ in range(2)
+    )
     assert np.array_equal(first, seen[2])
     assert not np.array_equal(first, seen[3])
     assert np.array_equal(first, second)
@@ -126,7 +148,7 @@ def test_fine_tuning_keeps_the_best_weights_and_is_repeatable(model):
 
 def test_fine_tuning_never_makes_a_trained_model_worse(model, capsys):
     scores = iter([90, 80])
-    tuned = fine_tune(model, make_data(model, max_steps=2), lambda *_: SimpleNamespace(score=next(scores)))
+    tuned = fine_tune(model, make_data(model, max_steps=2), lambda *_: SimpleNamespace(score=next(scores)), Journal())
     assert np.array_equal(tuned.network.classifier.weight, model.network.classifier.weight)
     assert "keeps its own weights" in capsys.readouterr().err
 
@@ -156,7 +178,7 @@ class Timed(Journal):
     elapsed, checkpointed = 20.0, None
 
     def __init__(self, model, monkeypatch, evaluation_seconds, **options):
-        self.model, self.data = model, replace(make_data(model, **options), journal=self)
+        self.model, self.data = model, make_data(model, **options)
         self.rates, self.evaluations, self.evaluation_seconds, self.killed_at = {}, 0, evaluation_seconds, None
         step = Optimizer.step
 
@@ -181,7 +203,7 @@ class Timed(Journal):
 
     def fine_tune(self):
         with collected_warnings() as warnings:
-            fine_tune(self.model, self.data, self.scorer)
+            fine_tune(self.model, self.data, self.scorer, self)
         return warnings
 
 
@@ -215,7 +237,7 @@ def test_fine_tuning_that_fits_is_as_without_a_budget(model, monkeypatch):
 def test_downloads_are_not_on_the_stopwatch(monkeypatch):
     now = [100.0]
     monkeypatch.setattr(time, "monotonic", lambda: sum(now))
-    monkeypatch.setattr("slimline.stopwatch._downloads", [])
+    monkeypatch.setattr("compression_core.downloads._seconds", [])
     stopwatch = Stopwatch()
     now.append(3)
     with downloading():

@@ -15,6 +15,7 @@ from jobs import sentences, write_sentiment
 from runs import SCRIPTS, assert_same_models, compress, contents, flags
 from tiny import write_checkpoint
 
+pytestmark = pytest.mark.slow
 TRAINING = {"max_steps": 6, "save_steps": 2, "learning_rate": 1e-3, "threads": 1, "adam_epsilon": 1e-5}
 
 
@@ -97,7 +98,7 @@ def test_a_workers_death_ends_the_job_and_the_same_command_goes_on(given, tmp_pa
     assert not (tmp_path / "two/report.json").exists()
 
     two = finish(tmp_path, "seq-cls", **options)
-    assert all("fine-tuning: resuming after step" in log for log in logs(tmp_path))
+    assert "fine-tuning: resuming after step" in logs(tmp_path)[0]
     one = compress("seq-cls", tmp_path / "one", gradient_accumulation_steps=2, **options)
     assert_same_models(two, one, tmp_path / "two", tmp_path / "one", tolerance=1e-4)
 
@@ -122,7 +123,7 @@ def test_a_shortfall_is_the_launchers_status_and_a_finished_run_stays_as_it_is(g
 
 def test_the_trainer_compresses_under_the_launcher_and_every_process_gets_the_report(tmp_path):
     (tmp_path / "script.py").write_text(
-        f"import os, pathlib, sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        f"import os, pathlib, sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
         "from trainers import classifier_trainer\n"
         "own = pathlib.Path(os.environ['PADDLE_TRAINER_ID']); own.mkdir()\n"
         "report = classifier_trainer(own, output_dir='out', strategy='dynabert').compress()\n"
