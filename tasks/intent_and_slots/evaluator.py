@@ -1,7 +1,5 @@
 """Utterances to features, logits to an intent and its slots, and those to scores."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ from compression_core.task import IGNORED, Answer, Feature, Row
 
 
 class Evaluator:
-    """A row is a `text`, the `starts` and `ends` of its words and, when labelled, an `intent` and `tags`."""
+    """Made from the settings in `best/config.json` and the model's tokenizer."""
 
     metrics = ("mean_score", "intent_accuracy", "slot_f1", "sentence_accuracy")
 

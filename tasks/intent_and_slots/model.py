@@ -1,12 +1,10 @@
 """One encoder with two classifiers: an intent for the utterance, and a slot tag for each position."""
 
-from __future__ import annotations
-
 from paddle import Tensor, nn
 
 
 class IntentAndSlots(nn.Layer):
-    """Wraps the bare PaddleNLP model of any family."""
+    """Wraps the backbone of any family."""
 
     def __init__(self, backbone: nn.Layer, intent_count: int, slot_count: int, dropout: float = 0.1) -> None:
         super().__init__()

@@ -8,17 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from compression_core import (
-    Head,
-    InputError,
-    Options,
-    Output,
-    Split,
-    Task,
-    folder_package,
-    option,
-    run_script,
-)
+from compression_core import Head, Options, Output, Task, folder_package, option, run_script
 
 if TYPE_CHECKING:
     from compression_core.models.source import Source
@@ -52,21 +42,10 @@ OPTIONS = QAOptions
 
 
 def build_task(options: QAOptions, source: Source) -> Task:
-    from compression_core.data.splits import locate_files, read_splits
-    from compression_core.terminal import warn
-
-    from .data import Reader, label_counts, with_few_empty_windows
+    from .data import label_counts, read_data
     from .evaluator import Evaluator
 
-    reader, test_reader = (Reader(options.text_columns, options.label_column) for _ in range(2))
-    splits = reader.for_training(read_splits(options, locate_files(options), reader.read, test_reader.read))
-    if options.max_empty_windows:
-        splits = with_few_empty_windows(splits, options.max_empty_windows, options.seed)
-    no_answer = reader.detect_no_answer() if options.allow_no_answer is None else options.allow_no_answer
-    if options.null_score_diff_threshold and not no_answer:
-        raise InputError("--null_score_diff_threshold has no effect here; add --allow_no_answer true")
-    if (unanswerable := reader.unanswerable + test_reader.unanswerable) and not no_answer:
-        warn(f"{unanswerable:,} questions have no answer, and will score 0 without --allow_no_answer")
+    splits, detected = read_data(options)
     settings = {
         "task": Path(__file__).resolve().parent.name,
         "problem_type": "question_answering",
@@ -77,13 +56,8 @@ def build_task(options: QAOptions, source: Source) -> Task:
         "n_best_size": options.n_best_size,
         "max_answer_length": options.max_answer_length,
         "null_score_diff_threshold": options.null_score_diff_threshold,
-        "allow_no_answer": no_answer,
-        "language": options.language or reader.language,
+        **detected,
     }
-
-    def never_answering(split: Split) -> dict[str, float]:
-        return dict.fromkeys(Evaluator.metrics, 100 * label_counts(split).get("unanswerable", 0) / len(split))
-
     return Task(
         splits=splits,
         head=Head("QuestionAnswering"),
@@ -91,8 +65,8 @@ def build_task(options: QAOptions, source: Source) -> Task:
         evaluator=Evaluator(settings, source.tokenizer),
         metrics=Evaluator.metrics,
         settings=settings,
-        label_counts=label_counts,
-        chance=never_answering,
+        label_counts=lambda split: dict(sorted(label_counts(split).items())),
+        chance=lambda split: dict.fromkeys(Evaluator.metrics, 100 * label_counts(split)["unanswerable"] / len(split)),
     )
 
 

@@ -1,10 +1,9 @@
 """Questions to sliding windows, logits to answers, and answers to F1 and exact match."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,9 @@ from tokenizers import Encoding, Tokenizer
 from compression_core.errors import InputError
 from compression_core.task import Answer, Feature, Row
 
-from .metrics import METRICS
+from .metrics import f1_and_exact_match
 
-NO_ANSWER = 0
-"""The position of `[CLS]`, which stands for "the answer is not in this window"."""
+NO_ANSWER = 0  # the position of [CLS], which stands for "the answer is not in this window"
 
 
 @dataclass(frozen=True)
@@ -27,19 +25,17 @@ class Passage:
     offsets: np.ndarray  # [tokens, 2]: where each token starts and ends in the context
 
 
-class Evaluator:
-    """A row is a `question`, a `context` and, when labelled, the gold `answers` and a `start` and `end`.
+Window = tuple[Passage, np.ndarray]  # with the start and end logits of the whole window: [2, length]
 
-    Those are the character offsets of the answer to train on, or -1 where there is none. A training row may
-    also have `max_empty_windows`, with a `window_seed`.
-    """
+
+class Evaluator:
+    """Made from the settings in `best/config.json` and the model's tokenizer."""
 
     metrics = ("f1", "exact_match")
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
-        self._metric = METRICS[settings["language"]]
         markers = tokenizer.num_special_tokens_to_add(is_pair=True)
         self._room = settings["max_seq_length"] - markers
         if self._room < 2:
@@ -53,15 +49,15 @@ class Evaluator:
         return [
             feature
             for example, (row, pair) in enumerate(zip(rows, pairs, strict=True))
-            for feature in _thinned(row, [*self._windows(example, row, pair)])
+            for feature in _drop_empty_windows(row, [*self._windows(example, row, pair)])
         ]
 
     def decode(
         self, rows: Sequence[Row], features: Sequence[Feature], logits: Sequence[Sequence[np.ndarray]]
     ) -> list[Answer]:
-        windows: list[list[_Window]] = [[] for _ in rows]
+        windows: list[list[Window]] = [[] for _ in rows]
         for feature, (starts, ends) in zip(features, logits, strict=True):
-            windows[feature.example].append(_Window(feature.notes, starts, ends))
+            windows[feature.example].append((feature.notes, np.array([starts, ends])))
         return [self._answer(row["context"], own) for row, own in zip(rows, windows, strict=True)]
 
     def references(self, rows: Sequence[Row]) -> list[Answer]:
@@ -69,8 +65,8 @@ class Evaluator:
 
     def tally(self, answers: Sequence[Answer], references: Sequence[Answer]) -> np.ndarray:
         pairs = [
-            self._metric.compare(answer["answer"], reference.get("answers", [reference["answer"]]))
-            for answer, reference in zip(answers, references, strict=True)
+            f1_and_exact_match(answer["answer"], gold.get("answers", [gold["answer"]]), self._settings["language"])
+            for answer, gold in zip(answers, references, strict=True)
         ]
         return np.array(pairs).reshape(len(pairs), len(self.metrics))
 
@@ -91,86 +87,53 @@ class Evaluator:
         frame[question[:asked]] = True
         position = int(frame[: context[0]].sum()) if len(context) else 0
         offsets = np.array(pair.offsets, dtype=np.int32)[context]
-        answer = _tokens_between(offsets, row["start"], row["end"]) if "answers" in row else None
+        answer = np.flatnonzero((offsets[:, 1] > row.get("start", -1)) & (offsets[:, 0] < row.get("end", -1)))
 
         stride = min(self._settings["doc_stride"], room)
         for first in range(0, max(len(context) - room, 0) + stride, stride):
             kept = frame.copy()
             kept[context[first : first + room]] = True
-            targets = {}
-            if answer is not None:
-                held = len(answer) and first <= answer[0] and answer[-1] < first + room
-                span = (answer[[0, -1]] - first + position).tolist() if held else [NO_ANSWER, NO_ANSWER]
-                targets = {"start_logits": span[0], "end_logits": span[1]}
+            is_held = len(answer) and first <= answer[0] and answer[-1] < first + room
+            start, end = (answer[[0, -1]] - first + position).tolist() if is_held else (NO_ANSWER, NO_ANSWER)
+            targets = {"start_logits": start, "end_logits": end} if "answers" in row else {}
             inputs = {"input_ids": ids[kept].tolist(), "token_type_ids": types[kept].tolist()}
             yield Feature(example, inputs, targets, Passage(position, offsets[first : first + room]))
 
-    def _answer(self, context: str, windows: Sequence[_Window]) -> Answer:
-        settings = self._settings
-        limits = settings["n_best_size"], settings["max_answer_length"]
-        spans = [span for window in windows if (span := window.best_span(*limits))]
-        if not spans:  # none of the best starts and ends pair up, so look at them all
-            spans = [span for window in windows if (span := window.best_span(None, limits[1]))]
-        best = max(spans, key=lambda span: span.logit, default=None)
-        surest = min(windows, key=lambda window: window.no_answer_logit)
-        if best is None or (
-            settings["allow_no_answer"] and surest.no_answer_logit - best.logit > settings["null_score_diff_threshold"]
-        ):
-            return {"answer": "", "start": None, "end": None, "score": surest.share(surest.no_answer_logit)}
-        text = context[best.start : best.end]
-        start = best.end - len(text.lstrip())  # SentencePiece counts the space before a word as part of it
+    def _answer(self, context: str, windows: Sequence[Window]) -> Answer:
+        # If none of the best starts and ends pair up, they are all looked at.
+        best = self._best_span(windows, self._settings["n_best_size"]) or self._best_span(windows, None)
+        null_logit, null_window = min(((float(w[:, NO_ANSWER].sum()), w) for _, w in windows), key=itemgetter(0))
+        threshold = self._settings["null_score_diff_threshold"] if self._settings["allow_no_answer"] else np.inf
+        if best is None or null_logit - best[0] > threshold:
+            return {"answer": "", "start": None, "end": None, "score": _probability(null_logit, null_window)}
+        logit, window, start, end = best
+        text = context[start:end]
+        start = end - len(text.lstrip())  # SentencePiece counts the space before a word as part of it
         text = text.strip()
-        return {
-            "answer": text,
-            "start": start,
-            "end": start + len(text),
-            "score": best.window.share(best.logit),
-        }
+        return {"answer": text, "start": start, "end": start + len(text), "score": _probability(logit, window)}
+
+    def _best_span(self, windows: Sequence[Window], n_best: int | None) -> tuple[float, np.ndarray, int, int] | None:
+        """Return the best pair of `n_best` starts and ends: its summed logit, its window's logits, and its offsets."""
+        spans = []
+        for passage, logits in windows:
+            position, offsets = passage.position, passage.offsets
+            ranked = np.argsort(-logits, kind="stable")[:, :n_best]
+            firsts, lasts = (best[(best >= position) & (best < position + len(offsets))] for best in ranked)
+            lengths = lasts - firsts[:, None] + 1
+            if (allowed := (lengths >= 1) & (lengths <= self._settings["max_answer_length"])).any():
+                sums = np.where(allowed, logits[0, firsts, None] + logits[1, lasts], -np.inf)
+                row, column = divmod(int(sums.argmax()), len(lasts))
+                start, end = offsets[firsts[row] - position, 0], offsets[lasts[column] - position, 1]
+                spans.append((float(sums.max()), logits, int(start), int(end)))
+        return max(spans, key=itemgetter(0), default=None)
 
 
-@dataclass(frozen=True)
-class _Span:
-    window: _Window
-    logit: float  # of its start plus its end
-    start: int
-    end: int
+def _probability(logit: float, window: np.ndarray) -> float:
+    """Return the probability of a start times that of an end, given the sum of their logits."""
+    return round(float(np.exp(logit - np.logaddexp.reduce(window, axis=1, dtype=np.float64).sum())), 6)
 
 
-@dataclass(frozen=True)
-class _Window:
-    """A passage with the model's logits for the whole of its window."""
-
-    passage: Passage
-    starts: np.ndarray
-    ends: np.ndarray
-
-    @property
-    def no_answer_logit(self) -> float:
-        return float(self.starts[NO_ANSWER] + self.ends[NO_ANSWER])
-
-    def best_span(self, n_best: int | None, longest: int) -> _Span | None:
-        """Return the best span in the passage between one of the `n_best` starts and one of the ends."""
-        position, offsets = self.passage.position, self.passage.offsets
-        firsts, lasts = (
-            best[(best >= position) & (best < position + len(offsets))]
-            for best in (np.argsort(-logits, kind="stable")[:n_best] for logits in (self.starts, self.ends))
-        )
-        lengths = lasts - firsts[:, None] + 1
-        allowed = (lengths >= 1) & (lengths <= longest)
-        if not allowed.any():
-            return None
-        sums = np.where(allowed, self.starts[firsts, None] + self.ends[lasts], -np.inf)
-        row, column = divmod(int(sums.argmax()), len(lasts))
-        start, end = offsets[firsts[row] - position, 0], offsets[lasts[column] - position, 1]
-        return _Span(self, float(sums[row, column]), int(start), int(end))
-
-    def share(self, logit: float) -> float:
-        """Return the probability of a start times that of an end, given the sum of their logits."""
-        totals = (side.max() + np.log(np.exp(side - side.max()).sum()) for side in (self.starts, self.ends))
-        return round(float(np.exp(logit - sum(totals))), 6)
-
-
-def _thinned(row: Row, windows: list[Feature]) -> list[Feature]:
+def _drop_empty_windows(row: Row, windows: list[Feature]) -> list[Feature]:
     """Return the windows that hold the answer, and a random few of the others if the row has a limit."""
     if "max_empty_windows" not in row:
         return windows
@@ -178,7 +141,3 @@ def _thinned(row: Row, windows: list[Feature]) -> list[Feature]:
     random.Random(f"{row.get('window_seed', 0)} {row['question']}").shuffle(empty)
     dropped = set(empty[row["max_empty_windows"] :])
     return [window for index, window in enumerate(windows) if index not in dropped]
-
-
-def _tokens_between(offsets: np.ndarray, start: int, end: int) -> np.ndarray:
-    return np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))

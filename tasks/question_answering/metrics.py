@@ -1,12 +1,12 @@
-"""Exact match and F1 of one answer: SQuAD's rules for English, and CMRC 2018's for Chinese."""
+"""F1 and exact match of one answer: SQuAD's rules for English, and CMRC 2018's for Chinese.
 
-from __future__ import annotations
+CMRC's own script splits Latin text with NLTK, so F1 can differ slightly on contractions and final full stops.
+"""
 
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 _SQUAD_MARKS = str.maketrans("", "", string.punctuation)
@@ -15,43 +15,24 @@ _CMRC_MARKS = str.maketrans("", "", "`-:_*^/\\~+=，。：？！“”；’《�
 _CMRC_TOKEN = re.compile(r"""(?:[^\s\u4e00-\u9fa5,;@#$%&?!()\[\]{}<>"]|,(?=\d))+|\S""")
 
 
-@dataclass(frozen=True)
-class Metric:
-    """How one language's answers are compared."""
-
-    normalise: Callable[[str], str]
-    split: Callable[[str], list[str]]
-    overlap: Callable[[list[str], list[str]], int]
-
-    def compare(self, answer: str, golds: Sequence[str]) -> tuple[float, float]:
-        """Return the best F1 and exact match, from 0 to 1. No gold answer means that there is none."""
-        answer = self.normalise(answer)
-        golds = [gold for gold in map(self.normalise, golds) if gold] or [""]
-        if answer in golds:
-            return 1.0, 1.0
-        return max(self._f1(self.split(answer), self.split(gold)) for gold in golds), 0.0
-
-    def _f1(self, found: list[str], wanted: list[str]) -> float:
-        return 2 * self.overlap(found, wanted) / max(len(found) + len(wanted), 1)
+def f1_and_exact_match(answer: str, golds: Sequence[str], language: str) -> tuple[float, float]:
+    """Return the best of each over the gold answers, from 0 to 1. No gold answer means that there is none."""
+    answer = _normalise(answer, language)
+    golds = [text for gold in golds if (text := _normalise(gold, language))] or [""]
+    return (1.0, 1.0) if answer in golds else (max(_f1(answer, gold, language) for gold in golds), 0.0)
 
 
-def _squad_text(text: str) -> str:
+def _normalise(text: str, language: str) -> str:
+    if language == "zh":
+        return text.lower().strip().translate(_CMRC_MARKS)
     return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_SQUAD_MARKS)).split())
 
 
-def _cmrc_text(text: str) -> str:
-    return text.lower().strip().translate(_CMRC_MARKS)
-
-
-def _shared_tokens(found: list[str], wanted: list[str]) -> int:
-    return (Counter(found) & Counter(wanted)).total()
-
-
-def _longest_shared_run(found: list[str], wanted: list[str]) -> int:
-    return SequenceMatcher(None, found, wanted, autojunk=False).find_longest_match().size
-
-
-METRICS = {
-    "en": Metric(_squad_text, str.split, _shared_tokens),
-    "zh": Metric(_cmrc_text, _CMRC_TOKEN.findall, _longest_shared_run),
-}
+def _f1(answer: str, gold: str, language: str) -> float:
+    if language == "zh":
+        found, wanted = _CMRC_TOKEN.findall(answer), _CMRC_TOKEN.findall(gold)
+        shared = SequenceMatcher(None, found, wanted, autojunk=False).find_longest_match().size
+    else:
+        found, wanted = answer.split(), gold.split()
+        shared = (Counter(found) & Counter(wanted)).total()
+    return 2 * shared / max(len(found) + len(wanted), 1)

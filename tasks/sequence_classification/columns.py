@@ -1,11 +1,9 @@
-"""Which columns of a table hold the text, or the pair of texts, and the label."""
-
-from __future__ import annotations
+"""Which columns of a table hold the text, or the pair of texts, and the labels."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from compression_core.data.headers import column_key, is_numeric, is_placeholder
@@ -14,7 +12,7 @@ from compression_core.data.tables import Table
 from compression_core.errors import InputError
 from compression_core.terminal import warn
 
-from .targets import MULTI_LABEL
+from .evaluator import MULTI_LABEL
 
 PAIRS = (
     ("sentence1", "sentence2"),
@@ -35,28 +33,26 @@ TEXTS = (
     *("text", "sentence", "text_a", "review", "review_text", "content", "comment", "comment_text"),
     *("utterance", "query", "tweet", "message", "body", "document", "文本", "句子", "评论", "内容"),
 )
-SURE_LABELS = ("label", "labels", "gold_label", "标签")
+LABELS = ("label", "labels", "gold_label", "标签")
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "分数")
 LIKELY_LABELS = (
     *("category", "class", "target", "intent", "sentiment", "emotion", "topic", "polarity", "quality"),
     *("is_duplicate", "label_text", "label_name", "choice", "choices", "y", "类别", "分类", *SCORES),
 )
-KNOWN_NAMES = (*(name for pair in PAIRS for name in pair), *TEXTS, *SURE_LABELS, *LIKELY_LABELS)
+KNOWN_NAMES = (*chain(*PAIRS), *TEXTS, *LABELS, *LIKELY_LABELS)
+FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 _NUMBERED_LABEL = re.compile(r"(label|tag|category|class|topic|intent|emotion|genre|标签|类别)\d*")
 _ID_NAME = re.compile(r"(.*[\W_])?(id|idx|index|qid|uid|guid|uuid)\d?_*|unnamed.*", re.IGNORECASE)
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
 
+Values = dict[str, list[Any]]  # the first cells of each column that has no role yet
+
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that are read."""
-
     texts: tuple[str, ...]
-    label: str | None = None
-    flags: tuple[str, ...] = ()  # in place of `label`: a column of 0s and 1s for each label
-    names: tuple[str, ...] = ()  # or several columns, each with the name of one of a row's labels
-    spans: str | None = None  # CLUE WSC's two spans, to be marked in the text
+    labels: tuple[str, ...] = ()  # several in a multi-label file: of 0s and 1s, or of the labels' names
 
 
 def choose_columns(
@@ -68,135 +64,127 @@ def choose_columns(
     labels: Sequence[str] = (),
     problem_type: str | None = None,
 ) -> Columns:
-    """Return the columns that the options name or, failing that, that their names or contents point to.
-
-    `labels` are the model's, if it has any yet.
-    """
-    values = table.first_values()
-    spans = next((name for name, cells in values.items() if cells and _holds_spans(cells[0])), None)
-    if label_column is not None and label_column.lower() == "none" and table.find(label_column) is None:
+    """Return the columns that the options name or else that their names, contents or the model's `labels` suggest."""
+    if label_column and label_column.lower() == "none" and not table.find(label_column):
         labelled, label_column = False, None
     wanted = [] if label_column is None else [label_column] if table.find(label_column) else label_column.split(",")
     asked = [table.column(name.strip(), "--label_column") for name in wanted]
-    others = {name: cells for name, cells in values.items() if name not in (*asked, spans)}
-    if text_columns:
-        texts = tuple(table.column(name, "--text_columns") for name in text_columns)
-        if len(texts) > 2 or len({*texts} - {*asked}) < len(texts):
-            raise InputError("--text_columns takes one column or two, different from each other and the label")
-    else:
-        texts = _texts_by_name(table, others) or _texts_by_content(table, others, labels)
-    if labelled and len(table.columns) == 1:
-        _check_for_inline_labels(table, values[texts[0]], labels)
+    values = {name: cells for name, cells in table.first_values().items() if name not in asked}
+    texts = [table.column(name, "--text_columns") for name in text_columns]
+    if len(texts) > 2 or len(set(texts) - set(asked)) < len(texts):
+        raise InputError("--text_columns takes one column or two, different from each other and the label")
+    texts = texts or _texts_by_name(table, values) or _texts_by_content(table, values, labels)
     if not labelled:
-        return Columns(texts, spans=spans)
-    others = {name: cells for name, cells in others.items() if name not in texts}
-    several = asked or (_label_columns(table, others, labels, problem_type) if table.has_header else [])
-    if len(several) < 2:
-        return Columns(texts, several[0] if several else _label(table, others, labels), spans=spans)
-    if all(_are_flags(values[name]) for name in several):
-        return Columns(texts, flags=tuple(several))
-    return Columns(texts, names=tuple(several))
+        return Columns(tuple(texts))
+    if len(table.columns) == 1:
+        _check_plain_text(table, values[texts[0]], labels)
+    values = {name: cells for name, cells in values.items() if name not in texts and not _ID_NAME.fullmatch(name)}
+    found = asked or _multi_label_columns(table, values, labels, problem_type) or _label_column(table, values, labels)
+    return Columns(tuple(texts), tuple(found))
 
 
-def _label_columns(
-    table: Table, values: dict[str, list[Any]], labels: Sequence[str], problem_type: str | None
-) -> list[str]:
-    """Return the columns that the model's labels name, or that share a row's labels between them."""
-    keys, sure = set(map(label_key, labels)), _present(table, SURE_LABELS, values)
-    flags = [name for name, cells in values.items() if _are_flags(cells) and not _ID_NAME.fullmatch(name)]
-    if not sure and keys and keys <= set(map(label_key, flags)):
+def is_score(name: str) -> bool:
+    """Tell whether the name of a column or an output suggests a measurement."""
+    return column_key(name) in map(column_key, SCORES)
+
+
+def are_flags(cells: Sequence[Any]) -> bool:
+    """Tell whether a column holds 0s and 1s, or booleans."""
+    keys = {label_key(label_text(cell)) for cell in cells}.difference(NO_LABEL)
+    return bool(keys) and keys <= FLAGS.keys()
+
+
+def _texts_by_name(table: Table, values: Values) -> list[str]:
+    pairs = [found for pair in PAIRS if len(found := _named(table, pair, values)) == 2]
+    choices = pairs or [[name] for name in _named(table, TEXTS, values)]
+    if len(choices) > 1:
+        raise _unclear(table, "text", [" with ".join(names) for names in choices])
+    for pair in () if choices else PAIRS:
+        if pair[0] not in ("question", "query", "keyword") and (half := _named(table, pair, values)):
+            raise InputError(
+                f"{table.path} has {half[0]} but not both of {' and '.join(pair)}; "
+                "name the text column, or the two, with --text_columns"
+            )
+    return choices[0] if choices else []
+
+
+def _texts_by_content(table: Table, values: Values, labels: Sequence[str]) -> list[str]:
+    named = _named(table, LABELS + LIKELY_LABELS, values)
+    if len(table.columns) == len(values) == 1 and not named:
+        return list(values)
+    strings = {
+        name: [cell for cell in cells if isinstance(cell, str) and cell.strip()]
+        for name, cells in values.items()
+        if name not in named and not _ID_NAME.fullmatch(name) and not _are_labels(cells, labels)
+    }
+    strings = {name: cells for name, cells in strings.items() if not all(map(is_numeric, cells))}
+    prose = [name for name, cells in strings.items() if _is_prose(cells)]
+    if len(prose) == len(table.columns) == 2 and all(cell.startswith(" ") for cell in strings[prose[1]]):
+        raise InputError(
+            f"{table.path} may hold pairs, or sentences with a comma each; "
+            "give --text_columns 1 2 for pairs, or end the file's name with .txt for plain text"
+        )
+    # Under unknown names, two columns of prose may as well be a text and a remark on it.
+    if len(prose) == 2 and not table.has_header:
+        return prose
+    choices = prose or [name for name, cells in strings.items() if _variety(cells) > 0.5 and not _are_ids(cells)]
+    if len(choices) != 1:
+        raise _unclear(table, "text", choices or table.columns)
+    return choices
+
+
+def _multi_label_columns(table: Table, values: Values, labels: Sequence[str], problem_type: str | None) -> list[str]:
+    """Return the columns that are named after the model's labels, or that share a row's labels between them."""
+    if not table.has_header:
+        return []
+    keys, named = set(map(label_key, labels)), _named(table, LABELS, values)
+    flags = [name for name, cells in values.items() if are_flags(cells)]
+    if not named and keys and keys <= set(map(label_key, flags)):
         return [name for name in flags if label_key(name) in keys]
     if problem_type not in (None, MULTI_LABEL) or len(labels) == 1:
         return []
     stems = {name: match[1] for name in values if (match := _NUMBERED_LABEL.fullmatch(column_key(name)))}
     numbered = [name for name, stem in stems.items() if [*stems.values()].count(stem) > 1]
-    if len({stems[name] for name in numbered}) == 1 and set(sure) <= set(numbered):
+    if len({stems[name] for name in numbered}) == 1 and set(named) <= set(numbered):
         return numbered
-    if problem_type is None or sure:
+    if problem_type is None or named:
         return []
-    filled = {name: [cell for cell in cells if not _is_blank(cell)] for name, cells in values.items()}
-    several = flags if len(flags) > 1 else [name for name, cells in filled.items() if _are_labels(cells, labels)]
-    return several if len(several) > 1 else []
+    texts = {name: filter(None, map(label_text, cells)) for name, cells in values.items()}
+    names = [name for name in values if _are_labels([x for x in texts[name] if not is_placeholder(x)], labels)]
+    return next((several for several in (flags, names) if len(several) > 1), [])
 
 
-def _check_for_inline_labels(table: Table, texts: Sequence[Any], labels: Sequence[str]) -> None:
+def _label_column(table: Table, values: Values, labels: Sequence[str]) -> list[str]:
+    named = _named(table, LABELS, values) or _named(table, LIKELY_LABELS, values)
+    choices = named or [
+        name
+        for name, cells in values.items()
+        if any(map(label_text, cells)) and not _are_ids(cells) and not _is_prose([x for x in cells if type(x) is str])
+    ]
+    choices = [name for name in choices if _are_labels(values[name], labels)] or choices
+    if len(choices) > 1:
+        raise _unclear(table, "label", choices)
+    if choices and not named and table.has_header:
+        warn(f"{table.path}: the column {choices[0]} was taken for the labels; if not, give --label_column")
+    return choices
+
+
+def _check_plain_text(table: Table, texts: Sequence[Any], labels: Sequence[str]) -> None:
     """Raise if what passes for plain text has a label at the start or the end of every line."""
-    lines = [parts for text in texts if len(parts := re.split(r"[\s,;|]+", str(text).strip())) > 1]
-    if len(lines) < max(4, len(texts)):
+    lines = [re.split(r"[\s,;|]+", str(text).strip()) for text in texts]
+    if len(lines) < 4 or min(map(len, lines)) < 2:
         return
     for side, place in (("starts", 0), ("ends", -1)):
         words = {line[place] for line in lines}
-        are_labels = (word.isdecimal() or _are_labels([word], labels) for word in words)
-        if 1 < len(words) <= len(lines) / 2 and all(are_labels):
+        if 1 < len(words) <= len(lines) / 2 and all(word.isdecimal() or _are_labels([word], labels) for word in words):
             raise InputError(
                 f"{table.path}: every row {side} with what looks like a label ({shown(sorted(words), 4)}); "
                 "put a tab between text and label, or give --label_column none if it is part of the text"
             )
 
 
-def _present(table: Table, names: Sequence[str], among: dict[str, Any]) -> list[str]:
-    return [found for name in names if (found := table.find(name)) in among and found is not None]
-
-
-def _texts_by_name(table: Table, values: dict[str, list[Any]]) -> tuple[str, ...]:
-    pairs = [found for pair in PAIRS if len(found := _present(table, pair, values)) == 2]
-    choices = pairs or [[name] for name in _present(table, TEXTS, values)]
-    if len(choices) > 1:
-        raise _unclear(table, "text", [" with ".join(names) for names in choices])
-    if choices:
-        return tuple(choices[0])
-    for pair in PAIRS:
-        if pair[0] not in ("question", "query", "keyword") and (half := _present(table, pair, values)):
-            raise InputError(
-                f"{table.path} has {half[0]} but not both of {' and '.join(pair)}; "
-                "name the text column, or the two, with --text_columns"
-            )
-    return ()
-
-
-def _texts_by_content(table: Table, values: dict[str, list[Any]], labels: Sequence[str]) -> tuple[str, ...]:
-    named = _present(table, (*SURE_LABELS, *LIKELY_LABELS), values)
-    strings = {
-        name: [cell for cell in cells if isinstance(cell, str) and cell.strip()]
-        for name, cells in values.items()
-        if name not in named and not _ID_NAME.fullmatch(name) and not _are_labels(cells, labels)
-    }
-    if len(table.columns) == 1 and not named:
-        return table.columns
-    wordy = {name: cells for name, cells in strings.items() if not all(map(is_numeric, cells))}
-    prose = [name for name, cells in wordy.items() if _is_prose(cells)]
-    if not prose:  # single words
-        prose = [name for name, cells in wordy.items() if _variety(cells) > 0.5 and not _are_ids(cells)]
-        if len(prose) > 1:
-            raise _unclear(table, "text", prose)
-    # Two columns of prose under unknown names may as well be a text and a remark on it.
-    if len(prose) == len(table.columns) == 2 and all(cell.startswith(" ") for cell in wordy[prose[1]]):
-        raise InputError(
-            f"{table.path} may hold pairs, or sentences with a comma each; "
-            "give --text_columns 1 2 for pairs, or end the file's name with .txt for plain text"
-        )
-    if len(prose) == 1 or (len(prose) == 2 and not table.has_header):
-        return tuple(prose)
-    raise _unclear(table, "text", prose or table.columns)
-
-
-def _label(table: Table, values: dict[str, list[Any]], labels: Sequence[str]) -> str | None:
-    named = _present(table, SURE_LABELS, values) or _present(table, LIKELY_LABELS, values)
-    choices = named or [
-        name
-        for name, cells in values.items()
-        if any(map(label_text, cells))
-        and not _ID_NAME.fullmatch(name)
-        and not _are_ids(cells)
-        and not _is_prose([cell for cell in cells if isinstance(cell, str)])
-    ]
-    if len(choices) > 1:
-        choices = [name for name in choices if _are_labels(values[name], labels)] or choices
-    if len(choices) > 1:
-        raise _unclear(table, "label", choices)
-    if choices and not named and table.has_header:
-        warn(f"{table.path}: the column {choices[0]} was taken for the labels; if not, give --label_column")
-    return choices[0] if choices else None
+def _named(table: Table, names: Sequence[str], values: Values) -> list[str]:
+    return [column for column in filter(None, map(table.find, names)) if column in values]
 
 
 def _unclear(table: Table, role: str, choices: Sequence[str]) -> InputError:
@@ -207,15 +195,6 @@ def _unclear(table: Table, role: str, choices: Sequence[str]) -> InputError:
     }
     which = "the columns" if table.has_header else "it has no header, and the columns"
     return InputError(f"{table.path}: {which} {shown(choices)} leave it unclear where the {role} is; {remedy[role]}")
-
-
-def is_score_column(name: str | None) -> bool:
-    """Tell whether a column's name suggests a measurement."""
-    return column_key(name or "") in map(column_key, SCORES)
-
-
-def _holds_spans(cell: Any) -> bool:
-    return isinstance(cell, dict) and "span1_index" in cell and "span2_index" in cell
 
 
 def _variety(cells: Sequence[Any]) -> float:
@@ -233,23 +212,11 @@ def _are_labels(cells: Sequence[Any], labels: Sequence[str]) -> bool:
     return 2 * sum(label_key(label_text(cell)[:200]) in keys for cell in cells) > len(cells)
 
 
-def _are_flags(cells: Sequence[Any]) -> bool:
-    keys = {label_key(label_text(cell)) for cell in cells} - {*NO_LABEL}
-    return bool(keys) and keys <= {"0", "1", "true", "false"}
-
-
-def _is_blank(cell: Any) -> bool:
-    return not label_text(cell) or is_placeholder(label_text(cell))
-
-
 def _are_ids(cells: Sequence[Any]) -> bool:
     """Tell whether no value repeats, and the values count upwards or are codes of letters and digits."""
     texts = list(map(label_text, cells))
-    if len(texts) < 4 or _variety(texts) < 1:
+    if len(texts) < 4 or _variety(texts) < 1 or any(" " in text for text in texts):
         return False
     if all(text.isdecimal() and len(text) < 30 for text in texts):
-        return all(int(a) < int(b) for a, b in pairwise(texts)) or all(len(text) > 3 for text in texts)
-    return (
-        not any(" " in text for text in texts)
-        and sum(bool(re.search(r"\d", text)) and not is_numeric(text) for text in texts) > len(texts) / 4
-    )
+        return all(int(a) < int(b) for a, b in pairwise(texts)) or min(map(len, texts)) > 3
+    return sum(bool(re.search(r"\d", text)) and not is_numeric(text) for text in texts) > len(texts) / 4

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from compression_core import InputError, Task, folder_package, run_script
 from compression_core.cascade.options import CascadeOptions
@@ -23,31 +22,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ClassifierCascadeOptions(CascadeOptions, compress_seq_cls.ClassificationOptions):
-    pass
+    """The options of a classifier, and those of a cascade."""
 
 
 OPTIONS = ClassifierCascadeOptions
 
 
 def build_task(options: ClassifierCascadeOptions, source: Source) -> Task:
-    more = partial(_difficulty_reader, options.difficulty_column) if options.stage_names else None
-    return compress_seq_cls.build_task(options, source, more)
+    def difficulties(table: Table) -> Iterator[dict[str, bool]]:
+        """Yield whether each training row is hard, if its file says so."""
+        wanted = options.difficulty_column
+        column = table.column(wanted, "--difficulty_column") if wanted else table.find("difficulty")
+        for number, row in table:
+            if column and (word := str(row[column]).strip().lower()) not in ("easy", "hard"):
+                raise InputError(
+                    f"{table.path}, row {number}: {column} is {row[column]!r}, not easy or hard; "
+                    "fix it, or remove the column to have difficulty derived"
+                )
+            yield {"hard": word == "hard"} if column else {}
 
-
-def _difficulty_reader(wanted: str | None, table: Table) -> Callable[[Mapping[str, Any], int], dict[str, Any]]:
-    column = table.column(wanted, "--difficulty_column") if wanted else table.find("difficulty")
-
-    def read(row: Mapping[str, Any], number: int) -> dict[str, Any]:
-        if column is None:
-            return {}
-        if (word := str(row[column]).strip().lower()) not in ("easy", "hard"):
-            raise InputError(
-                f"{table.path}, row {number}: {column} is {row[column]!r}, not easy or hard; "
-                "fix it, or remove the column to have difficulty derived"
-            )
-        return {"hard": word == "hard"}
-
-    return read
+    return compress_seq_cls.build_task(options, source, difficulties if options.stage_names else None)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from compression_core import Head, Options, Output, Task, folder_package, option, run_script
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from compression_core.models.source import Source
 
     from .data import MoreFields
-
-LENGTH_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,11 @@ OPTIONS = ClassificationOptions
 
 
 def build_task(options: ClassificationOptions, source: Source, more_fields: MoreFields | None = None) -> Task:
+    """Return the task. `more_fields` lets the cascade script read its own columns of the training files."""
     from compression_core.terminal import say, warn
 
     from .data import read_data
-    from .evaluator import Evaluator, label_names
-    from .targets import MULTI_LABEL
+    from .evaluator import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Evaluator, label_names
 
     splits, problem, fresh = read_data(options, source, more_fields)
     length = options.max_seq_length or source.default_length
@@ -48,7 +46,7 @@ def build_task(options: ClassificationOptions, source: Source, more_fields: More
         "truncation_side": source.truncation_side,
     }
     evaluator = Evaluator(settings, source.tokenizer)
-    sample = splits.dev.sample(LENGTH_SAMPLE, options.seed).take()
+    sample = splits.dev.sample(1000, options.seed).take()
     if cut := evaluator.count_truncated(sample):
         over = f"{cut / len(sample):.1%} of the dev rows ({cut:,} of {len(sample):,} looked at) are over"
         if length < source.default_length:
@@ -59,11 +57,12 @@ def build_task(options: ClassificationOptions, source: Source, more_fields: More
         else:
             say(f"{over} the model's {length} tokens, so they are truncated on the {source.truncation_side}.")
     # One output is trained with binary cross-entropy, which a checkpoint's config can only say in this way.
-    problem_type = MULTI_LABEL if evaluator.sigmoid else settings["problem_type"]
+    problem_type = MULTI_LABEL if evaluator.is_sigmoid else evaluator.problem_type
+    kinds: dict[str, Any] = {SINGLE_LABEL: "class", MULTI_LABEL: "multi_label", REGRESSION: "regression"}
     return Task(
         splits=splits,
         head=Head("SequenceClassification", label_names(settings), problem_type, reads="first", fresh=fresh),
-        outputs=(Output("logits", evaluator.output_kind),),
+        outputs=(Output("logits", kinds[problem_type]),),
         evaluator=evaluator,
         metrics=evaluator.metrics,
         settings=settings,

@@ -24,37 +24,37 @@ class TaggingOptions(Options):
     label_names_file: str | None = option(None, "tag names in the order of their ids, for numbered tags")
 
 
+HEAD = "TokenClassification"
 OPTIONS = TaggingOptions
 
 
 def build_task(options: TaggingOptions, source: Source) -> Task:
     from compression_core.data.words import add_prefix_space
 
-    from .data import label_counts
+    from .data import read_data
     from .evaluator import Evaluator
-    from .heads import HEAD, read_data
 
-    data = read_data(options, source)
-    if data.fresh or source.head_kind != HEAD:
+    splits, tags, word_unit, is_new = read_data(options, source)
+    if is_new:
         add_prefix_space(source.tokenizer)  # and it is saved so, with the new head
-    tags = data.tags
     settings = {
         "task": Path(__file__).resolve().parent.name,
         "problem_type": "token_classification",
         "id2label": {str(index): label for index, label in enumerate(tags.labels)},
         "max_seq_length": options.max_seq_length or source.default_length,
         "tag_scheme": tags.scheme,
-        "word_unit": data.word_unit,
+        "word_unit": word_unit,
         "whole_texts": True,
     }
+    evaluator = Evaluator(settings, source.tokenizer)
     return Task(
-        splits=data.splits,
-        head=Head(HEAD, tags.labels, fresh=data.fresh),
+        splits=splits,
+        head=Head(HEAD, tags.labels, fresh=is_new and source.head_kind == HEAD),
         outputs=(Output("logits", "token"),),
-        evaluator=Evaluator(settings, source.tokenizer),
+        evaluator=evaluator,
         metrics=Evaluator.metrics,
         settings=settings,
-        label_counts=lambda split: label_counts(split, tags),
+        label_counts=evaluator.label_counts,
         chance=lambda split: dict.fromkeys(Evaluator.metrics, 0.0),  # guessing finds next to no chunks
     )
 

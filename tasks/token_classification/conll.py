@@ -1,15 +1,13 @@
-"""Files with one word a line: CoNLL columns, and the same saved from a spreadsheet."""
-
-from __future__ import annotations
+"""Files with a word a line: CoNLL columns, the same saved from a spreadsheet, and CoNLL-U."""
 
 import csv
 import re
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean, median
 
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.labels import NO_LABEL
@@ -19,38 +17,127 @@ from compression_core.data.words import text_row, words_row
 from compression_core.errors import InputError
 from compression_core.terminal import say, warn
 
-from .sentence import TAG_COLUMNS, WORD_COLUMNS, Request, Sentence
+from .records import TAG_COLUMNS, UNTAGGED, WORD_COLUMNS, DataFile, Sentences
 
 MAX_WORDS = 500_000
+CONLLU_COLUMNS = "id form lemma upos xpos feats head deprel deps misc"
 
-_SAMPLE = 2000  # lines that decide the layout
+_CONLLU_ID = re.compile(r"\d+([-.]\d+)?")  # a word's, or a multiword token's range, or an empty node's
+_SENTENCE_COLUMN = re.compile(r"sent(ence)?[ _]?(#|id|idx|no|number)?")
 # Between tabs a quote is text, except as a spreadsheet writes it: around a quote, a comma or the last field.
 _QUOTED_TSV = re.compile(r'(?:^|\t)(?:""""|"[^"\t]*,[^"\t]*")\t|\t"[^"\t]+"$')
-_SENTENCE_COLUMN = re.compile(r"sent(ence)?[ _]?(#|id|idx|no|number)?")
 
 
 @dataclass(frozen=True)
 class _Layout:
-    separator: str  # a space stands for tabs or spaces
-    width: int
+    names: Sequence[str]  # of the columns, or their numbers from 1
     word: int = 0
     tag: int | None = None
-    sentence: int | None = None  # a column that changes where a sentence starts
-    skip: int = 0  # lines up to and including the header
+    separator: str = " "  # a space stands for tabs or spaces
+    skip: int = 0  # the lines up to and including the header
+    is_conllu: bool = False
 
 
-def read_conll(request: Request) -> Iterator[Sentence] | None:
-    """Return the file's sentences, or None if it does not have one word a line."""
-    sample = list(islice(read_lines(request.path), _SAMPLE))
-    for separator in ",;\t" if request.path.suffix.lower() == ".csv" else " ,;":
-        if layout := _columns(request, sample, separator):
-            return _sentences(request, layout)
-    filled = [line for line in sample if line.strip()]
-    if request.tag_column or not _has_breaks(sample) or any(len(line.split()) > 1 for line in filled):
+def read_conll(file: DataFile) -> Sentences | None:
+    """Return a file's sentences, or None if its first lines do not have a word each."""
+    lines = list(islice(read_lines(file.path), 2000))
+    separators = ",;\t" if file.path.suffix.lower() == ".csv" else " ,;"
+    layouts = (_column_layout(file, lines, separator) for separator in separators)
+    if layout := _conllu_layout(file, lines) or next(filter(None, layouts), None):
+        note_columns(file.path, [layout.names[layout.word]], [] if layout.tag is None else [layout.names[layout.tag]])
+        return _sentences(file, layout)
+    filled = list(filter(str.strip, lines))
+    if file.tag_column or not _has_breaks(lines) or any(len(line.split()) > 1 for line in filled):
         return None
     # Words without tags, unless these are Chinese sentences, which have no spaces either.
-    are_words = statistics.median(len(text_row(line)["starts"]) for line in filled) <= 2
-    return _sentences(request, _Layout(" ", width=1)) if are_words else None
+    return _sentences(file, _Layout(["1"])) if median(len(text_row(line)["starts"]) for line in filled) <= 2 else None
+
+
+def _conllu_layout(file: DataFile, lines: Sequence[str]) -> _Layout | None:
+    declared = re.match(r"\s*# global\.columns =(.*)", "\n".join(lines))  # CoNLL-U Plus
+    names = (declared[1] if declared else CONLLU_COLUMNS).lower().split()
+    rows = [fields for line in lines if not line.startswith("#") and (fields := _fields(line, " "))]
+    if not (rows and len(rows[0]) == len(names) and _CONLLU_ID.fullmatch(rows[0][0]) and "form" in names):
+        return None
+    columns = dict(zip(names, zip(*(row for row in rows if len(row) == len(names)), strict=True), strict=True))
+    fits = (lambda cell: cell.lower() in file.model_tags) if file.model_tags else looks_like_tag
+    later = [name for name in names[names.index("form") + 1 :] if name != "lemma"]
+    tags = file.tag_column or next((name for name in later if fmean(map(fits, columns[name])) > 0.5), "upos")
+    word = _index(file, "--text_columns", file.word_column or "form", names)
+    return _Layout(
+        names, word, _index(file, "--label_column", tags, names) if file.reads_tags else None, is_conllu=True
+    )
+
+
+def _column_layout(file: DataFile, lines: Sequence[str], separator: str) -> _Layout | None:
+    """Return the layout in which `separator` parts each line into a word and its tags, if there is one."""
+    rows = [_fields(line, separator) for line in lines]
+    skip = next((number for number, row in enumerate(rows[:6], 1) if _is_header(file, row)), 0)
+    header = [name.lower() for name in rows[skip - 1]] if skip else []
+    rows = [row for row in rows[skip:] if row and row[0] not in ("#", "-DOCSTART-")]
+    widths = Counter(map(len, rows))
+    width = len(header) or max(widths, key=lambda width: (widths[width], width), default=0)
+    if width < 2 or widths[width] < max(len(rows) / 2, 1):
+        return None
+    names = header or [str(number + 1) for number in range(width)]
+    columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
+
+    given = [[cell for cell in cells if cell not in NO_LABEL] or cells for cells in columns]
+    tagged = [index for index in range(width) if fmean(map(looks_like_tag, given[index])) > 0.5]
+    tagged = tagged or [i for i in range(width) if fmean(cell.lower() in file.model_tags for cell in given[i]) > 0.9]
+    # Bare tags, such as numbers or parts of speech, show only in the file's shape.
+    repeats = len(set(columns[-1])) < len(columns[-1]) or all(cell.lstrip("-").isdigit() for cell in columns[-1])
+    if not (tagged or (repeats and _has_breaks(lines) and widths[width] > 0.9 * len(rows))):
+        return None
+
+    tag_name = file.tag_column or next((name for name in TAG_COLUMNS if name in header), None)
+    tag = _index(file, "--label_column", tag_name, names) if tag_name else _tag_index(file, columns, tagged)
+    others = [index for index in range(width) if index != tag]
+    word = next((index for index in others if fmean(map(str.isdigit, columns[index])) < 0.9), others[0])
+    if word_name := file.word_column or next((name for name in WORD_COLUMNS if name in header), None):
+        word = _index(file, "--text_columns", word_name, names)
+    if fmean(" " in cell.strip() for cell in columns[word]) > 0.3:
+        return None  # a whole sentence a line
+    if not any(columns[word]):
+        raise InputError(f"{file.path}: column {word + 1} is empty; name the words' with --text_columns")
+    if any(line.strip(" \t,;") for line in lines[: max(skip - 1, 0)]):
+        warn(f"{file.path}: the header is row {skip}; what is above it is not read")
+    return _Layout(names, word, tag, separator, skip)
+
+
+def _tag_index(file: DataFile, columns: Sequence[Sequence[str]], tagged: Sequence[int]) -> int:
+    """Return the last of the `tagged` columns that has the model's labels, or else the last, as in CoNLL-2003."""
+    if not tagged and len(columns) > 2 and file.reads_tags:
+        raise InputError(
+            f"{file.path}: none of its {len(columns)} columns holds tags such as B-PER; "
+            "give the number of the tag column with --label_column"
+        )
+    fitting = [index for index in tagged if (set(map(str.lower, columns[index])) - {"o"}) & set(file.model_tags)]
+    choices = fitting or tagged or [len(columns) - 1]
+    if len(choices) > 1 and file.reads_tags:
+        say(f"{file.path}: reading the tags in column {choices[-1] + 1}; --label_column chooses another")
+    return choices[-1]
+
+
+def _index(file: DataFile, option: str, wanted: str, names: list[str]) -> int:
+    """Return the index of the column that `option` names, or numbers from 1."""
+    if wanted.lower() in names:
+        return names.index(wanted.lower())
+    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
+        return int(wanted) - 1
+    choices = "" if names[0] == "1" else f", or one of {', '.join(names)}"
+    raise InputError(f"{file.path} has no column {wanted!r}; give {option} a number from 1 to {len(names)}{choices}")
+
+
+def _is_header(file: DataFile, row: Sequence[str]) -> bool:
+    names = {name.lower() for name in row}
+    asked = {name.lower() for name in (file.word_column, file.tag_column) if name and not name.isdigit()}
+    usual = names.intersection(WORD_COLUMNS) and names.intersection(TAG_COLUMNS)
+    return bool(usual or names & asked) and not any(map(looks_like_tag, row))
+
+
+def _has_breaks(lines: Sequence[str]) -> bool:
+    return any(not line.strip(" \t,;") for line in "\n".join(lines).strip().split("\n")[1:])
 
 
 def _fields(line: str, separator: str) -> list[str]:
@@ -66,144 +153,49 @@ def _fields(line: str, separator: str) -> list[str]:
     return [field.strip() or field for field in fields]  # a space may be a word, in Chinese
 
 
-def _has_breaks(lines: Sequence[str]) -> bool:
-    return any(not line.strip(" \t,;") for line in "\n".join(lines).strip().split("\n")[1:])
-
-
-def _columns(request: Request, lines: Sequence[str], separator: str) -> _Layout | None:
-    """Return the layout in which `separator` parts each line into a word and its tags, if there is one."""
-    rows = [_fields(line, separator) for line in lines]
-    skip = next((number for number, row in enumerate(rows[:6], 1) if _is_header(request, row)), 0)
-    header = [name.lower() for name in rows[skip - 1]] if skip else []
-    rows = [row for row in rows[skip:] if row and row[0] not in ("#", "-DOCSTART-")]
-    if not rows:
-        return None
-    width = len(header) or max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1])[0]
-    columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
-    if width < 2 or not columns or len(columns[0]) < len(rows) / 2:
-        return None
-
-    tagged = [index for index, cells in enumerate(columns) if _share([*map(looks_like_tag, _given(cells))]) > 0.5]
-    if not tagged:
-        known = (_share([cell.lower() in request.known for cell in _given(cells)]) for cells in columns)
-        tagged = [index for index, share in enumerate(known) if share > 0.9]
-    # Bare tags, such as numbers or parts of speech, show only in the file's shape.
-    regular = _has_breaks(lines) and len(columns[0]) > 0.9 * len(rows)
-    repeats = len(set(columns[-1])) < len(columns[-1]) or all(cell.lstrip("-").isdigit() for cell in columns[-1])
-    if not (tagged or (regular and repeats)):
-        return None
-
-    tag = chosen_column(request, "--label_column", request.tag_column, header, width)
-    if tag is None:
-        tag = _tag_column(request, header, columns, tagged)
-    word = chosen_column(request, "--text_columns", request.word_column, header, width)
-    if word is None:
-        named = [header.index(name) for name in WORD_COLUMNS if name in header]
-        others = [index for index in range(width) if index != tag]
-        unnumbered = [index for index in others if _share(list(map(str.isdigit, columns[index]))) < 0.9]
-        word = (named or unnumbered or others)[0]
-    if _share([" " in cell.strip() for cell in columns[word]]) > 0.3:
-        return None  # a whole sentence a line
-    if not any(columns[word]):
-        raise InputError(f"{request.path}: column {word + 1} is empty; name the words' with --text_columns")
-    ids = (index for index, name in enumerate(header) if index != word and _SENTENCE_COLUMN.fullmatch(name))
-    if any(line.strip(" \t,;") for line in lines[: max(skip - 1, 0)]):
-        warn(f"{request.path}: the header is row {skip}; what is above it is not read")
-    names = header or [str(index + 1) for index in range(width)]
-    note_columns(request.path, [names[word]], [] if tag is None else [names[tag]])
-    return _Layout(separator, width, word, tag, next(ids, None), skip)
-
-
-def _is_header(request: Request, row: Sequence[str]) -> bool:
-    names = {name.lower() for name in row}
-    words, tags = (request.word_column or "").lower(), (request.tag_column or "").lower()
-    asked = {name for name in (words, tags) if name and not name.isdigit()}
-    usual = names.intersection(WORD_COLUMNS) and names.intersection(TAG_COLUMNS)
-    return bool(usual or names & asked) and not any(map(looks_like_tag, row))
-
-
-def chosen_column(request: Request, option: str, name: str | None, header: list[str], width: int) -> int | None:
-    """Return the index of the column that `option` names, or numbers from 1."""
-    if name is None:
-        return None
-    if name.lower() in header:
-        return header.index(name.lower())
-    if name.isdecimal() and 1 <= int(name) <= width:
-        return int(name) - 1
-    names = f", or one of {', '.join(header)}" if header else ""
-    raise InputError(f"{request.path} has no column {name!r}; give {option} a number from 1 to {width}{names}")
-
-
-def _tag_column(request: Request, header: list[str], columns: Sequence[Sequence[str]], tagged: list[int]) -> int | None:
-    if named := [header.index(name) for name in TAG_COLUMNS if name in header]:
-        return named[0]
-    if not tagged and len(columns) > 2 and request.labels:
-        raise InputError(
-            f"{request.path}: none of its {len(columns)} columns holds tags such as B-PER; "
-            "give the number of the tag column with --label_column"
-        )
-    # CoNLL-2003 has phrases, then entities. Of several, the model's own labels pick one; or else the last.
-    fitting = [index for index in tagged if request.known & {cell.lower() for cell in columns[index]} - {"o"}]
-    tag = (fitting or tagged or [len(columns) - 1])[-1]
-    if len(fitting or tagged) > 1 and request.labels:
-        say(f"{request.path}: reading the tags in column {tag + 1}; --label_column chooses another")
-    return tag
-
-
-def _sentences(request: Request, layout: _Layout) -> Iterator[Sentence]:
-    for block in _blocks(request, layout):
+def _sentences(file: DataFile, layout: _Layout) -> Sentences:
+    for block in filter(None, _blocks(file, layout)):
         row = words_row([fields[layout.word] for fields in block.values()])
-        if layout.tag is None or not request.labels:
-            yield Sentence(row)
-        else:
-            yield Sentence(row, [fields[layout.tag] for fields in block.values()], list(block))
+        if layout.tag is not None and file.reads_tags:
+            row["tags"] = [fields[layout.tag] for fields in block.values()]
+            if layout.is_conllu and layout.names[layout.tag] != "feats":  # a word may really have no features
+                row["tags"] = [UNTAGGED if tag == "_" else tag for tag in row["tags"]]
+        yield row, list(block)
 
 
-def _blocks(request: Request, layout: _Layout) -> Iterator[dict[int, list[str]]]:
-    """Yield the fields of each sentence's lines, by row number."""
+def _blocks(file: DataFile, layout: _Layout) -> Iterator[dict[int, list[str]]]:
+    """Yield the fields of each sentence's lines, by row number. Some blocks are empty."""
+    width, current_id = len(layout.names), None
+    ids = [i for i, name in enumerate(layout.names) if i != layout.word and _SENTENCE_COLUMN.fullmatch(name)]
     block: dict[int, list[str]] = {}
-    current = None
-    for number, line in enumerate(islice(read_lines(request.path), layout.skip, None), layout.skip + 1):
+    for number, line in islice(enumerate(read_lines(file.path), 1), layout.skip, None):
         fields = _fields(line, layout.separator)
-        if line.startswith(" ") and len(fields) == layout.width - 1 > 0:
+        if line.startswith(" ") and len(fields) == width - 1 > 0:
             fields.insert(0, " ")  # the word is itself a space
         if not any(fields[: max(layout.word, layout.tag or 0) + 1]) or fields[0] == "-DOCSTART-":
-            if block:
-                yield block
+            yield block
             block = {}
-        elif block or not _is_comment(line, fields, layout):
-            if len(fields) != layout.width:
-                raise InputError(
-                    f"{request.path}, row {number}: {line.strip()[:60]!r} has {len(fields)} columns where "
-                    f"the other rows have {layout.width}; give each row one word and its tag"
-                )
-            if layout.sentence is not None and fields[layout.sentence] not in ("", current):
-                if block:
-                    yield block
-                block, current = {}, fields[layout.sentence]
-            block[number] = fields
-            if len(block) > MAX_WORDS:
-                raise InputError(
-                    f"{request.path}, row {min(block)}: a sentence of over {MAX_WORDS:,} words; "
-                    "put a blank line between sentences"
-                )
-    if block:
-        yield block
-
-
-def _is_comment(line: str, fields: Sequence[str], layout: _Layout) -> bool:
-    """Return whether a line above a sentence is a comment, and not the word `#` with its tag."""
-    if not line.startswith(("# ", "#\t")):
-        return False
-    if len(fields) != layout.width:
-        return True
-    return layout.width > 2 and not any(map(looks_like_tag, fields))
-
-
-def _given(cells: Sequence[str]) -> Sequence[str]:
-    """Return the cells that do not say "no label", unless all do."""
-    return [cell for cell in cells if cell not in NO_LABEL] or cells
-
-
-def _share(flags: Sequence[bool]) -> float:
-    return sum(flags) / len(flags)
+            continue
+        if layout.is_conllu and re.fullmatch(r"#.*|\d+[-.]\d+", fields[0]):  # a comment, or not a word
+            continue
+        could_be_word = len(fields) == width and (width <= 2 or any(map(looks_like_tag, fields)))
+        if not block and line.startswith(("# ", "#\t")) and not could_be_word:
+            continue
+        if len(fields) != width or (layout.is_conllu and not fields[0].isdecimal()):
+            remedy = "start with the word's number, and write _ in an empty column"
+            raise InputError(
+                f"{file.path}, row {number}: {line.strip()[:60]!r} has {len(fields)} columns where the other rows "
+                f"have {width}; {remedy if layout.is_conllu else 'give each row one word and its tag'}"
+            )
+        if layout.is_conllu and block and fields[0] == "1":
+            raise InputError(f"{file.path}, row {number}: put a blank line between sentences")
+        if ids and fields[ids[0]] not in ("", current_id):
+            yield block
+            block, current_id = {}, fields[ids[0]]
+        block[number] = fields
+        if len(block) > MAX_WORDS:
+            raise InputError(
+                f"{file.path}, row {min(block)}: a sentence of over {MAX_WORDS:,} words; "
+                "put a blank line between sentences"
+            )
+    yield block

@@ -1,141 +1,202 @@
-"""Tagged or plain sentences from any supported file, with their tags matched to the model's."""
+"""Files and raw texts to rows, with their tags matched to the head's.
 
-from __future__ import annotations
+A row has a `text`, the `starts` and `ends` of its words and, if the file has them, their `tags`, or None for some.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.chunks import TagSet, UnknownTagError, looks_like_tag, translate_tags
+from compression_core.data.chunks import OUTSIDE, TagSet, looks_like_tag, new_labels, translate_tags
 from compression_core.data.dataset_path import as_path, card_class_names
 from compression_core.data.json_rows import is_json
-from compression_core.data.label_lists import LabelList, lists_beside
-from compression_core.data.labels import MAX_LABELS, NEW_HEAD_REMEDY, NO_LABEL, are_placeholders, label_key, shown
-from compression_core.data.store import column_values, each_row, store_rows
+from compression_core.data.label_lists import LabelList, lists_beside, read_label_list
+from compression_core.data.labels import (
+    MAX_LABELS,
+    MORE_DATA_REMEDY,
+    NEW_HEAD_REMEDY,
+    NO_LABEL,
+    are_other_classes,
+    are_placeholders,
+    label_key,
+    shown,
+)
+from compression_core.data.splits import locate_files
+from compression_core.data.store import each_row, store_rows
 from compression_core.data.text import check_file, read_lines
-from compression_core.data.unlabelled import labelled_rows
-from compression_core.data.words import text_row
+from compression_core.data.unlabelled import labelled_rows, read_partly_labelled
+from compression_core.data.words import text_row, words_of
 from compression_core.errors import InputError
-from compression_core.task import IGNORED, Row, Split
+from compression_core.task import Row, Split, Splits
 from compression_core.terminal import say, warn
 
 from .conll import read_conll
-from .conllu import read_conllu
 from .evaluator import tag_set
-from .records import PADDLE_SEPARATOR, find_tag_column, open_table, paddle_table, read_records
-from .sentence import Request, Sentence
+from .records import PADDLE_SEPARATOR, DataFile, Sentences, find_tag_column, paddle_table, read_records
 
 _NAME_THEM = "list the tags, one a line in the order of their ids, in a file given as --label_names_file"
 
 
 @dataclass
-class Reader:
-    """Reads the files of one run, and remembers what a new head and `predict` need to know of them."""
+class Corpus:
+    """A file's rows with their tags as it writes them, before they are matched to a head."""
 
-    model: TagSet | None  # None where the head is yet to be trained
+    path: Path
+    rows: Any = ()
+    counts: Counter[str] = field(default_factory=Counter)  # of each tag
+    places: dict[str, str] = field(default_factory=dict)  # where each first occurs, unless it means "no tag"
+    label_list: LabelList | None = None  # what its tags stand for, if they are numbers
+    longest: int = 0  # the most words in a sentence
+    by_character: bool = True  # whether every word is one character
+
+    @property
+    def is_tagged(self) -> bool:
+        return any(self.places)  # benchmarks hide their test tags by leaving them empty
+
+    @property
+    def is_numbered(self) -> bool:
+        return all(label_key(tag).lstrip("-").isdecimal() for tag in self.places)
+
+    def standard_tags(self, head: TagSet | None, earlier: Iterable[str] = ()) -> dict[str, str]:
+        """Return each tag in the spelling of the head or, without one, of the `earlier` files' tags."""
+        if "" in self.places:
+            raise InputError(f"{self.places['']}: a word has no tag; give it one, such as O")
+        names = self._names_of_numbers(head) if self.is_numbered else {tag: tag for tag in self.places}
+        standard = translate_tags({name: self.places[tag] for tag, name in names.items()}, head, earlier)
+        return {tag: standard[name] for tag, name in names.items()}
+
+    def split(self, head: TagSet | None) -> Split:
+        """Return the rows with standard tags, which the head must have."""
+        if not self.is_tagged:
+            rows = ({name: row[name] for name in row if name != "tags"} for row in each_row(self.rows))
+            return Split(str(self.path), store_rows(rows) if self.counts else self.rows, labelled=False)
+        if head and are_placeholders(head.labels):
+            raise InputError(
+                f"the model's {len(head.labels)} labels have no names, so the tags of {self.path} cannot be "
+                f"matched to them; {_NAME_THEM}, or {NEW_HEAD_REMEDY}"
+            )
+        if untagged := sum(count for tag, count in self.counts.items() if tag not in self.places):
+            say(f"{self.path}: {untagged:,} words have no tag; they count in no loss and no score.")
+        standard = self.standard_tags(head)
+        rows = (row | {"tags": [*map(standard.get, row["tags"])]} for row in each_row(self.rows))
+        is_standard = all(standard.get(tag) == tag for tag in self.counts)
+        return Split(str(self.path), self.rows if is_standard else store_rows(rows))
+
+    def _names_of_numbers(self, head: TagSet | None) -> dict[str, str]:
+        if (listed := self.label_list) is None:
+            if head is None:
+                raise InputError(f"{self.path}: its tags are numbers, which do not show the chunks; {_NAME_THEM}")
+            listed = LabelList.numbered("the model", head.labels)
+            warn(
+                f"{self.path}: its tags are numbers, and were taken for the model's ids "
+                f"({shown(head.labels, 5)}). If the data numbers them otherwise, {_NAME_THEM}"
+            )
+        for tag, place in self.places.items():
+            if label_key(tag) not in listed.names:
+                known = f"the {len(listed.names)} of {listed.source}"
+                raise InputError(f"{place}: the tag {tag} is not among {known}; fix it, or {_NAME_THEM}")
+        return {tag: listed.names[label_key(tag)] for tag in self.places}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to read files: the trained head's tags if there is one, and the options."""
+
+    model: TagSet | None
     text_columns: Sequence[str] = ()
     label_column: str | None = None
-    listed: LabelList | None = None  # the user's own list of what numbers stand for
-    labels: bool = True
-    unit: str = "word"
-    former_labels: Sequence[str] = ()  # of a head that is being replaced; they still show the column of tags
-    tags: set[str] = field(default_factory=set)  # every standard tag that was read
-    by_character: set[bool] = field(default_factory=set)  # of each labelled file
+    label_list: LabelList | None = None  # --label_names_file
+    labels: bool = True  # whether to read tags at all
+    word_unit: str = "word"
 
     def read(self, path: Path) -> Split:
         """Return one row for each sentence of a file."""
-        seen = _Seen(path, {*NO_LABEL}.difference(self.listed.names if self.listed else ()))
-        rows = store_rows(map(seen.note, self._sentences(self._request(path))))
-        if seen.places.keys() <= {""}:  # benchmarks hide their test labels so
-            bare = ({name: value for name, value in row.items() if name != "tags"} for row in each_row(rows))
-            return Split(str(path), store_rows(bare) if seen.places or seen.untagged else rows, labelled=False)
-        seen.check_lengths(len(rows))
-        names = self._names(path, seen.places)
-        standard = translate_tags({names[tag]: place for tag, place in seen.places.items()}, self.model, self.tags)
-        self.tags.update(standard.values())
-        self.by_character.add(seen.by_character)
-        renamed = {tag: standard[name] for tag, name in names.items()}
-        if any(tag != name for tag, name in renamed.items()):
-            rows = store_rows(row | {"tags": [*map(renamed.get, row["tags"])]} for row in each_row(rows))
-        if seen.untagged:
-            say(f"{path}: {seen.untagged:,} words have no tag; they count in no loss and no score.")
-        return Split(str(path), rows)
+        return self.scan(path).split(self.model)
 
-    def named_labels(self, labels: Sequence[str], paths: Sequence[Path]) -> Sequence[str]:
-        """Return a model's labels or, where those are only `LABEL_0` and so on, a list of as many names."""
-        if are_placeholders(labels):
-            for listed in (listed for path in paths for listed in self._label_lists(path)):
-                if len(listed.names) == len(labels):
-                    say(f"The model's labels have no names, so they take those of {listed.source}, in order.")
-                    return list(listed.names.values())
-        return labels
+    def scan(self, path: Path) -> Corpus:
+        """Store a file's rows, and count its tags."""
+        corpus, no_tag = Corpus(path), set(NO_LABEL).difference(self.label_list.names if self.label_list else ())
 
-    def _label_lists(self, path: Path) -> list[LabelList]:
+        def rows() -> Iterator[dict[str, Any]]:
+            for row, numbers in _sentences(self._file(path)):
+                for tag, number in zip(row.get("tags", ()), numbers, strict=False):
+                    if tag not in corpus.counts and label_key(tag) not in no_tag:
+                        corpus.places[tag] = f"{path}, row {number}"
+                    corpus.counts[tag] += 1
+                if len(corpus.places) > MAX_LABELS:
+                    raise InputError(f"{path}, row {number}: over {MAX_LABELS:,} different tags; check --label_column")
+                corpus.longest = max(corpus.longest, len(row["starts"]))
+                corpus.by_character &= not row.get("raw") and max(map(len, words_of(row)), default=0) <= 1
+                yield row
+
+        corpus.rows = store_rows(rows())
+        if not corpus.is_tagged:
+            return corpus
+        if corpus.is_numbered and (lists := self.label_lists(path)):
+            corpus.label_list = lists[0]
+            if not lists[0].given and lists[0].source != str(path):
+                say(f"{path}: its tags are numbers, named by {lists[0].source}")
+        remedy = "put a blank line between sentences, or give each row a sentence's list of words"
+        if corpus.longest == 1 and len(corpus.rows) > 5:
+            warn(f"{path}: every sentence is a single word; {remedy}")
+        elif corpus.longest > 500 and len(corpus.rows) == 1:
+            warn(f"{path} is a single sentence of {corpus.longest:,} words; {remedy}")
+        return corpus
+
+    def label_lists(self, path: Path) -> list[LabelList]:
         """Return the lists that may say what a file's numbers stand for, the most trusted first."""
-        lists = [self.listed] if self.listed else []
+        lists = [self.label_list] if self.label_list else []
         if _is_parquet(path) or (card_class_names(path) and is_json(path)):
-            table = open_table(request := self._request(path))
-            if names := table.class_names.get(find_tag_column(request, table) or ""):
+            table = self._file(path).table()
+            if names := table.class_names.get(find_tag_column(self._file(path), table) or ""):
                 lists.append(LabelList.numbered(str(path), names))
         return lists + lists_beside(path)
 
-    def _request(self, path: Path) -> Request:
+    def _file(self, path: Path) -> DataFile:
         if len(self.text_columns) > 1:
             raise InputError("--text_columns names several columns, but tagging reads one: that of the words")
-        known = frozenset(label.lower() for label in (self.model.labels if self.model else self.former_labels))
-        return Request(path, next(iter(self.text_columns), None), self.label_column, self.labels, known, self.unit)
+        known = {label.lower() for label in (self.model.labels if self.model else ())}
+        return DataFile(
+            path, next(iter(self.text_columns), None), self.label_column, self.labels, known, self.word_unit
+        )
 
-    def _sentences(self, request: Request) -> Iterator[Sentence]:
-        path = request.path
-        if _is_parquet(path) or is_json(path):
-            return read_records(request, open_table(request))
-        if any(PADDLE_SEPARATOR in line for line in read_lines(path)):
-            return read_records(request, paddle_table(request))
-        if (sentences := read_conllu(request) or read_conll(request)) is not None:
-            return sentences
-        table = open_table(request)
-        is_plain = not table.has_header and len(table.columns) == 1
-        if is_plain and self.labels:
-            ends = Counter(looks_like_tag(line.split()[-1]) for line in read_lines(path) if line.strip())
-            if ends[True] > ends[False]:
-                raise InputError(
-                    f"{path}: its lines end in tags, but do not form columns; write a word and its tag on "
-                    "each line, or a sentence, a tab and its tags"
-                )
-        return read_records(request, table)
 
-    def _names(self, path: Path, places: Mapping[str, str]) -> dict[str, str]:
-        """Return the name of each tag of a file, which may give numbers in their place."""
-        if "" in places:
-            raise InputError(f"{places['']}: a word has no tag; give it one, such as O")
-        if self.model and are_placeholders(self.model.labels):
-            raise UnknownTagError(
-                f"the model's {len(self.model.labels)} labels have no names, so the tags of {path} cannot be "
-                f"matched to them; {_NAME_THEM}, or {NEW_HEAD_REMEDY}"
+def read_data(options: Any, source: Any) -> tuple[Splits, TagSet, str, bool]:
+    """Return a run's splits, its head's tags, how raw text is split into words, and whether the head is new."""
+    files = locate_files(options)
+    given = read_label_list(options.label_names_file) if options.label_names_file else None
+    reader = Reader(None, options.text_columns, options.label_column, given)
+    if source.head_kind == "TokenClassification":
+        lists = (listed for path in files.deciding for listed in reader.label_lists(path))
+        reader = replace(reader, model=TagSet(_named_labels(source.labels, lists), options.tag_scheme, NEW_HEAD_REMEDY))
+    corpora = {path: reader.scan(path) for path in reversed(files.paths)}  # small files first, for quick errors
+    deciding = [corpora[path] for path in reversed(files.deciding) if corpora[path].is_tagged]
+    train = [corpora[path] for path in files.train_files if corpora[path].is_tagged]
+    if reader.model and not (options.do_train and _has_other_types(train, reader.model)):
+        tags = reader.model
+        if options.tag_scheme == "BIOES" and TagSet(tags.labels).scheme != "BIOES":
+            raise InputError(
+                f"--tag_scheme is BIOES, but {source.name} has no E- or S- labels; leave it out. "
+                "It names the model's scheme, and data in any scheme is converted"
             )
-        if not all(label_key(tag).lstrip("-").isdecimal() for tag in places):
-            return {tag: tag for tag in places}
-        if lists := self._label_lists(path):
-            listed = lists[0]
-            if listed is not self.listed and listed.source != str(path):
-                say(f"{path}: its tags are numbers, named by {listed.source}")
-        elif self.model:
-            listed = LabelList.numbered("the model", self.model.labels)
-            warn(
-                f"{path}: its tags are numbers, and were taken for the model's ids "
-                f"({shown(self.model.labels, 5)}). If the data numbers them otherwise, {_NAME_THEM}"
-            )
-        else:
-            raise InputError(f"{path}: its tags are numbers, which do not show the chunks; {_NAME_THEM}")
-        for tag, place in places.items():
-            if label_key(tag) not in listed.names:
-                raise InputError(
-                    f"{place}: the tag {tag} is not among the {len(listed.names)} of {listed.source}; "
-                    f"fix it, or {_NAME_THEM}"
-                )
-        return {tag: listed.names[label_key(tag)] for tag in places}
+    elif train:
+        found: set[str] = set()
+        for corpus in deciding:
+            found.update(corpus.standard_tags(None, found).values())
+        tags = TagSet(new_labels(found, options.tag_scheme), options.tag_scheme, MORE_DATA_REMEDY)
+        if reader.model:
+            theirs, ours = shown(tags.types), shown(reader.model.types)
+            say(f"The data's types ({theirs}) are not the model's ({ours}), so its head is replaced.")
+    else:
+        raise InputError(
+            f"{source.name} has no trained tagging head, and {files.train or 'the run'} has no tags to train one on; "
+            "give a tagged --train_file, or a fine-tuned model"
+        )
+    splits = read_partly_labelled(options, files, "tags", lambda path: corpora[path].split(tags))
+    word_unit = "character" if {corpus.by_character for corpus in deciding} == {True} else "word"
+    return splits, tags, word_unit, tags is not reader.model
 
 
 def read_split(
@@ -147,63 +208,60 @@ def read_split(
     labels: bool = True,
 ) -> Split:
     """Return a file's sentences, in order, for the model that `settings` describes, less any without a label."""
-    reader = Reader(tag_set(settings), text_columns, label_column, labels=labels, unit=settings["word_unit"])
+    reader = Reader(tag_set(settings), text_columns, label_column, labels=labels, word_unit=settings["word_unit"])
     return labelled_rows(reader.read(as_path(path)), "tags")
 
 
 def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
-    """Return the row of one raw text."""
+    """Return the row of one raw text, with the words of tagged corpora, or of characters if the data had those.
+
+    Punctuation, `'s` and Chinese characters stand alone, and `U.S.` and `Jean-Luc` stay whole. Words that share a
+    token share its tag.
+    """
     if len(parts) != 1:
         raise InputError(f"a tagger reads one text at a time, not {len(parts)}")
     return text_row(parts[0], settings["word_unit"])
 
 
-def label_counts(split: Split, tags: TagSet) -> dict[str, int]:
-    """Return how many words have each of the model's labels."""
-    sentences = column_values(split.rows, "tags") if split.labelled else ()
-    counts = Counter(index for sentence in sentences for index in tags.label_ids(sentence))
-    return {tags.labels[index]: counts[index] for index in sorted(counts) if index != IGNORED}
+def _named_labels(labels: Sequence[str], lists: Iterable[LabelList]) -> Sequence[str]:
+    """Return a model's labels or, where those are only `LABEL_0` and so on, the first list of as many names."""
+    if are_placeholders(labels) and (listed := next((one for one in lists if len(one.names) == len(labels)), None)):
+        say(f"The model's labels have no names, so they take those of {listed.source}, in order.")
+        return list(listed.names.values())
+    return labels
 
 
-@dataclass
-class _Seen:
-    """What a file's sentences show as they stream past."""
+def _has_other_types(train: Sequence[Corpus], trained: TagSet) -> bool:
+    counts: Counter[str] = Counter()
+    for corpus in train:
+        if corpus.is_numbered and not corpus.label_list:  # these are the trained head's ids
+            continue
+        for written, tag in corpus.standard_tags(None).items():
+            if tag != OUTSIDE:
+                counts[tag[2:].casefold()] += corpus.counts[written]
+    return are_other_classes(counts, counts.keys() - {kind.casefold() for kind in trained.types})
 
-    path: Path
-    no_label: set[str]  # the tags that say so
-    places: dict[str, str] = field(default_factory=dict)  # where each tag first occurs
-    untagged: int = 0  # words
-    longest: int = 0
-    by_character: bool = True
 
-    def note(self, sentence: Sentence) -> dict[str, Any]:
-        """Return the sentence's row, with its tags as the file has them, and None for "no label"."""
-        tags = [None if tag[:1] == "-" and label_key(tag) in self.no_label else tag for tag in sentence.tags or ()]
-        self.untagged += tags.count(None)
-        for tag, number in zip(tags, sentence.numbers, strict=True):
-            if tag is not None and tag not in self.places:
-                self.places[tag] = f"{self.path}, row {number}"
-                if len(self.places) > MAX_LABELS:
-                    raise InputError(f"{self.places[tag]}: over {MAX_LABELS:,} different tags; check --label_column")
-        self.longest = max(self.longest, len(sentence.row["starts"]))
-        self.by_character = self.by_character and _is_by_character(sentence)
-        return sentence.row if sentence.tags is None else sentence.row | {"tags": tags}
-
-    def check_lengths(self, count: int) -> None:
-        """Warn of the two signs that the breaks between a file's `count` sentences were lost."""
-        remedy = "put a blank line between sentences, or give each row a sentence's list of words"
-        if self.longest == 1 and count > 5:
-            warn(f"{self.path}: every sentence is a single word; {remedy}")
-        elif self.longest > 500 and count == 1:
-            warn(f"{self.path} is a single sentence of {self.longest:,} words; {remedy}")
+def _sentences(file: DataFile) -> Sentences:
+    """Return the sentences of a file in any layout."""
+    if _is_parquet(file.path) or is_json(file.path):
+        return read_records(file, file.table())
+    if any(PADDLE_SEPARATOR in line for line in read_lines(file.path)):
+        return read_records(file, paddle_table(file.path))
+    if sentences := read_conll(file):
+        return sentences
+    table = file.table()
+    if file.reads_tags and not table.has_header and len(table.columns) == 1:
+        ends = Counter(looks_like_tag(line.split()[-1]) for line in read_lines(file.path) if line.strip())
+        if ends[True] > ends[False]:
+            raise InputError(
+                f"{file.path}: its lines end in tags, but do not form columns; write a word and its tag on "
+                "each line, or a sentence, a tab and its tags"
+            )
+    return read_records(file, table)
 
 
 def _is_parquet(path: Path) -> bool:
     check_file(path)
     with path.open("rb") as stream:
         return stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
-
-
-def _is_by_character(sentence: Sentence) -> bool:
-    spans = zip(sentence.row["starts"], sentence.row["ends"], strict=True)
-    return not sentence.row.get("raw") and all(end - start <= 1 for start, end in spans)

@@ -1,7 +1,6 @@
 """Sentences to features, logits to entities, and entities to chunk F1."""
 
-from __future__ import annotations
-
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from compression_core.data.chunks import TagSet, entities
+from compression_core.data.store import column_values
 from compression_core.data.words import WordAligner, best_per_word
-from compression_core.task import Answer, Feature, Row
+from compression_core.task import IGNORED, Answer, Feature, Row, Split
 
 
 def tag_set(settings: Mapping[str, Any]) -> TagSet:
@@ -20,7 +20,7 @@ def tag_set(settings: Mapping[str, Any]) -> TagSet:
 
 
 class Evaluator:
-    """A row is a `text`, the `starts` and `ends` of its words and, when labelled, their `tags`, or None for some."""
+    """Made from the settings in `best/config.json` and the model's tokenizer."""
 
     metrics = ("f1", "precision", "recall", "macro_f1")
 
@@ -52,3 +52,9 @@ class Evaluator:
 
     def class_scores(self, tallies: np.ndarray) -> dict[str, float]:
         return self._tags.class_scores(tallies)
+
+    def label_counts(self, split: Split) -> dict[str, int]:
+        """Return how many words have each of the model's labels."""
+        sentences = column_values(split.rows, "tags") if split.labelled else ()
+        counts = Counter(index for tags in sentences for index in self._tags.label_ids(tags))
+        return {self._tags.labels[index]: counts[index] for index in sorted(counts) if index != IGNORED}

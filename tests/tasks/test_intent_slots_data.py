@@ -71,6 +71,7 @@ def test_a_new_head_needs_labels(tmp_path):
         build(compress_intent_slots, tmp_path, train_file=write(tmp_path / "a.txt", "play it\nbook it\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CLASSES)
 def test_the_head_fits_every_family_and_keeps_its_labels_when_saved(tmp_path, family):
     from compression_core.models.checkpoint import save_checkpoint
@@ -93,6 +94,7 @@ def test_the_head_fits_every_family_and_keeps_its_labels_when_saved(tmp_path, fa
         np.testing.assert_array_equal(before, after)
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_real_data(tmp_path):
     snips = REAL_DATA / "snips"

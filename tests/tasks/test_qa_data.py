@@ -115,6 +115,7 @@ def test_a_cell_of_csv_spells_a_list_unless_its_context_holds_it(tmp_path):
     assert [row["answers"] for row in rows] == [["[12, 13]"], ["12", "13"], []]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "document",
     [
@@ -196,6 +197,7 @@ def test_a_raw_question_needs_its_context():
         row_from_text(["Who sang?"], {})
 
 
+@pytest.mark.slow
 @needs_real_data
 @pytest.mark.parametrize(
     ("name", "counts", "language", "wrong"),

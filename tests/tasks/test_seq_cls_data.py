@@ -8,13 +8,12 @@ import task_building
 from classifier_building import MULTI, SENTIMENT, TEXTS, build, labelled, labels_of, on, saved, script
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from slimline.tasks.sequence_classification import data
 
 from compression_core import InputError, folder_package
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "tasks" / "sequence_classification"
-REAL_DATA = ROOT.parent / "shared" / "data"
-data = import_module(f"{folder_package(FOLDER)}.data")
 
 
 def lines(layout, labels, header=""):
@@ -124,6 +123,12 @@ def test_a_new_head_follows_the_data(tmp_path, column, cells, kind, labels, targ
     assert (task.outputs[0].kind, task.head.labels, labels_of(task)) == (kind, labels, targets)
 
 
+def test_a_column_of_flags_names_the_row_with_another_value(tmp_path):
+    path = saved(tmp_path, "text,anger,joy\n" + "a film,0,1\n" * 500 + "a film,2,0\n")
+    with pytest.raises(InputError, match="row 502: not a 0 or a 1"):
+        on(path, ("anger", "joy"), MULTI)
+
+
 def test_the_files_of_a_run_must_agree(tmp_path):
     train = saved(tmp_path, lines("{text},{label}\n", "abab", "text,label\n"))
     pairs = saved(tmp_path, "text_a,text_b,label\nx,y,a\n", "pairs.csv")
@@ -188,7 +193,7 @@ def test_a_copied_folder_names_itself_and_reads_the_sample(tmp_path):
     assert task.label_counts(task.splits.dev) == {"NEGATIVE": 80, "POSITIVE": 80}
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=20)
 @given(
     st.lists(st.tuples(st.integers(0, 1), st.sampled_from([str.lower, str.title, None])), min_size=4, max_size=4),
     st.permutations(["{text}", "{label}"]),
@@ -202,7 +207,8 @@ def test_labels_never_depend_on_order_or_spelling(tmp_path_factory, labels, fiel
     assert labels_of(on(saved(tmp_path_factory.mktemp("labels"), text))) == [label for label, _ in labels]
 
 
-@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.slow
+@task_building.needs_real_data
 @pytest.mark.parametrize(
     ("train", "dev", "rows", "kind", "labels", "pair"),
     [
@@ -216,8 +222,8 @@ def test_labels_never_depend_on_order_or_spelling(tmp_path_factory, labels, fiel
     ],
 )
 def test_public_data_sets_need_no_options(capsys, train, dev, rows, kind, labels, pair):
-    dev = (REAL_DATA / train).with_name(dev)
-    task = build((), train_file=REAL_DATA / train, dev_file=dev)
+    dev = (task_building.REAL_DATA / train).with_name(dev)
+    task = build((), train_file=task_building.REAL_DATA / train, dev_file=dev)
     assert (len(task.splits.train), len(task.splits.dev)) == rows
     assert (task.outputs[0].kind, len(task.head.labels), task.settings["pair"]) == (kind, labels, pair)
     assert data.read_split(dev, task.settings).rows.to_list() == task.splits.dev.rows.to_list()

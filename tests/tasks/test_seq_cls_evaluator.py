@@ -1,17 +1,13 @@
 import json
-from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 from sklearn import metrics
+from slimline.tasks.sequence_classification.evaluator import Evaluator
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from compression_core import InputError, Split, folder_package
-
-FOLDER = Path(__file__).resolve().parents[2] / "tasks" / "sequence_classification"
-Evaluator = import_module(f"{folder_package(FOLDER)}.evaluator").Evaluator
+from compression_core import InputError, Split
 
 SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 

@@ -66,6 +66,7 @@ def test_one_output_takes_the_column_of_its_name(tmp_path):
     assert labels_of(on(path, ("toxic",))) == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_sigmoid_is_fine_tuned_on_partly_labelled_rows(tmp_path):
     model = write_checkpoint(tmp_path / "model", labels=("toxic",), layers=1)
     path = write(tmp_path / "a.csv", "text,label\n" + "awful dull,1\ngood fun,0\na film,-1\n" * 8)
@@ -198,12 +199,12 @@ def test_only_labelled_rows_are_held_out(tmp_path):
         (("negative", "neutral", "positive"), [-1, 0, 1], [0, 1, 2]),
     ],
 )
-def test_minus_one_can_be_a_label(tmp_path, labels, cells, expected):
+def test_negative_numbers_can_be_labels(tmp_path, labels, cells, expected):
     assert labels_of(on(labelled(tmp_path, cells), labels)) == expected
 
 
 @pytest.mark.parametrize("labels", [(), ("LABEL_0", "LABEL_1", "LABEL_2")])
-def test_an_ambiguous_minus_one_is_settled_by_a_list(tmp_path, labels):
+def test_an_ambiguous_negative_label_is_settled_by_a_list(tmp_path, labels):
     path = labelled(tmp_path, [-1, 0, 1] * 2)
     with pytest.raises(InputError, match="--label_names_file"):
         on(path, labels)
@@ -220,6 +221,7 @@ def test_an_export_that_nobody_annotated_is_plain_text(tmp_path):
     assert not on(jsonl(tmp_path, [{"id": 1, "data": {"text": text}} for text in TEXTS])).splits.dev.labelled
 
 
+@pytest.mark.slow
 def test_a_new_multi_label_head_trains_beside_unlabelled_rows(tmp_path):
     model = write_checkpoint(tmp_path / "model", head=None, layers=1)
     path = write(tmp_path / "a.csv", "text,label\n" + "awful dull,a;b\ngood fun,b\na film,-1\n" * 8)

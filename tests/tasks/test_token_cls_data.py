@@ -192,6 +192,12 @@ def test_other_types_get_a_new_head_only_in_training(tmp_path):
         tagger(tmp_path, train_file=write(path, people + "Tom B-PRE\nruns O\n"), do_train=True)
 
 
+def test_a_test_files_bare_ids_are_those_of_the_head_that_replaces_the_models(tmp_path):
+    train = write(tmp_path / "a.txt", "aspirin B-DRUG\nhelps O\n\n" * 5)
+    test = write(tmp_path / "b.jsonl", '{"tokens": ["aspirin", "helps"], "tags": [1, 0]}')
+    assert tagger(tmp_path, train_file=train, test_file=test, do_train=True).splits.test.rows[0]["tags"][0] == "B-DRUG"
+
+
 def test_a_scheme_that_the_model_cannot_tag_in_is_refused(tmp_path):
     with pytest.raises(InputError, match="no E- or S- labels"):
         tagger(tmp_path, dev_file=write(tmp_path / "a.txt", columns()), tag_scheme="BIOES")
@@ -202,6 +208,7 @@ def test_a_new_head_needs_tags(tmp_path):
         build(compress_token_cls, tmp_path, train_file=write(tmp_path / "a.txt", "Ada sings\nTom runs away\n"))
 
 
+@pytest.mark.slow
 @needs_real_data
 @pytest.mark.parametrize(
     ("train", "dev", "sizes"),

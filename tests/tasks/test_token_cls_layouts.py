@@ -86,6 +86,13 @@ def test_spans_off_token_edges_and_overlaps_are_counted(tmp_path, capsys):
     assert "1 of 4 entities overlap" in messages
 
 
+def test_a_blank_entity_is_left_out(tmp_path, capsys):
+    assert found(jsonl(tmp_path, [{"text": "Tom  left", "label": [[0, 3, "PER"], [3, 5, "LOC"]]}])) == [
+        [("Tom", "PER")]
+    ]
+    assert "1 of 2 entities hold nothing but white space" in capsys.readouterr().err
+
+
 def test_offsets_that_count_an_emoji_twice(tmp_path):
     label = [{"start": 3, "end": 6, "text": "Tom", "labels": ["PER"]}]
     assert found(jsonl(tmp_path, [{"text": "😀 Tom", "label": label}])) == [[("Tom", "PER")]]
@@ -132,6 +139,11 @@ def test_conllu(tmp_path, column, labels):
     task = build(compress_token_cls, tmp_path, train_file=path, dev_file=path, label_column=column)
     assert [*map(words_of, task.splits.dev.rows)] == [["We", "wo", "n't"], ["#", "it"]]
     assert task.head.labels == tuple(labels.split())
+
+
+def test_conllu_plus_names_its_own_columns(tmp_path):
+    text = "# global.columns = ID FORM NE\n# text = Tom left\n1\tTom\tB-PER\n2\tleft\tO\n"
+    assert found(write(tmp_path / "a.conllup", text)) == [[("Tom", "PER")]]
 
 
 def test_conllu_follows_the_models_labels_and_names_a_broken_row(tmp_path):
