@@ -7,5 +7,5 @@ sample=tasks/sequence_classification/sample
 .venv/bin/python tasks/sequence_classification/compress_seq_cls.py \
   --model_name_or_path distilbert/distilbert-base-uncased-finetuned-sst-2-english \
   --train_file $sample/train.tsv --dev_file $sample/dev.tsv \
-  --strategy auto --time_budget 5m \
+  --time_budget 5m \
   --output_dir out/quickstart "$@"

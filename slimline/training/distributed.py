@@ -1,6 +1,6 @@
 """Data parallelism under Paddle's launcher, on Paddle's collectives.
 
-The first process runs the whole pipeline. The others wait for it to train, and then take a share of each step's batches.
+The first process runs the whole pipeline. The others wait for it to train, and take a share of each step's batches.
 """
 
 from __future__ import annotations
