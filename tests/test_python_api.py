@@ -16,8 +16,7 @@ from trainers import QUICK, classifier_trainer
 import slimline
 from compression_core import Options
 from slimline import CompressionArguments, InputError, PdArgumentParser
-from slimline.paddlenlp_compat.arguments import SCRIPT_OPTIONS
-from slimline.paddlenlp_compat.options import read_options
+from slimline.paddlenlp_compat.arguments import SCRIPT_OPTIONS, read_options
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""PaddleNLP's compression API: a trainer's live model, data and score, run by our pipeline."""
+"""PaddleNLP's compression API: a trainer's model, data and metric, run by our pipeline."""

@@ -1,4 +1,4 @@
-"""Our options as PaddleNLP's training arguments, and the parser that fills them in."""
+"""Our options as PaddleNLP's training arguments: declaring them, parsing them and reading them back."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import copy
 import dataclasses
 import typing
 from dataclasses import dataclass, field, fields, make_dataclass
+from enum import Enum
 from typing import Any, Optional
 
 import paddle
 from paddlenlp import trainer
 
+from compression_core.errors import InputError
 from compression_core.options import CLASSIC_STRATEGY, Options
-from compression_core.terminal import say
+from compression_core.terminal import say, warn
+from slimline.arguments import make_options
 
 SCRIPT_OPTIONS = frozenset(
     {"model_name_or_path", "export_model_dir", "dataset", "train_file", "dev_file", "test_file"}
@@ -20,6 +23,8 @@ SCRIPT_OPTIONS = frozenset(
     | {"do_lower_case", "config", "max_vocab_size", "model_revision", "model_subfolder"}
 )
 """A trainer is handed its model and data, so these are left to the user's own dataclasses."""
+
+_FOR_THE_CALLER = {"do_train", "do_eval", "do_export", "do_compress", "prune_embeddings"}
 
 _OURS = {declared.name: declared for declared in fields(Options) if declared.name not in SCRIPT_OPTIONS}
 _DEFAULTS = {name: declared.default for name, declared in _OURS.items()} | {"strategy": CLASSIC_STRATEGY}
@@ -32,7 +37,7 @@ _ADDED = set(_COMPRESSION) - _PADDLENLP_HAS
 
 
 def int_or_none(text: str) -> int | None:
-    """An entry of a list of counts, which may be None."""
+    """Parse an entry of a list of counts, which may be None."""
     return None if text == "None" else int(text)
 
 
@@ -47,6 +52,7 @@ def _field(name: str, hint: Any, default: Any, text: str) -> tuple[str, Any, Any
 
 
 def _derived_fields() -> list[tuple[str, Any, Any]]:
+    """Return our options that `TrainingArguments` lacks, or has with another default."""
     hints = typing.get_type_hints(Options)
     return [
         _field(name, hints[name], _DEFAULTS[name], declared.metadata["help"])
@@ -107,3 +113,24 @@ def _without(kind: Any, names: set[str]) -> type:
     hints = typing.get_type_hints(kind)
     kept = [(f.name, hints[f.name], copy.copy(f)) for f in fields(kind) if f.name not in names]
     return make_dataclass(kind.__name__, kept, namespace={"__new__": lambda _, **values: kind(**values)}, init=False)
+
+
+def read_options(args: Any, kind: type[Options], **overrides: Any) -> Options:
+    """Return the options of class `kind` that `args` holds, and warn of those that compression ignores."""
+    if not hasattr(args, "strategy"):
+        raise InputError(f"the trainer's args are {type(args).__name__}; give it slimline.CompressionArguments")
+    names = {declared.name for declared in fields(kind)} - SCRIPT_OPTIONS - _FOR_THE_CALLER
+    values = {name: getattr(args, name, None) for name in names}
+    values = {name: value.value if isinstance(value, Enum) else value for name, value in values.items()}
+    values["strategy"] = values["strategy"] or CLASSIC_STRATEGY
+    options = make_options(kind, values | {"do_compress": True} | overrides)
+    if args.prune_embeddings:
+        warn("--prune_embeddings is for your script, which calls cut_embeddings before it tokenises, not compress()")
+    if args.max_evaluate_steps > 0:
+        warn("compression scores all of eval_dataset, whatever --max_evaluate_steps is")
+    if args.metric_for_best_model not in (None, "loss", "eval_loss"):
+        warn("--metric_for_best_model is for train(); compression goes by --metric or custom_evaluate")
+    # PaddleNLP fills in eval_steps from logging_steps, so that value says nothing of what the user wants.
+    if options.trains and args.eval_steps not in (None, 0, args.save_steps, args.logging_steps):
+        warn(f"--eval_steps is for train(); compression evaluates every --save_steps ({args.save_steps}) steps")
+    return options

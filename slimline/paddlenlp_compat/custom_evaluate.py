@@ -18,12 +18,12 @@ from slimline.console import unmuted
 from slimline.data.task_data import TaskData
 from slimline.evaluation.rescaling import Rescalings, rescaled
 from slimline.evaluation.scorer import Evaluation, Scorer
-from slimline.paddlenlp_compat.model import LiveModel
+from slimline.paddlenlp_compat.model import TrainerModel
 
 CustomEvaluate = Callable[[Any, nn.Layer, Any], float]
 
-LARGEST_SHARE = 10
-"""A score up to this size counts as a share, or a sum of shares. A wrong guess then only tightens the floor."""
+LARGEST_FRACTION = 10
+"""A score up to this size counts as a fraction, or a sum of them. A wrong guess then only tightens the floor."""
 
 _COMPARED_FEATURES = 64
 
@@ -31,24 +31,24 @@ _COMPARED_FEATURES = 64
 class RunnerLayer(nn.Layer):
     """A model in any runtime, called as the trainer's own is."""
 
-    def __init__(self, runner: Runner, live: LiveModel) -> None:
+    def __init__(self, runner: Runner, converted: TrainerModel) -> None:
         super().__init__()
-        self._runner, self._live = runner, live
+        self._runner, self._converted = runner, converted
         self.training = False
 
     def forward(self, *by_position: Any, **by_name: Any) -> Any:
-        given = dict(zip(self._live.parameters, by_position, strict=False)) | by_name
-        if unknown := given.keys() - set(self._live.parameters):
+        given = dict(zip(self._converted.parameters, by_position, strict=False)) | by_name
+        if unknown := given.keys() - set(self._converted.parameters):
             raise TypeError(f"forward() got an unexpected argument {min(unknown)!r}")
-        source, ids = self._live.model.source, np.asarray(given["input_ids"])
-        absent = {"attention_mask": ids != source.pad_token_id}
+        source, ids = self._converted.model.source, np.asarray(given["input_ids"])
+        defaults = {"attention_mask": ids != source.pad_token_id}
         inputs = {}
         for name in source.input_names:
-            values = absent.get(name, np.zeros_like(ids)) if given.get(name) is None else given[name]
+            values = defaults.get(name, np.zeros_like(ids)) if given.get(name) is None else given[name]
             inputs[name] = np.asarray(values).astype(np.int64)
-        return self._live.returned.rebuild([paddle.to_tensor(logits) for logits in self._runner(inputs)], inputs)
+        return self._converted.structure.rebuild([paddle.to_tensor(logits) for logits in self._runner(inputs)], inputs)
 
-    # Paddle's own switch a mode of the whole process.
+    # Paddle's own `eval` and `train` would switch a mode of the whole process.
     def eval(self) -> RunnerLayer:
         return self
 
@@ -57,21 +57,21 @@ class RunnerLayer(nn.Layer):
 
 
 class CustomScorer(Scorer):
-    """The first model that it is shown, the original, sets the scale of all the scores."""
+    """Scores with the user's function. The first model scored, the original, sets the scale of all the scores."""
 
-    def __init__(self, evaluate: CustomEvaluate, trainer: Any, live: LiveModel, data: TaskData) -> None:
+    def __init__(self, evaluate: CustomEvaluate, trainer: Any, converted: TrainerModel, data: TaskData) -> None:
         self.signature, self.metric = data.signature, data.metric
         self.features = data.task.evaluator.encode(data.task.splits.dev.take())
-        self._evaluate, self._trainer, self._live = evaluate, trainer, live
+        self._evaluate, self._trainer, self._converted = evaluate, trainer, converted
         self._allowed_drop, self._batch_size = data.options.max_metric_drop, data.options.serve_batch_size
         self._loader = trainer.get_eval_dataloader(trainer.eval_dataset)
         self._scale: int | None = None
 
     def __call__(self, runner: Runner, batch_size: int) -> Evaluation:
         with unmuted():
-            value = _number(self._evaluate(self._trainer, RunnerLayer(runner, self._live), self._loader))
+            value = _number(self._evaluate(self._trainer, RunnerLayer(runner, self._converted), self._loader))
         if self._scale is None:
-            self._scale = 100 if abs(value) <= LARGEST_SHARE else 1
+            self._scale = 100 if abs(value) <= LARGEST_FRACTION else 1
             reading = "multiplied by 100" if self._scale == 100 else "taken as they are"
             say(
                 f"custom_evaluate gives the original {value:.6g}, so its scores are {reading}: "
@@ -91,8 +91,8 @@ class CustomScorer(Scorer):
     def on_joined_rows(self, max_length: int, seed: int) -> None:
         """Return None, since the user's function reads its own batches."""
 
-    def agreement(self, answers: Any, others: Any) -> Any:
-        """Return None, since the user's function gives no answers to compare."""
+    def agreement(self, predictions: Any, others: Any) -> Any:
+        """Return None, since the user's function gives no predictions to compare."""
         return None
 
 

@@ -27,8 +27,8 @@ from slimline.tasks.token_classification import evaluator as tagging
 
 
 @dataclass(frozen=True)
-class BuiltIn:
-    """Its functions take the trainer, its model and the dev features, whose targets are in the outputs' order."""
+class BuiltInTask:
+    """A built-in task. Its functions take the trainer, its model and the dev features with their labels."""
 
     folder: str
     options: type[Options]
@@ -36,7 +36,7 @@ class BuiltIn:
     settings: Callable[[Any, Model, Sequence[Feature], Any], dict[str, Any]]  # the last argument is the options
     rows: Callable[[Any, Model, Sequence[Feature]], list[Row]]  # each with its `features`
 
-    def scorer(self, settings: dict[str, Any]) -> Any:
+    def make_evaluator(self, settings: dict[str, Any]) -> Any:
         """Return the task's evaluator for decoding and scoring, neither of which uses its tokenizer."""
         return self.evaluator(settings, Tokenizer(models.WordLevel({"?": 0}, unk_token="?")))
 
@@ -170,17 +170,17 @@ def _passage(offsets: Sequence[Any]) -> Any:
 
 
 BUILT_IN = {
-    "SequenceClassification": BuiltIn(
+    "SequenceClassification": BuiltInTask(
         "sequence_classification",
         compress_seq_cls.OPTIONS,
         classifying.Evaluator,
         _classifier_settings,
         _classifier_rows,
     ),
-    "TokenClassification": BuiltIn(
+    "TokenClassification": BuiltInTask(
         "token_classification", compress_token_cls.OPTIONS, tagging.Evaluator, _tagger_settings, _tagger_rows
     ),
-    "QuestionAnswering": BuiltIn(
+    "QuestionAnswering": BuiltInTask(
         "question_answering", compress_qa.OPTIONS, answering.Evaluator, _qa_settings, _qa_rows
     ),
 }

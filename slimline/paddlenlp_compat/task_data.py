@@ -1,4 +1,4 @@
-"""A trainer's model, data, criterion and score, as the data that the core runs."""
+"""A trainer's data sets, criterion and metric, as the `TaskData` that the pipeline runs."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ from slimline.data.overlap import without_overlap
 from slimline.data.task_data import TaskData
 from slimline.paddlenlp_compat.collation import LabelledSignature
 from slimline.paddlenlp_compat.metrics import BUILT_IN, ignored_label
-from slimline.paddlenlp_compat.model import LiveModel
+from slimline.paddlenlp_compat.model import TrainerModel
 
 CUSTOM = "custom"
 _TOKENIZER_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _ROWS_AT_ONCE = 256
 
 
-class _Tokenised:
-    """An evaluator whose rows already hold their features. All but `encode` is the task's own."""
+class _FeatureEvaluator:
+    """An evaluator for rows that already hold their features. All but `encode` is left to the task's own."""
 
-    def __init__(self, scorer: Any) -> None:
-        self._scorer = scorer
+    def __init__(self, evaluator: Any) -> None:
+        self._evaluator = evaluator
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
         return [replace(feature, example=index) for index, row in enumerate(rows) for feature in row["features"]]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._scorer, name)
+        return getattr(self._evaluator, name)
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ class _TrainingRows:
 
 
 def make_task_data(
-    trainer: Any, live: LiveModel, training_set: Any, options: Options, *, built_in_score: bool
+    trainer: Any, converted: TrainerModel, training_set: Any, options: Options, *, built_in_score: bool
 ) -> TaskData:
-    """Return the data. Without the built-in score, its dev rows hold features and nothing else."""
-    model, collation, dev_set = live.model, live.collation, trainer.eval_dataset
-    features = [collation.feature(dev_set, dev_set[index], live.per_position) for index in range(len(dev_set))]
-    built_in = BUILT_IN.get(model.head.kind) if live.built_in else None
+    """Return the task data. Without the built-in score, its dev rows hold features and nothing else."""
+    model, collation, dev_set = converted.model, converted.collation, trainer.eval_dataset
+    features = [collation.feature(dev_set, dev_set[index], converted.token_labels) for index in range(len(dev_set))]
+    built_in = BUILT_IN.get(model.head.kind) if converted.built_in else None
     settings: dict[str, Any] = {
         # A task's folder makes only a tokenizer's inputs, so it could not serve a model that takes more.
         "task": built_in.folder if built_in and set(model.source.input_names) <= _TOKENIZER_INPUTS else CUSTOM,
@@ -75,44 +75,44 @@ def make_task_data(
         **(built_in.settings(trainer, model, features, options) if built_in else {}),
     }
     rows: list[Row] = [{"features": [feature]} for feature in features]
-    scorer, labelled = None, True
+    evaluator, labelled = None, True
     if built_in and built_in_score:
-        scorer, rows = built_in.scorer(settings), built_in.rows(trainer, model, features)
+        evaluator, rows = built_in.make_evaluator(settings), built_in.rows(trainer, model, features)
         labelled = bool(rows[0].keys() & {"label", "tags", "answers"})
     rows = [{**row, "features": [replace(feature, targets={}) for feature in row["features"]]} for row in rows]
 
     by_criterion = trainer.criterion is not None and bool(collation.label_names)
-    paired = _labels_suit_outputs(live)
+    by_outputs = _labels_suit_outputs(converted)  # without a criterion, the outputs' own losses are used
+    ignored = ignored_label(trainer)
 
     def training_features(indices: Sequence[int]) -> list[Feature]:
         fetch = getattr(training_set, "__getitems__", lambda indices: [training_set[index] for index in indices])
-        found = collation.features(training_set, fetch(list(indices)), live.per_position)
+        found = collation.features(training_set, fetch(list(indices)), converted.token_labels)
         if by_criterion:
             return found
-        return [replace(f, targets=_by_output(f, live, ignored_label(trainer)) if paired else {}) for f in found]
+        return [
+            replace(f, targets=_by_output(f, converted, ignored_label(trainer)) if by_outputs else {}) for f in found
+        ]
 
-    evaluator: Any = _Tokenised(scorer)
+    train = _TrainingRows(range(len(training_set)), training_features)
     task = Task(
-        splits=Splits(
-            Split("train_dataset", _TrainingRows(range(len(training_set)), training_features), by_criterion or paired),
-            Split("eval_dataset", rows, labelled),
-        ),
+        splits=Splits(Split("train_dataset", train, by_criterion or by_outputs), Split("eval_dataset", rows, labelled)),
         head=model.head,
-        outputs=live.outputs,
-        evaluator=evaluator,
-        metrics=scorer.metrics if scorer else (CUSTOM,),
+        outputs=converted.outputs,
+        evaluator=_FeatureEvaluator(evaluator),  # type: ignore[arg-type]
+        metrics=evaluator.metrics if evaluator else (CUSTOM,),
         settings=settings,
         label_counts=lambda split: {},
-        loss=_criterion_loss(trainer.criterion, live) if by_criterion else None,
+        loss=_criterion_loss(trainer.criterion, converted) if by_criterion else None,
     )
-    signature = Signature(model.source.input_names, live.outputs, model.source.pad_token_id)
+    signature = Signature(model.source.input_names, converted.outputs, model.source.pad_token_id)
     if by_criterion:
-        fillers = {name: collation.filler(name) for name in live.per_position}
-        signature = LabelledSignature(signature.inputs, signature.outputs, signature.pad_token_id, fillers)
+        pad_values = {name: collation.pad_value(name) for name in converted.token_labels}
+        signature = LabelledSignature(signature.inputs, signature.outputs, signature.pad_token_id, pad_values)
     return TaskData(task, options, signature)
 
 
-def checked_data(data: TaskData, *, divide: bool) -> tuple[TaskData, str]:
+def deduplicate_and_digest(data: TaskData, *, divide: bool) -> tuple[TaskData, str]:
     """Return the data `without_overlap`, and a digest of every row's inputs and labels, from one pass over them."""
     splits = data.task.splits
     digest = hashlib.sha256(f"{len(splits.train)} {len(splits.dev)}".encode())
@@ -121,43 +121,43 @@ def checked_data(data: TaskData, *, divide: bool) -> tuple[TaskData, str]:
         for index, row in enumerate(split.rows):
             digest.update(repr({name: value for name, value in row.items() if name != "features"}).encode())
             for feature in row["features"]:
-                digest.update(
-                    repr([feature.inputs, *(np.asarray(v).tolist() for v in feature.targets.values())]).encode()
-                )
+                labels = (np.asarray(values).tolist() for values in feature.targets.values())
+                digest.update(repr([feature.inputs, *labels]).encode())
                 yield index, feature
 
     list(digested(splits.dev))
     return without_overlap(data, False, digested(splits.train), divide=divide), digest.hexdigest()
 
 
-def _labels_suit_outputs(live: LiveModel) -> bool:
+def _labels_suit_outputs(converted: TrainerModel) -> bool:
     """Return whether the label fields, in order, are targets for the outputs' own losses."""
-    names = live.collation.label_names
-    if len(names) != len(live.outputs):
+    names = converted.collation.label_names
+    if len(names) != len(converted.outputs):
         return False
-    for name, output, size in zip(names, live.outputs, live.returned.sizes, strict=True):
-        entries = size if output.kind.name in ("multi_label", "regression") else 1
-        if (name in live.per_position) != output.kind.per_token:
+    for name, output, size in zip(names, converted.outputs, converted.structure.sizes, strict=True):
+        target = output.kind.pseudo_labels(np.zeros((1, size)), np.ones((1, 1), bool))  # has the size of one row's
+        if (name in converted.token_labels) != output.kind.per_token:
             return False
-        if not output.kind.per_token and live.collation.probe[name][0].size != entries:
+        if not output.kind.per_token and converted.collation.probe[name][0].size != target.size:
             return False
     return True
 
 
-def _by_output(feature: Feature, live: LiveModel, ignored: int | None) -> dict[str, Any]:
+def _by_output(feature: Feature, converted: TrainerModel, ignored: int | None) -> dict[str, Any]:
+    """Return a feature's labels by output name, with `IGNORED` for those that mean no label."""
     targets = {}
-    for output, labels in zip(live.outputs, feature.targets.values(), strict=True):
-        may_lack = output.kind.name in ("token", "class", "multi_label")
+    for output, labels in zip(converted.outputs, feature.targets.values(), strict=True):
+        may_lack = not output.kind.has_label(np.array(IGNORED))  # a regression's labels may be negative
         targets[output.name] = np.where((labels < 0) | (labels == ignored), IGNORED, labels) if may_lack else labels
     return targets
 
 
-def _criterion_loss(criterion: Any, live: LiveModel) -> Callable[[Sequence[Any], Batch], Any]:
+def _criterion_loss(criterion: Any, converted: TrainerModel) -> Callable[[Sequence[Any], Batch], Any]:
     def loss(logits: Sequence[Any], batch: Batch) -> Any:
         labels = tuple(paddle.to_tensor(values) for values in batch.targets.values())
-        result = live.returned.rebuild(logits, batch.inputs)
+        result = converted.structure.rebuild(logits, batch.inputs)
         with unmuted():
-            value = criterion(result, labels[0] if live.collation.label_names == ("labels",) else labels)
+            value = criterion(result, labels[0] if converted.collation.label_names == ("labels",) else labels)
         return as_outputs(value)[0].mean()
 
     return loss

@@ -21,13 +21,13 @@ from slimline.evaluation.scorer import Scorer
 from slimline.framework import copying_kernels, on_device
 from slimline.graph_ptq.graph import load_graph
 from slimline.machine import process_count
+from slimline.paddlenlp_compat.arguments import read_options
 from slimline.paddlenlp_compat.collation import check_dataset
 from slimline.paddlenlp_compat.custom_evaluate import CustomEvaluate, CustomScorer
 from slimline.paddlenlp_compat.metrics import BUILT_IN
-from slimline.paddlenlp_compat.model import LiveModel, adopt, head_kind
-from slimline.paddlenlp_compat.options import read_options
+from slimline.paddlenlp_compat.model import TrainerModel, convert_model, head_kind
 from slimline.paddlenlp_compat.quant import SingleStage
-from slimline.paddlenlp_compat.task_data import checked_data, make_task_data
+from slimline.paddlenlp_compat.task_data import deduplicate_and_digest, make_task_data
 from slimline.pipeline import quietly, run
 from slimline.request import Request
 from slimline.stopwatch import Stopwatch
@@ -57,17 +57,21 @@ class Trainer(trainer.Trainer):
         with collected_warnings() as warnings:
             options = self._options()
             with _isolated(options):
-                live, data, digest = self._task_data(options)
-                scorer = None if custom_evaluate is None and live.built_in else self._required(self._scorer(live, data))
+                converted, data, digest = self._task_data(options)
+                scorer = (
+                    None
+                    if custom_evaluate is None and converted.built_in
+                    else self._required(self._scorer(converted, data))
+                )
                 request = Request(
                     data,
-                    live.model.source,
+                    converted.model.source,
                     digest,
                     stopwatch,
                     warnings,
-                    live_model=live.model,
-                    custom_scorer=scorer,
-                    # A live data set or function may have changed in ways that no digest shows, so the user must vouch.
+                    live_model=converted.model,
+                    custom_scorer=None if custom_evaluate is None else scorer,
+                    # The criterion or custom_evaluate may have changed, which no digest shows, so the user must ask.
                     resumes=bool(self.args.resume_from_checkpoint),
                 )
                 return run(request)
@@ -92,11 +96,11 @@ class Trainer(trainer.Trainer):
         prefix = given if strategy == "embeddings" else Path(options.input_infer_model_path or given / "model")
         with _isolated(options), copying_kernels():
             graph = None if strategy == "qat" else load_graph(prefix.expanduser())
-            live, data, _ = self._task_data(options)
+            converted, data, _ = self._task_data(options)
             check_data(data, fine_tunes=False)
-            stage = SingleStage(place, data, self._scorer(live, data))
+            stage = SingleStage(place, data, self._scorer(converted, data))
             if graph is None:
-                stage.qat(live.model, self._required(stage.scorer))
+                stage.qat(converted.model, self._required(stage.scorer))
             elif strategy == "ptq":
                 return [str(place / name) for name in stage.ptq(graph)]
             else:
@@ -120,8 +124,8 @@ class Trainer(trainer.Trainer):
             warn("the trainer's optimizers are for train(); compression makes its own from the arguments")
         return options
 
-    def _task_data(self, options: Options) -> tuple[LiveModel, TaskData, str]:
-        """Return the model, the data, and a digest of its data."""
+    def _task_data(self, options: Options) -> tuple[TrainerModel, TaskData, str]:
+        """Return our copy of the model, the task data, and a digest of the rows."""
         check_dataset(self.eval_dataset, "eval_dataset")
         training_set = self.train_dataset
         if training_set is None and not options.trains:
@@ -129,15 +133,15 @@ class Trainer(trainer.Trainer):
             if {"prune", "auto"} & {*options.stages}:
                 raise InputError("pruning would be fitted to the rows that it is scored on; give a train_dataset")
         check_dataset(training_set, "train_dataset")
-        live = adopt(self, training_set)
+        converted = convert_model(self, training_set)
         built_in_score = self.custom_evaluate is None  # the user's own function may count on all of eval_dataset
-        data = make_task_data(self, live, training_set, options, built_in_score=built_in_score)
-        return live, *checked_data(data, divide=built_in_score)
+        data = make_task_data(self, converted, training_set, options, built_in_score=built_in_score)
+        return converted, *deduplicate_and_digest(data, divide=built_in_score)
 
-    def _scorer(self, live: LiveModel, data: TaskData) -> Scorer | None:
+    def _scorer(self, converted: TrainerModel, data: TaskData) -> Scorer | None:
         if self.custom_evaluate is not None:
-            return CustomScorer(self.custom_evaluate, self, live, data)
-        return Scorer(data.task.evaluator, data.signature, data.task.splits.dev, data.metric) if live.built_in else None
+            return CustomScorer(self.custom_evaluate, self, converted, data)
+        return Scorer.of(data) if converted.built_in else None
 
     def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
         """As PaddleNLP's, which by itself would also remove the columns that `label_names` names."""

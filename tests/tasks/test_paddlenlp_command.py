@@ -4,6 +4,7 @@ import json
 import shlex
 
 import numpy as np
+import pytest
 from paddlenlp.transformers import ErnieConfig, ErnieModel
 from runs import SCRIPTS, in_new_process
 from task_building import REAL_DATA, needs_real_data
@@ -11,7 +12,7 @@ from task_building import REAL_DATA, needs_real_data
 from compression_core.models.model import seeded
 from slimline.export.paddle_graph import predictor_runner
 
-pytestmark = needs_real_data
+pytestmark = [pytest.mark.slow, needs_real_data]
 
 COMMAND = """--dataset {data} --model_name_or_path {model}
     --per_device_train_batch_size 32 --output_dir ./test --per_device_eval_batch_size 32 --num_train_epochs 5
@@ -50,5 +51,5 @@ def test_it_writes_what_paddlenlp_wrote(tmp_path):
     inputs = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
     for prefix in prefixes:
         assert predictor_runner(base / prefix, "int64", 1)(inputs)[0].shape == (1, 2)
-    whole, matmuls, tables = ((base / f"{prefix}.pdiparams").stat().st_size for prefix in prefixes)
-    assert tables < 0.3 * whole < matmuls < whole
+    whole, int8, quant_emb = ((base / f"{prefix}.pdiparams").stat().st_size for prefix in prefixes)
+    assert quant_emb < 0.3 * whole < int8 < whole
