@@ -12,7 +12,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from compression_core.errors import InputError
 from compression_core.options import Options
@@ -53,14 +53,14 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     return parser.parse_args(argv)
 
 
-def read_texts(path: Path, task: str, columns: tuple[str, ...]) -> Iterator[Any]:
-    """Yield a file's texts, without its labels. A tagger's are lists of words."""
+def read_texts(path: Path, task: str, columns: tuple[str, ...]) -> Iterator[str]:
+    """Yield a file's texts, without its labels."""
     from compression_core.data.words import words_of
 
     if task == "token-cls":
         reader = _module("token_classification", "data").Reader(None, columns, None, labels=False)
         for row in reader.read(path).rows:
-            # In a list, each word follows a space, which byte-level BPE makes part of its first token.
+            # Each of a tagger's words follows a space, which byte-level BPE makes part of its first token.
             yield row["text"] if row.get("raw") else "".join(f" {word}" for word in words_of(row))
     elif task == "qa":
         for row in _module("question_answering", "data").read_split(path, {}, text_columns=columns, labels=False).rows:
@@ -72,7 +72,7 @@ def read_texts(path: Path, task: str, columns: tuple[str, ...]) -> Iterator[Any]
         yield from (text for _, row in table for name in names if (text := str(row[name] or "")).strip())
 
 
-def token_ids(tokenizer: Tokenizer, texts: Iterator[Any]) -> Iterator[list[int]]:
+def token_ids(tokenizer: Tokenizer, texts: Iterator[str]) -> Iterator[list[int]]:
     while batch := list(itertools.islice(texts, TEXTS_AT_A_TIME)):
         encodings = tokenizer.encode_batch(batch, add_special_tokens=False)
         yield from (encoding.ids for encoding in encodings)
@@ -83,9 +83,9 @@ def cut_embeddings(arguments: Namespace) -> None:
     from compression_core.models.source import open_source
     from compression_core.models.weights import PADDLE_WEIGHTS
     from compression_core.terminal import say
-    from slimline.vocabulary.cut import plan_cut
+    from slimline.storage.output_folder import OutputFolder
+    from slimline.vocabulary.cut import FILES, check_folder, plan_cut
     from slimline.vocabulary.effect import describe_effect, show_effect
-    from slimline.vocabulary.folder import check_folder, listed_folder
 
     train, output = arguments.train_file.expanduser(), arguments.output_dir.expanduser()
     dev = arguments.dev_file.expanduser() if arguments.dev_file else train
@@ -98,12 +98,18 @@ def cut_embeddings(arguments: Namespace) -> None:
         subfolder=arguments.model_subfolder,
         lower_case=arguments.do_lower_case,
     )
-    check_folder(output, source.folder)
-    folder = listed_folder(output, overwrite=arguments.overwrite_output_dir)
+    if source.folder and output.resolve().is_relative_to(source.folder.resolve()):
+        raise InputError(
+            f"--output_dir lies in the model's folder {source.folder}, which is never written to; choose another"
+        )
+    check_folder(output)
+    folder = OutputFolder(output, "cut-embeddings", FILES, arguments.overwrite_output_dir)
+    if folder.files and not arguments.overwrite_output_dir:
+        raise InputError(f"{output} already holds a cut; choose another --output_dir, or pass --overwrite_output_dir")
     source.check_length(length := arguments.max_seq_length or source.max_length)
     task = arguments.task or TASK_OF_HEAD.get(source.head_kind or "", "seq-cls")
 
-    def texts(path: Path) -> Iterator[Any]:
+    def texts(path: Path) -> Iterator[str]:
         for file in find_files([str(path)]):
             yield from read_texts(file, task, tuple(arguments.text_columns))
 

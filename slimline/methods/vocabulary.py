@@ -20,13 +20,15 @@ from slimline.data.task_data import TaskData
 from slimline.evaluation.scorer import Scorer
 from slimline.selection.selector import Uncut
 from slimline.storage.layout import CUT_FOLDER, UNCUT_FOLDER
-from slimline.vocabulary.cut import Cut
+from slimline.vocabulary.cut import Cut, check_folder
 from slimline.vocabulary.effect import describe_effect, show_effect
-from slimline.vocabulary.folder import check_folder
 
 
 def cut_vocabulary(store: CandidateStore, cut: Cut) -> tuple[Model, CandidateStore, Uncut | None, dict[str, Any]]:
-    """Write the cut model. Return it as it reloads, the store for it, the trained model before it, and the effect."""
+    """Write the cut model.
+
+    Return it reloaded, a store that tokenises for it, the uncut model if that was trained, and the cut's effect.
+    """
     data, path, uncut = store.data, store.folder.path / CUT_FOLDER, None
     with store.stopwatch("vocabulary"):
         check_folder(path)
@@ -48,7 +50,7 @@ def cut_vocabulary(store: CandidateStore, cut: Cut) -> tuple[Model, CandidateSto
 
 
 def open_cut(path: Path, data: TaskData) -> tuple[Model, TaskData]:
-    """Return a saved cut, and the task data that tokenises for it."""
+    """Return a saved cut model, and the task data that tokenises for it."""
     source, task = open_source(str(path)), data.task
     evaluator = type(task.evaluator)(task.settings, source.tokenizer)  # type: ignore[call-arg]
     signature = replace(data.signature, pad_token_id=source.pad_token_id)

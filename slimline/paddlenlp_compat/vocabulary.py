@@ -1,4 +1,4 @@
-"""`cut_embeddings`: cutting PaddleNLP's live objects to the tokens that the caller chose."""
+"""`cut_embeddings`: cutting PaddleNLP's model and tokenizer to the tokens that the caller chose."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ from compression_core.models.families import require_family
 from compression_core.models.source import Source, describe
 from compression_core.models.tokenizer import read_tokenizer
 from compression_core.terminal import warn
-from slimline.vocabulary.cut import Cut
-from slimline.vocabulary.folder import check_folder, writing_folder
+from slimline.storage.output_folder import make_folder
+from slimline.vocabulary.cut import FILES, Cut, check_folder
 from slimline.vocabulary.pieces import Pieces
-from slimline.vocabulary.rewriting import cut_tokenizer
 
 
 def cut_embeddings(
@@ -55,8 +54,13 @@ def cut_embeddings(
     _check_tokens(pieces, set(kept), source.pad_token_id)
     check_folder(folder)
     weights = {key: tensor.numpy() for key, tensor in model.state_dict().items()}
-    with writing_folder(folder) as staged:
-        Cut(source, pieces, kept, max_seq_length, cut_tokenizer(pieces, kept)).write(staged, weights, raw, settings)
+    make_folder(folder)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as staged:
+        Cut(source, pieces, kept, max_seq_length).write(Path(staged), weights, raw, settings)
+        # The config goes first and comes back last, so that a mixture of old and new files never opens as a model.
+        (folder / "config.json").unlink(missing_ok=True)
+        for file in FILES:
+            Path(staged, file).replace(folder / file)
 
 
 def _checked_index(index: Iterable[int], source: Source, most: int) -> list[int]:
@@ -81,7 +85,7 @@ def _check_tokens(pieces: Pieces, kept: set[int], padding: int) -> None:
 
     if missing := {index for index in (padding, pieces.unknown) if index is not None} - kept:
         raise InputError(f"word_emb_index lacks {listed(missing)}, which the tokenizer cannot do without; add them")
-    if missing := pieces.bytes - kept:
+    if missing := pieces.byte_tokens - kept:
         raise InputError(
             f"word_emb_index lacks the byte tokens {listed(missing)}, so characters would vanish from texts; "
             "add them, or let `slimline cut-embeddings` choose the tokens"

@@ -1,1 +1,1 @@
-"""Cutting a model's vocabulary to a corpus, with NumPy alone."""
+"""Vocabulary pruning: cutting a model's tokenizer and embedding matrix to a corpus, with NumPy alone."""

@@ -1,10 +1,13 @@
-"""Cutting a stored model to the tokens of a corpus, with NumPy alone."""
+"""Planning the cut of a stored model to the tokens of a corpus, and writing the cut model."""
 
 from __future__ import annotations
 
+import itertools
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +15,17 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from compression_core.errors import InputError
-from compression_core.models.source import Source
-from compression_core.models.weights import PRETRAINING_HEADS, as_float32
+from compression_core.models.source import Source, refuse_strays
+from compression_core.models.weights import PADDLE_WEIGHTS, PRETRAINING_HEADS, as_float32
 from slimline.console import progress
 from slimline.data.task_data import TaskData
 from slimline.storage.output_folder import write_json
-from slimline.vocabulary.folder import save_weights
+from slimline.vocabulary.embeddings import cut_weights, special_ids
 from slimline.vocabulary.pieces import Pieces
-from slimline.vocabulary.rewriting import cut_tokenizer, save_tokenizer
 from slimline.vocabulary.selection import choose_tokens
-from slimline.vocabulary.tables import cut_tables, special_ids
+from slimline.vocabulary.tokenizer import cut_tokenizer, save_tokenizer
+
+FILES = (PADDLE_WEIGHTS, "vocab.txt", "tokenizer.json", "tokenizer_config.json", "config.json")
 
 _ROWS_AT_ONCE = 500
 _STALE_KEYS = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "tokenizer_class")
@@ -30,13 +34,16 @@ _HEAD_KEYS = ("head_kind", "head_settings", "labels", "id2label", "label2id", "n
 
 @dataclass(frozen=True)
 class Cut:
-    """The tokens and positions that stay of a model."""
+    """The tokens and positions of a model that are kept."""
 
     source: Source
     pieces: Pieces  # of the uncut tokenizer
     kept: Sequence[int]  # the old id of each new one
     max_length: int
-    tokenizer: Tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return cut_tokenizer(self.pieces, self.kept)
 
     def save(self, folder: Path) -> None:
         """Write the cut model into `folder`, which exists."""
@@ -48,8 +55,9 @@ class Cut:
         """Write the cut of these weights, this config and these settings of the tokenizer."""
         source = self.source
         config = config | {"pad_token_id": source.pad_token_id}
-        weights, changes = cut_tables(weights, config, source.family, self.kept, self.max_length)
-        save_weights({name: _widened(array) for name, array in weights.items()}, folder)
+        weights, changes = cut_weights(weights, config, source.family, self.kept, self.max_length)
+        with (folder / PADDLE_WEIGHTS).open("wb") as file:  # Paddle's own format is a pickle
+            pickle.dump({name: _widened(array) for name, array in weights.items()}, file, protocol=4)
         write_json(folder / "config.json", config | changes)
         pad_token = source.tokenizer.id_to_token(source.pad_token_id)
         length = min(source.default_length, self.max_length)
@@ -72,18 +80,11 @@ class Cut:
 def plan_cut(source: Source, sequences: Iterable[Sequence[int]], size: int, max_length: int, origin: str) -> Cut:
     """Return the cut to at most `size` tokens, from the token ids of each text of the corpus `origin`."""
     pieces = Pieces(source.tokenizer)
-    counts: Counter[int] = Counter()
-    for ids in sequences:
-        counts.update(ids)
+    counts = Counter(itertools.chain.from_iterable(sequences))
     if not counts.keys() - pieces.special:
         raise InputError(f"{origin} has no text that {source.name} has tokens for; check the file and its columns")
     named = {*special_ids(source.config).values()} & pieces.tokens.keys()
-    kept = choose_tokens(pieces, counts, size, {source.pad_token_id, *named})
-    return Cut(source, pieces, kept, max_length, cut_tokenizer(pieces, kept))
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return as_float32(array) if array.dtype.char in "efdH" else np.array(array)
+    return Cut(source, pieces, choose_tokens(pieces, counts, size, {source.pad_token_id, *named}), max_length)
 
 
 def plan_cut_for(data: TaskData, source: Source) -> Cut:
@@ -96,3 +97,15 @@ def plan_cut_for(data: TaskData, source: Source) -> Cut:
             yield from (feature.inputs["input_ids"] for feature in data.task.evaluator.encode(rows))
 
     return plan_cut(source, sequences(), options.max_vocab_size, options.max_seq_length, train.source)
+
+
+def check_folder(path: Path) -> None:
+    """Raise unless a cut model may be written to `path`."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file; give --output_dir the name of a folder")
+    refuse_strays(path, FILES)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """Return floats of any width as float32. The type code H is that of bfloat16's raw bits."""
+    return as_float32(array) if array.dtype.char in "efdH" else np.array(array)

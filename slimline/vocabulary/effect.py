@@ -1,7 +1,8 @@
-"""What a cut does to text."""
+"""How a cut changes the tokenisation of a corpus: its unknown tokens and its length."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,23 +18,23 @@ def describe_effect(
 ) -> dict[str, Any]:
     """Return the summary of a cut, from the ids of each text of `source` before and after it."""
     count = changed = 0
-    tokens, unknown = [0, 0], [0, 0]
-    for before, after in texts:
-        sides = list(before), [kept[index] for index in after]
+    before: Counter[int | None] = Counter()
+    after: Counter[int | None] = Counter()
+    for old_ids, new_ids in texts:
+        as_old_ids = [kept[index] for index in new_ids]
         count += 1
-        changed += sides[0] != sides[1]
-        for side, ids in enumerate(sides):
-            tokens[side] += sum(index not in pieces.markers for index in ids)
-            unknown[side] += sum(index == pieces.unknown for index in ids)
+        changed += list(old_ids) != as_old_ids
+        before.update(index for index in old_ids if index not in pieces.markers)
+        after.update(index for index in as_old_ids if index not in pieces.markers)
     return {
         "size_before": len(pieces.tokens),
         "size_after": len(kept),
         "measured_on": source,
         "texts": count,
-        "unknown_rate_before": unknown[0] / max(tokens[0], 1),
-        "unknown_rate_after": unknown[1] / max(tokens[1], 1),
+        "unknown_rate_before": before[pieces.unknown] / max(before.total(), 1),
+        "unknown_rate_after": after[pieces.unknown] / max(after.total(), 1),
         "changed_texts": changed / max(count, 1),
-        "length_ratio": tokens[1] / tokens[0] if tokens[0] else 1.0,
+        "length_ratio": after.total() / before.total() if before else 1.0,
     }
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer's vocabulary as data: which tokens are special, which are letters, and what each is built from."""
+"""A tokenizer's vocabulary as data: which tokens are special, which are single characters, and what each is built from."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class Pieces:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.layout: dict[str, Any] = json.loads(tokenizer.to_str())  # the content of `tokenizer.json`
-        self.model = model = self.layout["model"]
+        self.content: dict[str, Any] = json.loads(tokenizer.to_str())  # of `tokenizer.json`
+        self.model = model = self.content["model"]
         self.kind = model["type"]
         if self.kind not in KINDS:
             raise InputError(f"a {self.kind} tokenizer cannot be cut; use a model with one of {', '.join(KINDS)}")
@@ -31,19 +31,19 @@ class Pieces:
         else:
             self.ids = dict(model["vocab"])
             self.unknown = self.ids.get(model["unk_token"])
-        self.added = {token["id"]: token for token in self.layout["added_tokens"]}
+        self.added = {token["id"]: token for token in self.content["added_tokens"]}
         self.tokens = {index: token for token, index in self.ids.items()}
         self.tokens |= {index: token["content"] for index, token in self.added.items()}
         self.prefix = model.get("continuing_subword_prefix") or ""
         self.suffix = model.get("end_of_word_suffix") or ""
-        steps = [*steps_of(self.layout["pre_tokenizer"]), *steps_of(self.layout["normalizer"])]
+        steps = [*steps_of(self.content["pre_tokenizer"]), *steps_of(self.content["normalizer"])]
         self.byte_level = any(step["type"] == "ByteLevel" for step in steps)
 
     @cached_property
     def markers(self) -> set[int]:
-        """The tokens that are put around a text or a pair, such as `[CLS]`."""
+        """The tokens that the post-processor puts around a text or a pair, such as `[CLS]`."""
         found = set()
-        for step in steps_of(self.layout["post_processor"]):
+        for step in steps_of(self.content["post_processor"]):
             found |= {step[role][1] for role in ("cls", "sep") if role in step}
             found |= {index for entry in step.get("special_tokens", {}).values() for index in entry["ids"]}
         return found
@@ -54,22 +54,22 @@ class Pieces:
         return declared | self.markers | ({self.unknown} if self.unknown is not None else set())
 
     @property
-    def bytes(self) -> set[int]:
+    def byte_tokens(self) -> set[int]:
         """The tokens for single bytes. Such a tokenizer has no unknown token, so a missing one would just vanish."""
         names = pre_tokenizers.ByteLevel.alphabet() if self.byte_level else []
         fallbacks = [f"<0x{byte:02X}>" for byte in range(256)] if self.model.get("byte_fallback") else []
-        return self.letters(names) | {self.ids[name] for name in fallbacks if name in self.ids}
+        return self.character_tokens(names) | {self.ids[name] for name in fallbacks if name in self.ids}
 
-    def spelling(self, index: int) -> str:
-        """Return a token without the marks of its place in a word."""
+    def stripped(self, index: int) -> str:
+        """Return a token without a sub-word prefix or suffix, such as `##`."""
         token = self.tokens[index]
         return token.removeprefix(self.prefix).removesuffix(self.suffix) or token
 
     def text(self, index: int) -> str:
         """Return the characters that a token stands for."""
-        return decoders.ByteLevel().decode([self.spelling(index)]) if self.byte_level else self.spelling(index)
+        return decoders.ByteLevel().decode([self.stripped(index)]) if self.byte_level else self.stripped(index)
 
-    def letters(self, characters: Iterable[str]) -> set[int]:
+    def character_tokens(self, characters: Iterable[str]) -> set[int]:
         """Return the tokens that spell any word of these characters, one character at a time."""
         forms = {f"{a}{one}{b}" for one in characters for a in ("", self.prefix) for b in ("", self.suffix)}
         return {self.ids[form] for form in forms if form in self.ids and self.can_occur(self.ids[form])}
@@ -78,7 +78,7 @@ class Pieces:
         """Tell whether any text gives this token. BERT has many that none does, such as `[unused1]` and `##中`."""
         if self.kind != "WordPiece" or index in self.added:
             return True
-        text = self.spelling(index)
+        text = self.stripped(index)
         text = text if text == self.tokens[index] else text[0] + text
         normalizer, splitter = self.tokenizer.normalizer, self.tokenizer.pre_tokenizer
         normal = normalizer.normalize_str(text) if normalizer else text
@@ -93,7 +93,8 @@ class Pieces:
     def with_parts(self, index: int) -> set[int]:
         """Return a token with all those that the tokenizer needs in order to arrive at it."""
         if self.kind == "Unigram" and index not in self.added:
-            return {index} | self.letters(self.tokens[index])  # or an unknown character could tip a choice of path
+            # Without its characters, an unknown one could change which segmentation is the likeliest.
+            return {index} | self.character_tokens(self.tokens[index])
         found, waiting = set(), [index]
         while waiting:
             if (part := waiting.pop()) not in found:
@@ -101,8 +102,8 @@ class Pieces:
                 waiting += self._parents.get(part, ())
         return found
 
-    def commonest_first(self) -> list[int]:
-        """Return the tokens by how common they were in the text that the tokenizer was made from."""
+    def by_frequency(self) -> list[int]:
+        """Return the tokens, the most frequent in the tokenizer's training text first."""
         if self.kind == "Unigram":
             return sorted(self.ids.values(), key=lambda index: -self.model["vocab"][index][1])
         merged = [self.ids[token] for _, _, token in self.merges()]

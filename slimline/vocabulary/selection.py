@@ -1,4 +1,4 @@
-"""Which tokens stay."""
+"""Choosing the tokens that a cut keeps."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ ASCII_SHARE = 0.1
 """The rest of ASCII goes before the corpus's rarest tokens if it takes no more of the room than this."""
 
 SCRIPT_SHARE = 0.01
-"""A script with less of the corpus's letters than this gets none of the spare room."""
+"""A script with less of the corpus's letters than this gets none of the room that is left."""
 
 
 def choose_tokens(pieces: Pieces, counts: Mapping[int, int], size: int, required: Iterable[int] = ()) -> list[int]:
@@ -26,18 +26,18 @@ def choose_tokens(pieces: Pieces, counts: Mapping[int, int], size: int, required
     """
     special = pieces.special | set(required)
     counts = {index: count for index, count in counts.items() if index not in special}
-    alphabet = {character for index in counts for character in pieces.spelling(index)}
-    kept = special | pieces.bytes | pieces.letters(alphabet)
+    alphabet = {character for index in counts for character in pieces.stripped(index)}
+    kept = special | pieces.byte_tokens | pieces.character_tokens(alphabet)
     if len(kept) > size:
         raise InputError(
             f"--max_vocab_size is {size:,}, but the {len(special):,} special tokens and the "
             f"{len(kept - special):,} that spell the training text's alphabet must stay; give at least {len(kept):,}"
         )
     # Text that is served has capitals, digits and signs that a tidy corpus may lack.
-    ascii_letters = sorted(pieces.letters(string.printable) - kept)
-    first = ascii_letters if len(ascii_letters) <= ASCII_SHARE * (size - len(kept)) else []
+    ascii_tokens = sorted(pieces.character_tokens(string.printable) - kept)
+    first = ascii_tokens if len(ascii_tokens) <= ASCII_SHARE * (size - len(kept)) else []
     seen = sorted(counts, key=lambda index: (-counts[index], index))
-    for candidates in (first, seen, ascii_letters, _unseen(pieces, counts)):
+    for candidates in (first, seen, ascii_tokens, _unseen(pieces, counts)):
         for index in candidates:
             if len(kept) == size:
                 break
@@ -54,7 +54,7 @@ def _unseen(pieces: Pieces, counts: Mapping[int, int]) -> Iterator[int]:
         for script in _scripts(pieces.text(index)):
             letters[script] += count
     scripts = {script for script, count in letters.items() if count >= SCRIPT_SHARE * letters.total()}
-    for index in pieces.commonest_first():
+    for index in pieces.by_frequency():
         if scripts.issuperset(_scripts(pieces.text(index))) and pieces.can_occur(index):
             yield index
 

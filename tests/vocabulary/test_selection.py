@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, trainers
 from compression_core.errors import InputError
 from slimline.vocabulary.effect import describe_effect
 from slimline.vocabulary.pieces import Pieces
-from slimline.vocabulary.rewriting import cut_tokenizer
+from slimline.vocabulary.tokenizer import cut_tokenizer
 from slimline.vocabulary.selection import choose_tokens
 
 CORPUS = ["ada met the cat", "the cat sat", "the cat sat in york"]

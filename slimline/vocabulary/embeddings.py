@@ -1,4 +1,4 @@
-"""The rows of the word and position tables that a cut keeps, and the config that goes with them."""
+"""The rows of the word and position embedding matrices that a cut keeps, and the config that goes with them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from compression_core.errors import InputError
 from compression_core.models.families import WORD_EMBEDDINGS, Family
 from compression_core.models.weights import BUFFERS, PRETRAINING_HEADS
 
-POSITION_TABLE = "embeddings.position_embeddings.weight"
+POSITION_EMBEDDINGS = "embeddings.position_embeddings.weight"
 
 
 def special_ids(config: Mapping[str, Any]) -> dict[str, int]:
@@ -19,7 +19,7 @@ def special_ids(config: Mapping[str, Any]) -> dict[str, int]:
     return {key: value for key, value in config.items() if key.endswith("_token_id") and isinstance(value, int)}
 
 
-def cut_tables(
+def cut_weights(
     weights: Mapping[str, np.ndarray], config: Mapping[str, Any], family: Family, kept: Sequence[int], length: int
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Return the weights for the tokens `kept` and `length` positions, and the config's entries that change."""
@@ -32,14 +32,14 @@ def cut_tables(
     changes |= {"vocab_size": len(kept), "max_position_embeddings": len(positions)}
 
     result = {name: array for name, array in weights.items() if not name.endswith(BUFFERS)}
-    for table, key, rows in (
+    for matrix, key, rows in (
         (WORD_EMBEDDINGS, "vocab_size", kept),
-        (POSITION_TABLE, "max_position_embeddings", positions),
+        (POSITION_EMBEDDINGS, "max_position_embeddings", positions),
     ):
-        names = [name for name in weights if name.endswith(table)]
+        names = [name for name in weights if name.endswith(matrix)]
         if not names or any(len(weights[name]) != config[key] for name in names):
             raise InputError(
-                f"the config's {key} is {config[key]:,}, but the weights have no {table} with that many rows; "
+                f"the config's {key} is {config[key]:,}, but the weights have no {matrix} with that many rows; "
                 "use the config and the weights that were saved together"
             )
         result |= {name: weights[name][np.asarray(rows)] for name in names}

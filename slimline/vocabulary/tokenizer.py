@@ -32,12 +32,12 @@ def cut_tokenizer(pieces: Pieces, kept: Sequence[int]) -> Tokenizer:
         model["vocab"] = {token: index for index, token in enumerate(tokens)}
     if pieces.kind == "BPE":
         model["merges"] = [merge[:2] for merge in pieces.merges() if all(part in model["vocab"] for part in merge)]
-    layout = pieces.layout | {
+    content = pieces.content | {
         "model": model,
         "added_tokens": [pieces.added[old] | {"id": new_ids[old]} for old in kept if old in pieces.added],
         "post_processor": _post_processor(pieces, new_ids),
     }
-    return Tokenizer.from_str(json.dumps(layout))
+    return Tokenizer.from_str(json.dumps(content))
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
@@ -49,7 +49,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path, settings: Mapping[str, An
 
     stale = ("_file", "_path", "extra_special_tokens")
     config = {key: value for key, value in settings.items() if not key.endswith(stale)}
-    # A special token that is named but gone would be added again on loading, with an id beyond the table.
+    # A special token that is named but gone would be added again on loading, with an id beyond the embedding matrix.
     roles = special_tokens(tokenizer, settings)
     config |= {f"{role}_token": roles.get(role) for role in ("cls", "sep", "pad", "unk", "mask")}
     added = tokenizer.get_added_tokens_decoder()
@@ -65,9 +65,10 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path, settings: Mapping[str, An
 
 
 def _post_processor(pieces: Pieces, new_ids: Mapping[int, int]) -> dict[str, Any] | None:
+    """Return the post-processor with the new ids, or None if a token that it adds is gone."""
     if not pieces.markers <= new_ids.keys():
         return None
-    processor = copy.deepcopy(pieces.layout["post_processor"])
+    processor = copy.deepcopy(pieces.content["post_processor"])
     for step in steps_of(processor):
         for role in {"cls", "sep"} & step.keys():
             step[role][1] = new_ids[step[role][1]]
