@@ -26,13 +26,14 @@ def compress(task: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """
     stopwatch = Stopwatch()
     use_widest_kernels()
-    from slimline.pipeline import run_from_files
+    from slimline.pipeline import run_from_files  # only now, so that importing `compress` loads no NumPy
 
     script = _find_script(task)
     return run_from_files(script.build_task, make_options(getattr(script, "OPTIONS", Options), options), stopwatch)
 
 
 def _find_script(task: str | os.PathLike[str]) -> ModuleType:
+    """Import the script of a command, of a shipped task folder's name, or of a path."""
     built_in = {command: module for command, (module, _) in COMMANDS.items() if module.startswith("tasks.")}
     if isinstance(task, str) and task in built_in:
         return importlib.import_module(f"slimline.{built_in[task]}")

@@ -1,6 +1,6 @@
 """Score and time models side by side, in one interleaved run, at batch 1 and at the serving batch size.
 
-Where the first folder belongs to a run, that run's original and its baselines join in: the original on
+Where the first folder belongs to a run, that run's original and its baselines are added: the original on
 ONNX Runtime and on Paddle Inference, and ONNX Runtime's own dynamic and static INT8.
 """
 

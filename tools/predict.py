@@ -1,4 +1,4 @@
-"""Run a best/ folder on text, files or standard input, and print one JSON answer a line. Paddle is not needed."""
+"""Run a best/ folder on text, files or standard input, and print one JSON prediction a line. Paddle is not needed."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def check_texts(examples: Sequence[Sequence[str]]) -> None:
 
 
 def note_blank_lines(path: Path, examples: int) -> None:
-    """Say so if a file has an example a line, and blank lines put the answers out of step with it."""
+    """Say so if a file has an example a line, and blank lines put the predictions out of step with it."""
     from compression_core.data.text import read_lines
 
     filled = last = 0
@@ -61,8 +61,8 @@ def note_blank_lines(path: Path, examples: int) -> None:
         return
     if last > filled and filled - examples in (0, 1):  # one line may be a header
         print(
-            f"note: {path} has {last - filled:,} blank line(s), which get no answer, "
-            "so the answers do not match its line numbers",
+            f"note: {path} has {last - filled:,} blank line(s), which get no prediction, "
+            "so the predictions do not match its line numbers",
             file=sys.stderr,
         )
 
@@ -82,7 +82,7 @@ def predict(arguments: Namespace) -> None:
         return split
 
     columns = tuple(arguments.text_columns)
-    with redirect_stdout(sys.stderr):  # notes on the file must not get among the answers
+    with redirect_stdout(sys.stderr):  # notes on the file must not get among the predictions
         if arguments.file:
             split = read_files(arguments.file, read)
         elif arguments.text_columns:
@@ -93,8 +93,8 @@ def predict(arguments: Namespace) -> None:
     escape = "utf" not in (sys.stdout.encoding or "utf-8").lower()  # any terminal can show JSON's escapes
     for start in range(0, len(split), ROWS_AT_A_TIME):
         rows = split.take(range(start, min(start + ROWS_AT_A_TIME, len(split))))
-        for answer in served.answers(runner, rows, arguments.batch_size):
-            print(json.dumps(answer, ensure_ascii=escape))
+        for prediction in served.predict(runner, rows, arguments.batch_size):
+            print(json.dumps(prediction, ensure_ascii=escape))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

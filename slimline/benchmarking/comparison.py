@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compression_core.batches import Batch
 from compression_core.data.files import read_files
 from compression_core.errors import InputError
 from compression_core.task import Split
 from compression_core.terminal import say
-from slimline.benchmarking.baselines import Entrant, baselines, float_model, onnx_entrant
-from slimline.benchmarking.openvino_peer import openvino_peers
+from slimline.benchmarking.baselines import Baselines, BenchmarkModel, onnx_model
 from slimline.console import progress
 from slimline.evaluation.scorer import Scorer
 from slimline.machine import describe_hardware, describe_versions
@@ -38,53 +36,40 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     dev = _read(served, arguments.dev_file, arguments).sample(arguments.max_eval_samples, arguments.seed)
     metric = served.config["metric"]
     scorer = Scorer(served.evaluator, served.signature, dev, metric)
-    entrants = [_named(path, served, tasks, arguments) for path in dict.fromkeys(arguments.models)]
-    run = served.folder.resolve().parent
-    if not arguments.no_baselines and (run / "report.json").is_file() and (run / "model.onnx").is_file():
-        calibration = _calibration(served, dev, arguments)
-        dtype, threads = served.config["input_dtype"], arguments.threads
-        name, folder = float_model(run)
-        graph = folder / "model.onnx"
-        peers = openvino_peers(name, graph, dtype, calibration, threads, scratch) if arguments.openvino else []
-        entrants = baselines(run, dtype, calibration, threads, scratch) + peers + entrants
-    elif arguments.openvino:
-        raise InputError("--openvino adds to the baselines, so name a run's folder first and leave out --no_baselines")
-    scores = [_score(entrant, scorer, arguments.batch_size) for entrant in progress(entrants, "scoring")]
+    named = [_open_model(path, served, tasks, arguments) for path in dict.fromkeys(arguments.models)]
+    models = _baselines(served, dev, arguments, scratch) + named
+    scores = [_score(model, scorer, arguments.batch_size) for model in progress(models, "scoring")]
     workload = sample_workload(served.signature, scorer.features, arguments.batch_size, arguments.timing_tokens)
-    speeds = time_models({entrant.name: entrant.runner for entrant in entrants}, workload, arguments.rounds)
-    first = speeds[entrants[0].name]
-    models: list[dict[str, Any]] = []
-    for entrant, score in zip(entrants, scores, strict=True):
-        speed = speeds[entrant.name]
-        models.append(
-            {
-                "name": entrant.name,
-                "score": score if dev.labelled or models else None,  # the reference would only agree with itself
-                "size_bytes": entrant.size_bytes,
-                "latency_ms": speed.latency_ms,
-                "speedup_at_1": first.latency_ms / speed.latency_ms,
-                "throughput": speed.throughput,
-                "speedup": speed.throughput / first.throughput,
-            }
-        )
-        if arguments.profile and entrant.graph:
-            models[-1]["operators_ms"] = milliseconds_by_operator(
-                entrant.graph, workload.batches, arguments.threads, scratch
-            )
-    _show(models, metric, dev, arguments)
+    speeds = time_models({model.name: model.runner for model in models}, workload, arguments.rounds)
+    reference, results = models[0], []
+    for model, score in zip(models, scores, strict=True):
+        speed, base = speeds[model.name], speeds[reference.name]
+        result: dict[str, Any] = {
+            "name": model.name,
+            "score": score if dev.labelled or model is not reference else None,  # it would only agree with itself
+            "size_bytes": model.size_bytes,
+            "latency_ms": speed.latency_ms,
+            "speedup_at_1": base.latency_ms / speed.latency_ms,
+            "throughput": speed.throughput,
+            "speedup": speed.throughput / base.throughput,
+        }
+        if arguments.profile and model.graph:
+            result["operators_ms"] = milliseconds_by_operator(model.graph, workload.batches, arguments.threads, scratch)
+        results.append(result)
+    _show(results, metric, dev, arguments)
     if arguments.output_file:
-        result = {
+        report = {
             "format_version": FORMAT_VERSION,
             "metric": metric if dev.labelled else "agreement",
-            **({} if dev.labelled else {"agreement_metric": metric, "reference": entrants[0].name}),
+            **({} if dev.labelled else {"agreement_metric": metric, "reference": reference.name}),
             "rows": len(dev),
             "batch_size": arguments.batch_size,
             "threads": arguments.threads,
             "hardware": describe_hardware(),
             "versions": describe_versions(),
-            "models": models,
+            "models": results,
         }
-        write_json(arguments.output_file, result)
+        write_json(arguments.output_file, report)
 
 
 def _read(served: Served, names: Sequence[str], arguments: Namespace) -> Split:
@@ -92,28 +77,37 @@ def _read(served: Served, names: Sequence[str], arguments: Namespace) -> Split:
     return read_files(names, lambda path: served.data.read_split(path, served.config, **columns))
 
 
-def _named(path: Path, first: Served, tasks: Path, arguments: Namespace) -> Entrant:
+def _open_model(path: Path, first: Served, tasks: Path, arguments: Namespace) -> BenchmarkModel:
     if path.is_file():
-        return onnx_entrant(str(path), path, arguments.threads)
+        return onnx_model(str(path), path, arguments.threads)
     served = open_served(path, tasks, arguments.task_folder)
     same_tokens = len({(s.folder / "tokenizer.json").read_bytes() for s in (served, first)}) == 1
     if not same_tokens or any(served.config.get(key) != first.config.get(key) for key in ("task", "id2label")):
         raise InputError(f"{path} has another task, labels or tokenizer than {first.folder}; benchmark it by itself")
-    return onnx_entrant(str(served.folder), served.graph, arguments.threads)
+    return onnx_model(str(served.folder), served.graph, arguments.threads)
 
 
-def _calibration(served: Served, dev: Split, arguments: Namespace) -> list[Batch]:
+def _baselines(served: Served, dev: Split, arguments: Namespace, scratch: Path) -> list[BenchmarkModel]:
+    """Return the baselines of the run that `served` belongs to, if there is one and they are wanted."""
+    run = served.folder.resolve().parent
+    if arguments.no_baselines or not ((run / "report.json").is_file() and (run / "model.onnx").is_file()):
+        if arguments.openvino:
+            raise InputError("--openvino adds to the baselines, so name a run's folder first, without --no_baselines")
+        return []
     split = _read(served, arguments.train_file, arguments) if arguments.train_file else dev
     features = served.evaluator.encode(split.sample(CALIBRATION_ROWS, arguments.seed).take())
-    return [batch for _, batch in served.signature.sorted_batches(features, 4)]
+    calibration = [batch.inputs for _, batch in served.signature.sorted_batches(features, 4)]
+    baselines = Baselines(run, served.config["input_dtype"], calibration, arguments.threads, scratch)
+    openvino = baselines.openvino() if arguments.openvino else []  # first, since it may not be installed
+    return [*baselines.in_float(), *baselines.onnxruntime_int8(), *openvino]
 
 
-def _score(entrant: Entrant, scorer: Scorer, batch_size: int) -> float:
+def _score(model: BenchmarkModel, scorer: Scorer, batch_size: int) -> float:
     try:
-        return scorer(entrant.runner, batch_size).score
+        return scorer(model.runner, batch_size).score
     except (KeyError, ValueError, IndexError) as error:
         raise InputError(
-            f"{entrant.name} does not take and give what the first model does ({error!r}); leave it out"
+            f"{model.name} does not take and give what the first model does ({error!r}); leave it out"
         ) from error
 
 
@@ -129,7 +123,7 @@ def _show(models: list[dict[str, Any]], metric: str, dev: Split, arguments: Name
     show_table(["model", metric if dev.labelled else "agreement", "MB", *speeds], [row(model) for model in models])
     say(f"\n{len(dev):,} rows, {arguments.threads} threads; speed-ups are against the first model.")
     if not dev.labelled:
-        say("The file has no labels, so each model is scored on its agreement with the reference's answers.")
+        say("The file has no labels, so each model is scored on its agreement with the reference's predictions.")
     for model in models:
         if operators := model.get("operators_ms"):
             total = sum(operators.values())

@@ -22,7 +22,7 @@ from slimline.storage.formats import read_versioned
 
 @dataclass(frozen=True)
 class Served:
-    """A served folder, with the task folder whose code turns text into its inputs and logits into answers."""
+    """A served folder, with the task folder whose code turns text into its inputs and logits into predictions."""
 
     folder: Path
     config: dict[str, Any]
@@ -57,7 +57,8 @@ class Served:
         except KeyError as error:
             raise InputError(f"{self.folder / 'config.json'}: has no {error}; copy the whole folder again") from error
 
-    def answers(self, runner: Runner, rows: Sequence[Row], batch_size: int) -> list[Answer]:
+    def predict(self, runner: Runner, rows: Sequence[Row], batch_size: int) -> list[Answer]:
+        """Return a prediction for each row."""
         features = self.evaluator.encode(rows)
         try:
             logits = self.signature.run(runner, features, batch_size)

@@ -17,7 +17,7 @@ def kernel_times(graph: Path, batches: Sequence[Batch], threads: int, scratch: P
     for batch in (*batches, *batches):
         runner(batch.inputs)
     events = json.loads(Path(runner.session.end_profiling()).read_text())
-    runner(batches[0].inputs, then_release=True)  # the search needs the memory for its study
+    runner(batches[0].inputs, then_release=True)  # the search needs the memory for its sensitivity profile
     warm_from = [event["ts"] for event in events if event["name"] == "model_run"][len(batches)]
     return [
         (event["name"], event["args"]["op_name"], event["dur"] / 1000)

@@ -62,21 +62,21 @@ def time_models(
     for runner in runners.values():
         runner(workload.batches[-1].inputs)  # the longest batch makes the runtime set its memory aside
     names = list(runners)
-    for step in progress(range(rounds * len(turns)), "timing"):
-        number, turn = divmod(step, len(turns))
-        if number >= 3 and not turn and sum(times.sum() for times in seconds.values()) >= enough:
-            seconds = {name: times[:number] for name, times in seconds.items()}
+    for index in progress(range(rounds * len(turns)), "timing"):
+        round_index, turn = divmod(index, len(turns))
+        if round_index >= 3 and not turn and sum(times.sum() for times in seconds.values()) >= enough:
+            seconds = {name: times[:round_index] for name, times in seconds.items()}
             break
-        shift = step % len(names)
+        shift = index % len(names)
         for name in names[shift:] + names[:shift]:
             start = time.perf_counter()
             for batch in turns[turn]:
                 runners[name](batch.inputs)
-            seconds[name][number, turn] = time.perf_counter() - start
+            seconds[name][round_index, turn] = time.perf_counter() - start
     sequences = sum(len(batch.inputs["input_ids"]) for batch in workload.batches)
     # Each time is first set against the others' in the same turn, which removes the machine's drift.
-    pace = np.exp(np.mean(np.log(list(seconds.values())), axis=0))
-    medians = {name: np.median(times / pace, axis=0) * np.median(pace, axis=0) for name, times in seconds.items()}
+    drift = np.exp(np.mean(np.log(list(seconds.values())), axis=0))
+    medians = {name: np.median(times / drift, axis=0) * np.median(drift, axis=0) for name, times in seconds.items()}
     return {
         name: Speed(float(1000 * times[-1] / len(workload.singles)), float(sequences / times[:-1].sum()))
         for name, times in medians.items()
