@@ -158,9 +158,8 @@ def _check_parity(converted: TrainerModel, network: nn.Layer, found: list[np.nda
     collation = converted.collation
     with paddle.no_grad():
         result = network(**{name: paddle.to_tensor(collation.probe[name]) for name in collation.input_names})
-    for output, ours, theirs in zip(
-        converted.outputs, found, converted.structure.logits_among(as_outputs(result)), strict=True
-    ):
+    expected = converted.structure.logits_among(as_outputs(result))
+    for output, ours, theirs in zip(converted.outputs, found, expected, strict=True):
         wanted = theirs.numpy()
         for row, length in enumerate(collation.lengths):
             real = (row, slice(length)) if output.per_position else (row,)

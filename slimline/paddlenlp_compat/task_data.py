@@ -90,9 +90,7 @@ def make_task_data(
         found = collation.features(training_set, fetch(list(indices)), converted.token_labels)
         if by_criterion:
             return found
-        return [
-            replace(f, targets=_by_output(f, converted, ignored_label(trainer)) if by_outputs else {}) for f in found
-        ]
+        return [replace(f, targets=_by_output(f, converted, ignored) if by_outputs else {}) for f in found]
 
     train = _TrainingRows(range(len(training_set)), training_features)
     task = Task(

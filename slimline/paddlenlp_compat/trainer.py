@@ -58,11 +58,7 @@ class Trainer(trainer.Trainer):
             options = self._options()
             with _isolated(options):
                 converted, data, digest = self._task_data(options)
-                scorer = (
-                    None
-                    if custom_evaluate is None and converted.built_in
-                    else self._required(self._scorer(converted, data))
-                )
+                scorer = self._required(self._scorer(converted, data))
                 request = Request(
                     data,
                     converted.model.source,

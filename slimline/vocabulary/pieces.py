@@ -1,4 +1,4 @@
-"""A tokenizer's vocabulary as data: which tokens are special, which are single characters, and what each is built from."""
+"""A tokenizer's vocabulary as data: its special tokens, its single characters, and what each token is built from."""
 
 from __future__ import annotations
 
