@@ -14,8 +14,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, trainers
 from compression_core.errors import InputError
 from slimline.vocabulary.effect import describe_effect
 from slimline.vocabulary.pieces import Pieces
-from slimline.vocabulary.tokenizer import cut_tokenizer
 from slimline.vocabulary.selection import choose_tokens
+from slimline.vocabulary.tokenizer import cut_tokenizer
 
 CORPUS = ["ada met the cat", "the cat sat", "the cat sat in york"]
 
@@ -59,22 +59,22 @@ def test_the_commonest_words_stay_with_ties_by_id():
     assert {token for token in small.get_vocab() if token.isalpha() and len(token) > 1} == {"the", "cat", "sat", "ada"}
 
 
-def test_spare_room_goes_to_the_corpus_script():
+def test_extra_room_goes_to_the_corpus_script():
     _, _, small = cut(word_piece(), CORPUS, 1000)
     assert "jazz" in small.get_vocab()
     assert "北" not in small.get_vocab()
 
 
-@pytest.mark.parametrize("spare", [0, 7, 30, 60])
-def test_a_merged_token_stays_only_with_its_parts(spare):
+@pytest.mark.parametrize("extra", [0, 7, 30, 60])
+def test_a_merged_token_stays_only_with_its_parts(extra):
     tokenizer = byte_level()
     alphabet = [token for token in tokenizer.get_vocab() if len(token) == 1]
     special = ["<s>", "<pad>", "</s>"]
     tokenizer.train_from_iterator(
         sentences(200), trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
     )
-    _, kept, small = cut(tokenizer, sentences(20, seed=1), 259 + spare)
-    assert len(kept) == 259 + spare
+    _, kept, small = cut(tokenizer, sentences(20, seed=1), 259 + extra)
+    assert len(kept) == 259 + extra
     for word in set(" ".join(sentences(200)).split()):
         before = tokenizer.encode(f" {word}").ids
         if set(before) <= set(kept):

@@ -12,9 +12,8 @@ from compression_core import Feature, Output
 from compression_core.models.source import open_source
 from compression_core.quantization.spec import QuantizationSpec
 from slimline.data.subwords import find_subwords, with_every_word_read
-from slimline.export.exporter import Exporter
+from slimline.export.exporter import ModelExporter
 from slimline.export.paddle_graph import predictor_runner
-from slimline.export.parity import Parity
 from slimline.runtime.session import OnnxRunner
 
 TAGS = (Output("logits", "token"),)
@@ -44,13 +43,24 @@ def assert_left_padding_changes_nothing(runner, inputs):
 def test_every_graph_reads_a_batch_that_is_padded_on_the_left(tmp_path, family, head, dtype):
     model = tiny_model(tmp_path, family, head)
     data = make_data(model, input_dtype=dtype)
-    exporter = Exporter(model, data, Parity(data.signature, dev_features(data)))
-    fast, plain = exporter.save(tmp_path / "model", QuantizationSpec()).runner, exporter.writer.plain().runner(1)
-    for runner in fast, plain, predictor_runner(tmp_path / "model", dtype, 1):
+    exporter = ModelExporter(model, data, dev_features(data))
+    optimized, baseline = (
+        exporter.save(tmp_path / "model", QuantizationSpec()).runner,
+        exporter.writer.baseline().runner(1),
+    )
+    for runner in optimized, baseline, predictor_runner(tmp_path / "model", dtype, 1):
         assert_left_padding_changes_nothing(runner, data.signature.collate(dev_features(data)).inputs)
 
 
-@pytest.mark.parametrize("options", [{}, {"activation_quantize_type": "abs_max"}, {"exported": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"activation_quantize_type": "abs_max"}, marks=pytest.mark.slow),
+        pytest.param({"exported": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_a_rows_logits_in_int8_do_not_depend_on_the_rest_of_its_batch(tmp_path, options):
     given = {"model_name_or_path": write_checkpoint(tmp_path / "model"), "max_metric_drop": 100, **QUICK_GRID}
     given |= {"train_file": write_sentiment(tmp_path / "train.tsv", 100), "strategy": "ptq", "max_logit_error": 9}
@@ -67,7 +77,7 @@ def test_a_rows_logits_in_int8_do_not_depend_on_the_rest_of_its_batch(tmp_path, 
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_later_sub_word_is_one_that_goes_on_from_a_letter(kind):
+def test_a_later_sub_word_is_one_that_continues_from_a_letter(kind):
     tokenizer, text = kind(), " ada xyz-uv, 北京 cat"
     encoding = tokenizer.encode(text)
     subwords = find_subwords(tokenizer, TAGS, [])
@@ -92,8 +102,8 @@ def test_a_pruned_taggers_later_sub_words_carry_on_the_tag_of_the_first(tmp_path
     runner = OnnxRunner(tmp_path / "out/best/model.onnx", 1)
     (served,), (raw,) = runner(inputs), OnnxRunner(tmp_path / "out" / best["path"], 1)(inputs)
     seen, first = set(), None
-    for ids, chances, own in zip(inputs["input_ids"], softmax(served, -1), raw.argmax(-1), strict=True):
-        for token, found, tag in zip(map(source.tokenizer.id_to_token, ids), chances, own, strict=True):
+    for ids, probabilities, own in zip(inputs["input_ids"], softmax(served, -1), raw.argmax(-1), strict=True):
+        for token, found, tag in zip(map(source.tokenizer.id_to_token, ids), probabilities, own, strict=True):
             if token.startswith("##"):
                 assert labels[found.argmax()] == labels[first.argmax()].replace("B-", "I-")
                 assert found.max() < first.max()

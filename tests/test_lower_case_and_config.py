@@ -23,14 +23,14 @@ def inputs(tmp_path):
 def test_both_options_change_what_is_served(inputs, tmp_path, capsys):
     config = json.loads((tmp_path / "model/config.json").read_text())
     (tmp_path / "other.json").write_text(json.dumps(config | {"hidden_act": "relu", "id2label": {0: "no", 1: "no!"}}))
-    answers = {}
+    predictions = {}
     for name, options in {"own": {}, "changed": {"do_lower_case": True, "config": tmp_path / "other.json"}}.items():
         compress("seq-cls", tmp_path / name, **inputs, **options)
-        answers[name] = predict(capsys, tmp_path / name, "--text", "a good film", "--text", "A GOOD FILM")
-    assert answers["own"][0] != answers["own"][1]
-    assert answers["changed"][0] == answers["changed"][1]
-    assert answers["changed"][0]["label"] in ("no", "no!")
-    assert answers["changed"][0]["score"] != pytest.approx(answers["own"][0]["score"], abs=1e-4)
+        predictions[name] = predict(capsys, tmp_path / name, "--text", "a good film", "--text", "A GOOD FILM")
+    assert predictions["own"][0] != predictions["own"][1]
+    assert predictions["changed"][0] == predictions["changed"][1]
+    assert predictions["changed"][0]["label"] in ("no", "no!")
+    assert predictions["changed"][0]["score"] != pytest.approx(predictions["own"][0]["score"], abs=1e-4)
 
 
 def test_a_config_that_is_absent_or_does_not_fit_is_refused(inputs, tmp_path, capsys):

@@ -20,6 +20,7 @@ def logits(path):
     return OnnxRunner(path, 1)({"input_ids": IDS, "attention_mask": 0 * IDS + 1, "token_type_ids": 0 * IDS})[0]
 
 
+@pytest.mark.slow
 def test_stages_one_by_one_give_what_one_run_does(tmp_path):
     out, whole = tmp_path / "out", tmp_path / "whole"
     classifier_trainer(
@@ -30,7 +31,7 @@ def test_stages_one_by_one_give_what_one_run_does(tmp_path):
 
     folders = classifier_trainer(tmp_path, max_logit_error=9).quant(base, "ptq")
     assert folders == [str(base / "dynamic"), str(base / "abs_max4_1")]
-    # A new trainer with other options knows of the plan only what is stored beside the export.
+    # A new trainer with other options knows of the quantisation spec only what is stored beside the export.
     classifier_trainer(tmp_path, weight_quantize_type="abs_max").quant(f"{folders[1]}/int8", "embeddings")
 
     scales = [json.loads((run / "width_mult_0.5/abs_max4_1/int8.scales").read_text()) for run in (out, whole)]
@@ -43,7 +44,9 @@ def test_stages_one_by_one_give_what_one_run_does(tmp_path):
     assert (out / "best" / "model.onnx").is_file()
 
 
-@pytest.mark.parametrize(("dtype", "names"), [("int64", (None, None)), ("int32", ("x", "y"))])
+@pytest.mark.parametrize(
+    ("dtype", "names"), [("int64", (None, None)), pytest.param("int32", ("x", "y"), marks=pytest.mark.slow)]
+)
 def test_the_users_own_export(tmp_path, dtype, names):
     trainer, folder = classifier_trainer(tmp_path), tmp_path / "exported"
     export_model(trainer.model, [InputSpec([None, None], dtype, name) for name in names], str(folder))
@@ -70,7 +73,8 @@ def test_qat_trains_a_copy_and_writes_beside_the_users_files(tmp_path):
     assert all(np.array_equal(tensor, before[name]) for name, tensor in trainer.model.state_dict().items())
 
 
-def test_compress_quantises_the_graph_that_the_arguments_name(tmp_path):
+@pytest.mark.slow
+def test_compress_quantizes_the_graph_that_the_arguments_name(tmp_path):
     trainer = classifier_trainer(tmp_path, strategy="ptq", input_infer_model_path=str(tmp_path / "exported/model"))
     export_model(trainer.model, [InputSpec([None, None], "int64") for _ in range(2)], str(tmp_path / "exported"))
     assert [found["name"] for found in trainer.compress()["candidates"]] == ["dynamic/int8", "abs_max4_1/int8"]

@@ -39,9 +39,9 @@ def pipe(monkeypatch, content):
 
 @pytest.fixture
 def expected(capsys):
-    answers = runs.predict(capsys, BEST, "--text", TEXTS[0], "--text", TEXTS[1])
-    assert answers[0] != answers[1]
-    return answers
+    predictions = runs.predict(capsys, BEST, "--text", TEXTS[0], "--text", TEXTS[1])
+    assert predictions[0] != predictions[1]
+    return predictions
 
 
 @pytest.mark.parametrize("words", [(), ("--file", "-")])
@@ -51,14 +51,16 @@ def test_standard_input(monkeypatch, capsys, expected, content, words):
     assert runs.predict(capsys, BEST, *words) == expected
 
 
-def test_several_files_and_a_pipe_are_answered_in_order(tmp_path, capsys, expected):
+def test_several_files_and_a_pipe_are_predicted_in_order(tmp_path, capsys, expected):
     (tmp_path / "part-0.txt").write_text(TEXTS[1])
     (tmp_path / "part-1.tsv").write_text(f"id\ttext\n7\t{TEXTS[0]}\n")
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_text, args=(TEXTS[0],), daemon=True).start()
-    answers = runs.predict(capsys, BEST, "--file", tmp_path / "pipe", tmp_path / "part-*")
-    assert [answer["label"] for answer in answers] == [expected[index]["label"] for index in (0, 1, 0)]
-    assert [answer["score"] for answer in answers] == pytest.approx([expected[n]["score"] for n in (0, 1, 0)], abs=0.01)
+    predictions = runs.predict(capsys, BEST, "--file", tmp_path / "pipe", tmp_path / "part-*")
+    assert [prediction["label"] for prediction in predictions] == [expected[index]["label"] for index in (0, 1, 0)]
+    assert [prediction["score"] for prediction in predictions] == pytest.approx(
+        [expected[n]["score"] for n in (0, 1, 0)], abs=0.01
+    )
 
 
 @pytest.mark.parametrize(("content", "said"), [(b"", " is empty"), (b"fine\ncaf\xe9\n", ", row 2: not valid UTF-8")])

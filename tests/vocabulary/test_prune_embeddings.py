@@ -47,8 +47,8 @@ def test_the_cut_of_a_trained_model_counts_against_the_floor(inputs, tmp_path, c
     assert served_size(out) > source.config["vocab_size"] == 54
     assert source.max_length == 24
     assert source.tokenizer.token_to_id("london") is None  # it is only in dev
-    (answer,) = predict(capsys, out, "--text", "the film was good")
-    assert answer["label"] in ("negative", "positive")
+    (prediction,) = predict(capsys, out, "--text", "the film was good")
+    assert prediction["label"] in ("negative", "positive")
 
     assert tool("benchmark", out, "--dev_file", inputs["dev_file"], "--rounds", 1) == 0
     shown = capsys.readouterr().out
@@ -56,6 +56,7 @@ def test_the_cut_of_a_trained_model_counts_against_the_floor(inputs, tmp_path, c
     assert "cut model" not in shown
 
 
+@pytest.mark.slow
 def test_a_model_that_is_fine_tuned_in_the_run_is_cut_first(inputs, tmp_path, capsys):
     inputs |= {"model_name_or_path": write_checkpoint(tmp_path / "bare", "roberta", None, layers=1), "dev_file": ""}
     out, options = tmp_path / "out", {"strategy": "dynabert ptq", "max_steps": 60, "learning_rate": 3e-3}
@@ -68,6 +69,7 @@ def test_a_model_that_is_fine_tuned_in_the_run_is_cut_first(inputs, tmp_path, ca
     assert predict(capsys, out, "--text", "the film was good")[0]["label"] == "positive"
 
 
+@pytest.mark.slow
 def test_more_training_that_beats_the_uncut_model_sets_the_floor(inputs, tmp_path):
     options = {"dev_file": "", "do_train": True, "max_steps": 60, "learning_rate": 3e-3}
     report = compress("seq-cls", tmp_path / "out", **inputs | CUT | options)
@@ -76,7 +78,11 @@ def test_more_training_that_beats_the_uncut_model_sets_the_floor(inputs, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("task", "head", "line"), [("token-cls", "TokenClassification", "{}"), ("qa", "QuestionAnswering", "who\t{}")]
+    ("task", "head", "line"),
+    [
+        ("token-cls", "TokenClassification", "{}"),
+        pytest.param("qa", "QuestionAnswering", "who\t{}", marks=pytest.mark.slow),
+    ],
 )
 def test_models_with_an_output_for_each_token_are_compared_across_tokenizers(tmp_path, task, head, line):
     (tmp_path / "text.txt").write_text("\n".join(map(line.format, sentences(100))))
@@ -102,7 +108,7 @@ def test_a_custom_head_survives_the_cut(tmp_path):
     assert second["candidates"][0]["scores"] == second["original"]["scores"] == first["original"]["scores"]
 
 
-def test_the_budget_is_checked_before_any_work(inputs, tmp_path, capsys):
+def test_the_vocabulary_size_is_checked_before_any_work(inputs, tmp_path, capsys):
     out = tmp_path / "out"
     assert status_of("seq-cls", output_dir=out, **inputs, **CUT | {"max_vocab_size": 9}) == 2
     assert "give at least" in capsys.readouterr().err
@@ -114,12 +120,16 @@ def test_the_budget_is_checked_before_any_work(inputs, tmp_path, capsys):
     assert (plan["stages"], plan["vocabulary"]["size_after"]) == (["cut_vocabulary", "embeddings"], 64)
 
 
+@pytest.mark.slow
 def test_probabilities_are_compared_with_the_uncut_model(inputs, tmp_path, capsys):
     report = compress("seq-cls", tmp_path / "out", **inputs, **CUT | {"max_vocab_size": 54}, max_metric_drop=100)
     source = open_source(str(inputs["model_name_or_path"]))
     (logits,) = OnnxRunner(tmp_path / "out/uncut/model.onnx", 1)(encode(source, sentences(60)))
-    answers = predict(capsys, tmp_path / "out", "--file", inputs["dev_file"])
-    positive = [answer["score"] if answer["label"] == "positive" else 1 - answer["score"] for answer in answers]
+    predictions = predict(capsys, tmp_path / "out", "--file", inputs["dev_file"])
+    positive = [
+        prediction["score"] if prediction["label"] == "positive" else 1 - prediction["score"]
+        for prediction in predictions
+    ]
     moved = np.abs(softmax(logits, axis=1)[:, 1] - positive).mean()
     assert report["best"]["probabilities"]["mean_change"] == pytest.approx(moved, abs=1e-4)
     assert moved > 0.01

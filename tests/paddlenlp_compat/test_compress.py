@@ -30,7 +30,7 @@ from trainers import (
 from slimline import InputError, Trainer
 
 DRY = {"dry_run": True}
-TABLES = {"strategy": "embeddings"}
+EMBEDDINGS = {"strategy": "embeddings"}
 
 
 def predicted(capsys, folder, *texts):
@@ -101,7 +101,7 @@ def test_regression_on_a_data_set_with_other_columns(tmp_path):
     tokenizer, model = bert_tokenizer(tmp_path), bert(num_labels=1)
     rows = classified(tokenizer, label=lambda words: len(words) / 2)
     table = datasets.Dataset.from_list([{**row, "text": "unused"} for row in rows]).rename_column("labels", "label")
-    report = make_trainer(tmp_path, model, table, TABLES | {"metric": "pearson"}, tokenizer=tokenizer).compress()
+    report = make_trainer(tmp_path, model, table, EMBEDDINGS | {"metric": "pearson"}, tokenizer=tokenizer).compress()
     values = [logits_of(model, row)[0][0] for row in rows]
     assert report["original"]["score"] == pytest.approx(100 * np.corrcoef(values, table["label"])[0, 1], abs=0.01)
 

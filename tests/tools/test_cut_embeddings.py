@@ -120,4 +120,4 @@ def test_a_subfolder_is_cut_and_a_revision_needs_the_hub(paths, capsys):
     assert cut(paths, model_subfolder="small", model_revision="v1") == 2
     assert "--model_revision" in capsys.readouterr().err
     assert cut(paths, model_subfolder="small") == 0
-    assert len(open_source(paths["output_dir"]).shape.heads) == 1
+    assert len(open_source(paths["output_dir"]).encoder_config.heads) == 1
