@@ -56,7 +56,7 @@ class OutputStructure:
 
     def patch(self, network: nn.Layer, pad_token_id: int) -> None:
         """Add hooks to `network`, our copy, so that it takes an attention mask and returns only its logits."""
-        indices = self.indices  # the hook must not hold `self`, which each copy of the network would copy too
+        indices = self.indices
 
         def mask_as_padding(_: nn.Layer, given: tuple, named: dict[str, Tensor]) -> tuple[tuple, dict[str, Tensor]]:
             named = dict(named)
