@@ -15,7 +15,7 @@ from compression_core.batches import Signature
 from compression_core.errors import InputError
 from compression_core.models.adoption import adopt_network
 from compression_core.models.families import HEAD_KINDS, OWN_NETWORK
-from compression_core.models.model import Model, as_outputs, set_training
+from compression_core.models.model import Model, set_training
 from compression_core.task import IGNORED, Head, Output
 from compression_core.terminal import warn
 from slimline.paddlenlp_compat.collation import Collation
@@ -158,8 +158,7 @@ def _check_parity(converted: TrainerModel, network: nn.Layer, found: list[np.nda
     collation = converted.collation
     with paddle.no_grad():
         result = network(**{name: paddle.to_tensor(collation.probe[name]) for name in collation.input_names})
-    expected = converted.structure.logits_among(as_outputs(result))
-    for output, ours, theirs in zip(converted.outputs, found, expected, strict=True):
+    for output, ours, theirs in zip(converted.outputs, found, converted.structure.logits(result), strict=True):
         wanted = theirs.numpy()
         for row, length in enumerate(collation.lengths):
             real = (row, slice(length)) if output.per_position else (row,)

@@ -56,7 +56,6 @@ class OutputStructure:
 
     def patch(self, network: nn.Layer, pad_token_id: int) -> None:
         """Add hooks to `network`, our copy, so that it takes an attention mask and returns only its logits."""
-        indices = self.indices
 
         def mask_as_padding(_: nn.Layer, given: tuple, named: dict[str, Tensor]) -> tuple[tuple, dict[str, Tensor]]:
             named = dict(named)
@@ -65,12 +64,13 @@ class OutputStructure:
 
         if "attention_mask" not in self._inputs:
             network.register_forward_pre_hook(mask_as_padding, with_kwargs=True)
-        if len(indices) < self._count:
-            network.register_forward_post_hook(lambda _, __, result: tuple(as_outputs(result)[i] for i in indices))
+        if len(self.indices) < self._count:
+            network.register_forward_post_hook(lambda _, __, result: self.logits(result))
 
-    def logits_among(self, parts: Sequence[Any]) -> Sequence[Any]:
-        """Return the logits among the outputs of a graph, which may or may not have the other parts."""
-        return [parts[index] for index in self.indices] if len(parts) == self._count else parts
+    def logits(self, result: Any) -> tuple[Tensor, ...]:
+        """Return the parts of the network's result that are logits."""
+        parts = as_outputs(result)
+        return tuple(parts[index] for index in self.indices)
 
     def rebuild(self, logits: Sequence[Tensor], inputs: Arrays) -> Any:
         """Return the logits as the network would have.
