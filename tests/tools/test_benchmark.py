@@ -1,7 +1,5 @@
 """`tools/benchmark.py` on a stored model."""
 
-"""`tools/benchmark.py` on a stored model."""
-
 import json
 
 from jobs import ROOT, sentences
@@ -18,13 +16,6 @@ def test_without_labels_the_score_is_agreement_and_the_reference_has_none(tmp_pa
     assert [line.split()[1] for line in shown.splitlines() if line.startswith(str(best))] == ["reference", "100.00"]
     assert (saved["metric"], saved["agreement_metric"], saved["reference"]) == ("agreement", "accuracy", str(best))
     assert [model["score"] for model in saved["models"]] == [None, 100]
-
-
-def test_openvino_is_refused_without_the_baselines(tmp_path, capsys):
-    (tmp_path / "text.txt").write_text("a good film")
-    words = "--dev_file", tmp_path / "text.txt", "--no_baselines", "--openvino"
-    assert tool("benchmark", ROOT / "tests/stored/1/best", *words) == 2
-    assert "--openvino adds to the baselines" in capsys.readouterr().err
 
 
 def test_openvino_is_refused_without_the_baselines(tmp_path, capsys):

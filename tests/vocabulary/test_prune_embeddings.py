@@ -57,7 +57,6 @@ def test_the_cut_of_a_trained_model_counts_against_the_floor(inputs, tmp_path, c
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_model_that_is_fine_tuned_in_the_run_is_cut_first(inputs, tmp_path, capsys):
     inputs |= {"model_name_or_path": write_checkpoint(tmp_path / "bare", "roberta", None, layers=1), "dev_file": ""}
     out, options = tmp_path / "out", {"strategy": "dynabert ptq", "max_steps": 60, "learning_rate": 3e-3}
@@ -70,7 +69,6 @@ def test_a_model_that_is_fine_tuned_in_the_run_is_cut_first(inputs, tmp_path, ca
     assert predict(capsys, out, "--text", "the film was good")[0]["label"] == "positive"
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_more_training_that_beats_the_uncut_model_sets_the_floor(inputs, tmp_path):
     options = {"dev_file": "", "do_train": True, "max_steps": 60, "learning_rate": 3e-3}
@@ -122,7 +120,6 @@ def test_the_vocabulary_size_is_checked_before_any_work(inputs, tmp_path, capsys
     assert (plan["stages"], plan["vocabulary"]["size_after"]) == (["cut_vocabulary", "embeddings"], 64)
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_probabilities_are_compared_with_the_uncut_model(inputs, tmp_path, capsys):
     report = compress("seq-cls", tmp_path / "out", **inputs, **CUT | {"max_vocab_size": 54}, max_metric_drop=100)
