@@ -13,13 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from compression_core.errors import InputError, WriteError
 from compression_core.options import Options
 from slimline.console import noise_file
 from slimline.storage.formats import FORMAT_VERSION, read_versioned
 from slimline.storage.layout import BEST, LOG, MANIFEST, REPORT, RESUME_FOLDER
+from slimline.storage.lock import locked
 
 # What runs write inside their folders. A user's file of any other name may lie there too.
 _MODEL_FILES = re.compile(
@@ -27,7 +26,7 @@ _MODEL_FILES = re.compile(
     r"|(?!best/).*/((model|int8|quant_emb)\.(json|pdiparams|scales|onnx(\.data)?)|(model_state|best_quant)\.pdparams)"
     r"|pretrained_model/(vocab\.txt|tokenizer_config\.json)|resume/index\.json"
 )
-_STAGING, _LOCK = ".writing-", ".lock"
+_STAGING = ".writing-"
 _WEIGHTS = (".pdiparams", ".pdparams", ".data")
 _FULL = 1 << 20  # bytes; with fewer free, the disk is to blame for whatever a library raises
 
@@ -64,11 +63,11 @@ class OutputFolder:
         self.path, self.fingerprint, self.option = path, fingerprint, option
         self._names, self._overwrite = list(names), overwrite
         self.written: list[Path] = []  # by the latest `writing`
-        self._look()
+        self._read_state()
         if not self.finished:
             self._refuse_foreign(self._outputs())
 
-    def _look(self) -> None:
+    def _read_state(self) -> None:
         path, stored = self.path, read_manifest(self.path)
         self.files: set[str] = set(stored["files"])
         self.another_run = bool(self.files) and stored.get("fingerprint") != self.fingerprint
@@ -100,13 +99,11 @@ class OutputFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other runs, and clear away what another run left in it, but for its `best/`."""
         make_folder(self.path, self.option)
-        lock, was_finished = filelock.FileLock(self.path / _LOCK, blocking=False), self.finished
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"{self.path} is in use by another run; choose another {self.option}") from None
-        try:
-            self._look()  # another run may have come and gone
+        with locked(self.path) as lock:
+            if lock == "busy":
+                raise InputError(f"{self.path} is in use by another run; choose another {self.option}")
+            was_finished = self.finished
+            self._read_state()  # another run may have come and gone
             if self.finished and not was_finished:
                 raise InputError(f"another process has just finished this run; its results are in {self.path}")
             self._refuse_foreign(self._outputs())
@@ -115,9 +112,6 @@ class OutputFolder:
             if self.another_run:
                 self._remove({name for name in self.files if not Path(name).is_relative_to(BEST)})
             yield
-        finally:
-            (self.path / _LOCK).unlink(missing_ok=True)
-            lock.release()
 
     @contextmanager
     def logging(self) -> Iterator[None]:
