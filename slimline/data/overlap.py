@@ -137,13 +137,14 @@ def _lookalikes(data: TaskData, scored: Sequence[Split]) -> Sequence[int]:
 
 
 def _text_fields(data: TaskData, rows: Sequence[Row]) -> list[str]:
-    """Return the fields that hold the model's text or words: those that change its input when written backwards."""
+    """Return the fields that hold the model's text or words: those that change its input when reversed."""
 
     def inputs(rows: Sequence[Row]) -> list[list[int]]:
         return [list(feature.inputs["input_ids"]) for feature in data.task.evaluator.encode(rows)]
 
     def backwards(value: Any) -> Any:
-        return value[::-1] if isinstance(value, str) else ["".join(reversed(word)) for word in value]
+        """A list keeps its entries whole, so that tags stay valid."""
+        return value[::-1] if all(isinstance(part, str) for part in value) else value
 
     fields, plain = [], inputs(rows)
     for name in rows[0]:
