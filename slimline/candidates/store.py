@@ -26,7 +26,7 @@ from slimline.evaluation.rescaling import describe_probabilities, fit_rescalings
 from slimline.evaluation.scorer import Evaluation, Scorer
 from slimline.export.exporter import Exporter, ModelExporter, Saved
 from slimline.export.parity import Parity
-from slimline.report.wording import describe_model
+from slimline.report.wording import describe_model, describe_quantization
 from slimline.runtime.session import graph_size
 
 
@@ -189,7 +189,8 @@ class CandidateStore:
         )
 
     def _show(self, candidate: Candidate) -> None:
-        model, original = ({"path": str(c.path), **c.details} for c in (candidate, self.original))
+        model, original = ({"name": c.name, "path": str(c.path), **c.details} for c in (candidate, self.original))
+        description = ", ".join([describe_model(model, original), *describe_quantization(model)])
         joined = f" ({candidate.joined.score:.2f} on joined rows)" if candidate.joined else ""
-        score = f"{self.data.metric} {candidate.score:.2f}{joined}, {candidate.size_bytes / 1e6:.1f} MB"
-        say(f"{candidate.name} ({describe_model(model, original)}): {score}")
+        score = f"{self.data.metric} {candidate.score:.2f}{joined}"
+        say(f"{description}: {score}, {candidate.size_bytes / 1e6:.1f} MB, in {candidate.path}")

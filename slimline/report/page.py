@@ -9,7 +9,9 @@ from typing import Any
 
 import jinja2
 
-from slimline.report.standing import describe_shift, describe_standing, standing, target_of
+from slimline.report.standing import describe_standing, standing, target_of
+from slimline.report.summary import describe_best, summarize, summarize_cascade
+from slimline.report.wording import brief_change, describe_models
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 700, 20, 320  # the plot's area
 _PANEL = 170  # the bottom of each of a sweep's plots
@@ -17,6 +19,8 @@ _PANEL = 170  # the bottom of each of a sweep's plots
 
 @dataclass(frozen=True)
 class _Axis:
+    """Maps the values from its first tick to its last onto the pixels from `start` to `end`."""
+
     ticks: list[float]
     start: float
     end: float
@@ -65,7 +69,11 @@ def render_page(report: dict[str, Any]) -> str:
         legend={model["standing"]: describe_standing(model["standing"], report) for model in models},
         floor=floor,
         sweep=_sweep_axes(report["cascade"], floor) if "cascade" in report else None,
-        describe_shift=describe_shift,
+        descriptions=describe_models(report),
+        describe_best=describe_best,
+        summarize=summarize,
+        summarize_cascade=summarize_cascade,
+        brief_change=brief_change,
         log2=math.log2,
         target=target,
         x=_axis([1, target or 1, *(model["speedup"] for model in models)], _LEFT, _RIGHT),

@@ -23,6 +23,7 @@ _SHOWN_LABELS = 12
 def describe_plan(
     data: TaskData, source: Source, fine_tunes: bool, cut: Cut | None, cascade: list[dict[str, Any]]
 ) -> dict[str, Any]:
+    """Return the content of `plan.json`."""
     options, task = data.options, data.task
     stages = [*(["fine_tune"] if fine_tunes else []), *(options.stages if options.compresses else ())]
     plan: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Whether a model of a report could have won, and if not, why."""
+"""Whether a model of a report was eligible for `best/`, and if not, why."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ def target_of(report: dict[str, Any]) -> float | None:
 
 
 def standing(model: dict[str, Any], report: dict[str, Any]) -> str:
+    """Return "eligible", or the key of the first reason against the model."""
     if target := target_of(report):
         return "eligible" if model["speedup"] >= target else "slow"
     allowed = report["options"]["max_metric_drop"] + 1e-9
@@ -25,24 +26,12 @@ def standing(model: dict[str, Any], report: dict[str, Any]) -> str:
 
 def describe_standing(kind: str, report: dict[str, Any]) -> str:
     allowed = report["options"]["max_metric_drop"]
+    too_much = f"more than {allowed:g} point{'' if allowed == 1 else 's'}"
     return {
-        "eligible": "fast enough" if target_of(report) else "within the floor",
+        "eligible": "fast enough" if target_of(report) else "accurate enough",
         "slow": "slower than the target",
-        "loses": f"loses more than {allowed:g}",
-        "loses_joined": f"loses more than {allowed:g} on joined rows",
+        "loses": f"loses {too_much}",
+        "loses_joined": f"loses {too_much} on joined rows",
         "loses_class": "loses too much of a class",
-        "doubtful": f"may lose more than {allowed:g} on new data",
+        "doubtful": f"may lose {too_much} on new data",
     }[kind]
-
-
-def describe_shift(probabilities: dict[str, Any]) -> str:
-    """Say how far the probabilities of the original's answers have moved."""
-    shares = [
-        f"{row['share']:.0%} of the answers are above {row['threshold']:g}, against {row['original']:.0%}"
-        for row in probabilities["above"]
-    ]
-    against = probabilities.get("against", "original")
-    return (
-        f"Probabilities are {probabilities['mean_change']:.3f} from the {against}'s on average, and within "
-        f"{probabilities['p95_change']:.3f} for 95% of the answers; {'; '.join(shares)}."
-    )
