@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -97,33 +97,19 @@ def noise_to(log: Path) -> Iterator[None]:
     if _terminal.out is not None:
         yield
         return
-    streams = sys.stdout, sys.stderr
-    for stream in streams:
-        stream.flush()
-    saved = os.dup(1), os.dup(2)
-    ours = [_reopened(stream, saved) for stream in streams]
-    root = logging.getLogger()
+    streams, root = (sys.stdout, sys.stderr), logging.getLogger()
     level, handlers = root.level, root.handlers[:]
     # The log stays open afterwards: libraries that are imported in the block keep `sys.stderr` for good.
     sink = log.open("a", encoding="utf-8", buffering=1)
-    try:
-        os.dup2(sink.fileno(), 1)
-        os.dup2(sink.fileno(), 2)
-        _terminal.out, _terminal.err = ours
+    with _redirected(sink, sink, (sink.fileno(), sink.fileno())) as saved, warnings.catch_warnings():
+        _terminal.out, _terminal.err = (_reopened(stream, saved) for stream in streams)
         _terminal.descriptors, _terminal.log = saved, log
-        sys.stdout = sys.stderr = sink
-        with warnings.catch_warnings():
+        try:
             yield
-    finally:
-        sys.stdout, sys.stderr = streams
-        _terminal.out = _terminal.err = _terminal.log = None
-        root.setLevel(level)  # importing PaddleNLP configures the root logger
-        root.handlers[:] = handlers
-        for stream in (*streams, *ours):
-            stream.flush()
-        for number, duplicate in zip((1, 2), saved, strict=True):
-            os.dup2(duplicate, number)
-            os.close(duplicate)
+        finally:
+            _terminal.out = _terminal.err = _terminal.log = None
+            root.setLevel(level)  # importing PaddleNLP configures the root logger
+            root.handlers[:] = handlers
 
 
 def noise_file() -> Path | None:
@@ -131,25 +117,32 @@ def noise_file() -> Path | None:
     return _terminal.log
 
 
-@contextmanager
-def unmuted() -> Iterator[None]:
+def unmuted() -> AbstractContextManager[object]:
     """Let what the user's own code prints or logs inside the block reach the terminal again."""
     if _terminal.out is None or _terminal.err is None:
-        yield
-        return
-    streams, muted = (sys.stdout, sys.stderr), (os.dup(1), os.dup(2))
-    try:
-        for number, original in zip((1, 2), _terminal.descriptors, strict=True):
-            os.dup2(original, number)
-        sys.stdout, sys.stderr = _terminal.out, _terminal.err
-        yield
-    finally:
-        for stream in (sys.stdout, sys.stderr):
+        return nullcontext()
+    return _redirected(_terminal.out, _terminal.err, _terminal.descriptors)
+
+
+@contextmanager
+def _redirected(out: TextIO, err: TextIO, descriptors: tuple[int, int]) -> Iterator[tuple[int, int]]:
+    """Redirect Python's streams, and descriptors 1 and 2. Yield descriptors of where those two pointed before."""
+
+    def point_at(targets: tuple[int, int]) -> None:
+        for stream in (sys.stdout, sys.stderr, out, err):
             stream.flush()
-        sys.stdout, sys.stderr = streams
-        for number, duplicate in zip((1, 2), muted, strict=True):
-            os.dup2(duplicate, number)
-            os.close(duplicate)
+        os.dup2(targets[0], 1)
+        os.dup2(targets[1], 2)
+
+    saved = os.dup(1), os.dup(2)
+    try:
+        point_at(descriptors)
+        with redirect_stdout(out), redirect_stderr(err):
+            yield saved
+    finally:
+        point_at(saved)
+        for descriptor in saved:
+            os.close(descriptor)
 
 
 def _reopened(stream: TextIO, saved: tuple[int, int]) -> TextIO:

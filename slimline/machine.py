@@ -81,15 +81,7 @@ def describe_hardware() -> dict[str, Any]:
 
 def describe_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in (
-        "slimline",
-        "paddlepaddle",
-        "paddlenlp",
-        "paddleslim",
-        "onnx",
-        "onnxruntime",
-        "tokenizers",
-    ):
+    for package in ("slimline", "paddlepaddle", "paddlenlp", "paddleslim", "onnx", "onnxruntime", "tokenizers"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

@@ -35,7 +35,7 @@ class Request:
     fine_tunes: bool = False
     stages: Sequence[NamedStage] = ()  # of a cascade, if the user names them
     task_folder: Path | None = None  # an unfinished run does not resume once the code in it has changed
-    # These are a trainer's.
+    # Only a PaddleNLP trainer sets these.
     live_model: Model | None = None
     custom_scorer: Scorer | None = None
     resumes: bool = True

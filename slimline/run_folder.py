@@ -52,7 +52,7 @@ class RunFolder:
 
     @contextmanager
     def open(self) -> Iterator[RunContext]:
-        """Lock the folder, and take over what an earlier try finished. The run is finished if the block ends well."""
+        """Lock the folder, and resume any earlier attempt. The run is finished if the block ends well."""
         request = self.request
         code = [request.task_folder] if request.task_folder else []
         with journalled(self.folder, code, request.stopwatch, request.warnings, resumes=request.resumes) as journal:

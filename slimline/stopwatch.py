@@ -37,7 +37,7 @@ class Stopwatch:
 
     @property
     def elapsed(self) -> float:
-        """The run's wall time so far, with its earlier tries and without its downloads."""
+        """The run's wall time so far, with its earlier attempts and without its downloads."""
         return working_time() - self._origin
 
     @property
@@ -45,8 +45,8 @@ class Stopwatch:
         """What `time.monotonic` was, `elapsed` seconds ago."""
         return time.monotonic() - self.elapsed
 
-    def go_on_from(self, elapsed: float, seconds: Mapping[str, float]) -> None:
-        """Add the time of an earlier try at the same run."""
+    def resume_from(self, elapsed: float, seconds: Mapping[str, float]) -> None:
+        """Add the time of an earlier attempt at the same run."""
         self._origin -= elapsed
         for stage, spent in seconds.items():
             self._seconds[stage] += spent

@@ -1,4 +1,4 @@
-"""Candidates, timing them against the original, and the rule that picks the winner."""
+"""Candidates, timing them against the original, and the rule that selects one."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ class Candidate:
 
 
 def within(floor: float, candidate: Candidate) -> bool:
+    """Tell whether a candidate scores at least `floor`, on joined rows too, and keeps every class."""
     return min(candidate.score, candidate.joined_score) >= floor - 1e-9 and not candidate.lost_classes
 
 
@@ -77,17 +78,17 @@ def time_candidates(
     threads: int,
     rounds: int = ROUNDS,
 ) -> dict[str, Speed]:
-    """Return everyone's speed, by name.
+    """Return the speed of the original and of each candidate, by name.
 
     Of candidates that do the same work only the smallest is timed, so that noise cannot choose between
-    them. Many are first timed in groups, each interleaved with the original, and the leaders then meet in
-    a longer final. Times are rescaled by the original's to that last run.
+    them. Many are first timed in groups, each interleaved with the original, and the fastest are then timed
+    together for longer. Times are rescaled by the original's to that last run.
     """
     timed = {c.work: c for c in sorted(candidates, key=lambda candidate: -candidate.size_bytes)}
     baseline = OnnxRunner(folder / original.path, threads)
     ratios = {original.name: Speed(1.0, 1.0)}
 
-    def race(works: Sequence[Hashable], rounds: int) -> Speed:
+    def time_together(works: Sequence[Hashable], rounds: int) -> Speed:
         runners = {timed[work].name: OnnxRunner(folder / timed[work].path, threads) for work in works}
         speeds = time_models({original.name: baseline} | runners, workload, rounds, _ENOUGH_SECONDS)
         base = speeds[original.name]
@@ -95,12 +96,12 @@ def time_candidates(
             ratios[candidate.name] = speeds[timed[candidate.work].name] / base
         return base
 
-    finalists = list(timed)
+    shortlist = list(timed)
     if len(timed) > _TIMED_TOGETHER:
         for start in range(0, len(timed), _TIMED_TOGETHER):
-            race(finalists[start : start + _TIMED_TOGETHER], rounds=1)
-        finalists = []
-        for _ in range(_TIMED_TOGETHER):  # the winner, then whoever would win without it, and so on
-            finalists.append(choose([c for c in candidates if c.work not in finalists], ratios, floor).work)
-    base = race(finalists, rounds)
+            time_together(shortlist[start : start + _TIMED_TOGETHER], rounds=1)
+        shortlist = []
+        for _ in range(_TIMED_TOGETHER):  # the best, then the best of the rest, and so on
+            shortlist.append(choose([c for c in candidates if c.work not in shortlist], ratios, floor).work)
+    base = time_together(shortlist, rounds)
     return {name: ratio * base for name, ratio in ratios.items()}

@@ -61,7 +61,7 @@ class CandidateStore:
     def checkpoints(
         self, method: str, like: Model, bases: Sequence[Path], make: Callable[[], list[Model]]
     ) -> Iterator[Model]:
-        """Yield the model for each of `bases`. Unless an earlier try did, `make` them first, and save them there."""
+        """Yield the model for each of `bases`. Unless an earlier attempt did, first `make` and save them."""
         name, models = f"{method} in {bases[0]}", list[Model]()
         if self.journal.recall(name):
             say(f"{method.replace('_', '-')} was finished before")
@@ -97,7 +97,7 @@ class CandidateStore:
     ) -> Evaluation:
         """Add the exporter's model under `spec`, which leaves that `error` in the logits.
 
-        A search's `trial` gets no Paddle graph, and its prefix may stand for another model in another try at the run.
+        A search's `trial` gets no Paddle graph, and its prefix may stand for another model once the run is resumed.
         """
         write = functools.partial(exporter.save, spec=spec, error=error, onnx_only=trial)
         evaluation = self.add_file(prefix, write, *exporter.describe(spec, quantized=error is not None))
@@ -115,7 +115,7 @@ class CandidateStore:
         return evaluation
 
     def recall(self, prefixes: Iterable[Path]) -> bool:
-        """Add these candidates as an earlier try left them, if it finished them all."""
+        """Add these candidates as an earlier attempt left them, if it finished them all."""
         notes = [self.journal.recall(str(prefix)) for prefix in prefixes]
         for noted in filter(None, notes if all(notes) else ()):
             self.candidates.append(next(noted))
@@ -147,7 +147,7 @@ class CandidateStore:
         *,
         compare: bool = False,
     ) -> tuple[Candidate, Evaluation]:
-        """Save and score a model, unless an earlier try at the run did."""
+        """Save and score a model, unless an earlier attempt at the run did."""
         if noted := self.journal.recall(str(prefix)):
             candidate, evaluation = noted
             return candidate, evaluation

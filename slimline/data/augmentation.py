@@ -15,8 +15,8 @@ from slimline.data.task_data import TaskData, in_groups
 
 POOL_TOKENS = 16_000
 CHANGED_SHARE = 0.05
-SURVEYED_ROWS = 300
-MOST_FAVOUR = 4  # how much more or less often a length may be drawn than it occurs
+SAMPLED_ROWS = 300
+MOST_REWEIGHTING = 4  # how much more or less often a length may be drawn than it occurs
 
 
 class AugmentedText:
@@ -24,21 +24,21 @@ class AugmentedText:
 
     def __init__(self, data: TaskData, tokenizer: Tokenizer | None = None) -> None:
         self.signature, self._random = data.signature, np.random.default_rng(data.options.seed)
-        dev = data.task.evaluator.encode(data.task.splits.dev.sample(SURVEYED_ROWS, data.options.seed).take())
+        dev = data.task.evaluator.encode(data.task.splits.dev.sample(SAMPLED_ROWS, data.options.seed).take())
         self.subwords: Subwords | None = None
         self._features = data.with_joined_rows(self._as_long_as_dev(data, dev))
         if any(output.kind.per_token for output in data.task.outputs):
-            whole_dev = data.task.evaluator.encode(data.task.splits.dev.take())  # as `best/` goes by
+            whole_dev = data.task.evaluator.encode(data.task.splits.dev.take())  # as for `best/`
             self.subwords = find_subwords(tokenizer, data.task.outputs, whole_dev)
             self._features = (with_every_word_read(feature, self.subwords) for feature in self._features)
 
     def _as_long_as_dev(self, data: TaskData, dev: Sequence[Feature]) -> Iterator[Feature]:
         """Yield training features, passing over some so that their lengths are spread as the dev file's are."""
         features = data.endless_features()
-        seen = list(itertools.islice(features, SURVEYED_ROWS))
+        seen = list(itertools.islice(features, SAMPLED_ROWS))
         edges = np.quantile([*map(length, dev)], np.arange(1, 6) / 6)
         have, want = (np.bincount(np.searchsorted(edges, [*map(length, f)]), minlength=6) / len(f) for f in (seen, dev))
-        odds = np.clip(want / np.maximum(have, 1e-9), 1 / MOST_FAVOUR, MOST_FAVOUR)
+        odds = np.clip(want / np.maximum(have, 1e-9), 1 / MOST_REWEIGHTING, MOST_REWEIGHTING)
         odds /= odds[have > 0].max()
         for feature in itertools.chain(seen, features):
             if self._random.random() < odds[np.searchsorted(edges, length(feature))]:
@@ -51,11 +51,11 @@ class AugmentedText:
             drawn.append(next(self._features))
             tokens -= length(drawn[-1])
         rows = [np.array(feature.inputs["input_ids"]) for feature in drawn]
-        markers = list({end for row in rows for end in (row[0], row[-1])})  # such as [CLS] and [SEP]
+        special = list({end for row in rows for end in (row[0], row[-1])})  # such as [CLS] and [SEP]
         words, read = np.concatenate(rows), np.concatenate([read_positions(feature) for feature in drawn])
         shares = np.repeat(self._random.uniform(0, 2 * CHANGED_SHARE, len(rows)), [*map(len, rows)])
-        changed, free = self._random.random(len(words)) < shares, ~np.isin(words, markers)
-        for like in (free & read, free & ~read):  # the start of a word gives way to the start of another
+        changed, free = self._random.random(len(words)) < shares, ~np.isin(words, special)
+        for like in (free & read, free & ~read):  # a word's first token is replaced by another word's first
             words[changed & like] = self._random.choice(words[like], (changed & like).sum())
         rows = np.split(words, np.cumsum([*map(len, rows)])[:-1])
         pairs = zip(drawn, rows, strict=True)

@@ -12,7 +12,7 @@ from slimline.data.task_data import TaskData
 BUDGET_SHARE = 0.15  # for scoring the original once
 FLOPS = 140e9  # of two slow cores. It is not measured, so that a command takes the same rows on any machine
 LEAST_ROWS = 300
-_SURVEYED_ROWS = 200
+_SAMPLED_ROWS = 200
 
 
 def within_the_budget(data: TaskData, config: EncoderConfig) -> TaskData:
@@ -25,7 +25,7 @@ def within_the_budget(data: TaskData, config: EncoderConfig) -> TaskData:
     for name, split in ("dev", splits.dev), ("test", splits.test):
         if split is None or len(split) <= LEAST_ROWS:
             continue
-        rows = split.sample(_SURVEYED_ROWS, options.seed).take()
+        rows = split.sample(_SAMPLED_ROWS, options.seed).take()
         row_flops = 2 * max(weights, 1) * sum(map(length, data.task.evaluator.encode(rows))) / len(rows)
         size = max(int(BUDGET_SHARE * options.budget_seconds * FLOPS / row_flops) // 100 * 100, LEAST_ROWS)
         if size < len(split):

@@ -52,15 +52,16 @@ def without_overlap(
     scored = {name: split for name in ("dev", "test") if (split := getattr(splits, name)) is not None}
     hashes = {name: _hashed(data, _encoded(data, split, range(len(split)))) for name, split in scored.items()}
     if training is None:
-        training = _encoded(data, splits.train, _lookalikes(data, [*scored.values()]))
+        training = _encoded(data, splits.train, _possible_duplicates(data, [*scored.values()]))
     train, overlap = _hashed(data, training), dict[str, int]()
-    twins = _rows_among(hashes["dev"], train[:, 1])
-    if splits.dev.source.endswith(HELD_OUT) and 0 < 2 * len(twins) <= len(splits.dev):
+    duplicates = _rows_among(hashes["dev"], train[:, 1])
+    if splits.dev.source.endswith(HELD_OUT) and 0 < 2 * len(duplicates) <= len(splits.dev):
         # The choice of these rows was ours, and a text that recurs is one that training can least do without.
-        scored["dev"], hashes["dev"] = _without(splits.dev, twins), hashes["dev"][~np.isin(hashes["dev"][:, 0], twins)]
-        hashes["dev"][:, 0] -= np.searchsorted(twins, hashes["dev"][:, 0])
-        overlap["removed_from_dev"] = len(twins)
-        say(f"{len(twins):,} of the held-out rows have a copy among the training rows, so they are not scored on.")
+        scored["dev"] = _without(splits.dev, duplicates)
+        hashes["dev"] = hashes["dev"][~np.isin(hashes["dev"][:, 0], duplicates)]
+        hashes["dev"][:, 0] -= np.searchsorted(duplicates, hashes["dev"][:, 0])
+        overlap["removed_from_dev"] = len(duplicates)
+        say(f"{len(duplicates):,} of the held-out rows have a copy among the training rows, so they are not scored on.")
     shared = {name: _rows_among(found, train[:, 1]) for name, found in hashes.items()}
     overlap |= {f"{name}_rows": len(rows) for name, rows in shared.items()}
 
@@ -114,7 +115,7 @@ def _without(split: Split, rows: np.ndarray) -> Split:
     return split.subset(np.delete(np.arange(len(split)), rows).tolist()) if len(rows) else split
 
 
-def _lookalikes(data: TaskData, scored: Sequence[Split]) -> Sequence[int]:
+def _possible_duplicates(data: TaskData, scored: Sequence[Split]) -> Sequence[int]:
     """Return the training rows whose texts start as a scored row's do. Only those are worth tokenising."""
     train = data.task.splits.train
     if not (len(train) and (fields := _text_fields(data, scored[0].sample(_PROBED_ROWS, seed=0).take()))):

@@ -118,7 +118,7 @@ class TaskData:
         return [self.signature.collate(group) for group in in_groups(sample, size, PADDED_TOKENS)]
 
     def probe_features(self) -> list[Feature]:
-        """Return the sample of training text on which quantisation is tried out. The search is in a hurry."""
+        """Return the sample of training text on which quantisation is tried out. `auto` takes a third as much."""
         share = 3 if "auto" in self.options.stages else 1
         return self.training_sample("probe", tokens=PROBE_TOKENS // share, least=PROBE_EXAMPLES // share)
 

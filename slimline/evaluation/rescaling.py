@@ -1,6 +1,6 @@
 """Putting a model's logits on the original's scale, so that a threshold on its probabilities means what it did.
 
-A pruned model is less sure than the original, and a cascade's first stage has a scale of its own. A rising,
+A pruned model is less confident than the original, and a cascade's first stage has a scale of its own. A rising,
 piecewise linear function maps the quantiles of the one's logits to those of the other's. It needs no labels.
 """
 
@@ -84,7 +84,7 @@ def rescaled(outputs: Sequence[np.ndarray], rescalings: Rescalings) -> tuple[np.
 def describe_probabilities(
     found: Logits, expected: Logits, features: Sequence[Feature], outputs: Sequence[Output]
 ) -> dict[str, Any] | None:
-    """Return how far the probability of each of the original's answers has moved, or None for a regression."""
+    """Return how far the probability of each of the original's predictions has moved, or None for a regression."""
     moves: list[float] = []
     tops: list[tuple[float, float]] = []
     for index, output in enumerate(outputs):

@@ -27,7 +27,7 @@ class Evaluation:
     score: float
     scores: dict[str, float]
     logits: Logits = field(repr=False)
-    answers: list[Answer] = field(repr=False)
+    answers: list[Answer] = field(repr=False)  # the decoded predictions
     tallies: np.ndarray | None = field(repr=False)  # None where the user's own function gave the score
 
 
@@ -60,7 +60,7 @@ class Scorer:
         return self._evaluation(self.signature.run(runner, self.features, batch_size))
 
     def rescaled(self, evaluation: Evaluation, rescalings: Rescalings, runner: Runner | None) -> Evaluation:
-        """Return the evaluation on the same `runner` once its logits are rescaled."""
+        """Return the evaluation once its logits are rescaled. A user's own function needs the model's `runner`."""
         return self._evaluation([rescaled(outputs, rescalings) for outputs in evaluation.logits])
 
     def on_joined_rows(self, max_length: int, seed: int) -> Scorer | None:
@@ -74,19 +74,19 @@ class Scorer:
         return _JoinedScorer(self, [runs[index] for index in order[fits]]) if runs else None
 
     def _evaluation(self, logits: Logits) -> Evaluation:
-        answers = self.evaluator.decode(self.rows, self.features, logits)
+        predictions = self.evaluator.decode(self.rows, self.features, logits)
         if self.references is None:
-            self.references = answers
-        tallies = self.evaluator.tally(answers, self.references)
+            self.references = predictions
+        tallies = self.evaluator.tally(predictions, self.references)
         scores = {name: float(value) for name, value in self.evaluator.scores(tallies).items()}
-        return Evaluation(scores[self.metric], scores, logits, answers, tallies)
+        return Evaluation(scores[self.metric], scores, logits, predictions, tallies)
 
-    def agreement(self, answers: list[Answer], others: list[Answer]) -> float:
-        """Return the score of one model's answers when another's count as right."""
-        return float(self.evaluator.scores(self.evaluator.tally(answers, others))[self.metric])
+    def agreement(self, predictions: list[Answer], others: list[Answer]) -> float:
+        """Return the score of one model's predictions when another's count as right."""
+        return float(self.evaluator.scores(self.evaluator.tally(predictions, others))[self.metric])
 
     def resampled_drops(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
-        """Return the middle 95% of the points lost, by resampling the same examples for both models."""
+        """Return the middle 95% of the points lost, by a paired bootstrap."""
         if original.tallies is None or candidate.tallies is None:
             return None
         scores, pairs = self.evaluator.scores, _resampled(original.tallies, candidate.tallies, RESAMPLES, seed)
@@ -94,7 +94,7 @@ class Scorer:
         return float(low), float(high)
 
     def drop_interval(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
-        """Return a 95% interval for the points lost. Resampling sees no doubt where few or no answers have changed."""
+        """Return a 95% interval for the points lost. A bootstrap alone is too narrow if few predictions changed."""
         if (resampled := self.resampled_drops(original, candidate, seed)) is None:
             return None
         drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / len(self.rows), 1)
@@ -117,12 +117,8 @@ class _JoinedScorer(Scorer):
     """Runs each run of features as one row, and scores its parts as the rows that they were."""
 
     def __init__(self, scorer: Scorer, runs: list[list[Feature]]) -> None:
-        self.evaluator, self.signature, self.metric, self._runs = (
-            scorer.evaluator,
-            scorer.signature,
-            scorer.metric,
-            runs,
-        )
+        self.evaluator, self.signature, self.metric = scorer.evaluator, scorer.signature, scorer.metric
+        self._runs = runs
         features = [feature for run in runs for feature in run]
         self.rows = [scorer.rows[feature.example] for feature in features]
         self.features = [replace(feature, example=index) for index, feature in enumerate(features)]

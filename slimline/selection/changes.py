@@ -16,7 +16,7 @@ _NOT_INPUT = ("id", "label", "intent")
 
 
 def describe_changes(scorer: Scorer, original: Evaluation, selected: Evaluation) -> dict[str, Any] | None:
-    """Return the report's `changes`, or None where the user's own score gives no answers."""
+    """Return the report's `changes`, or None where the user's own score gives no predictions."""
     if original.tallies is None or selected.tallies is None or scorer.references is None:
         return None
     evaluator = scorer.evaluator
@@ -47,10 +47,10 @@ def _texts(row: Row) -> list[str]:
     return [text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}…" for text in texts]
 
 
-def _brief(answer: Answer | Any, separator: str = "; ") -> str:
-    """Return an answer in words, without its probabilities and offsets."""
-    if isinstance(answer, Mapping):
-        return separator.join(_brief(value) for name, value in answer.items() if name not in _UNSHOWN)
-    if isinstance(answer, list):
-        return ", ".join(_brief(entry, ": ") for entry in answer) or "(none)"
-    return f"{answer:.4g}" if isinstance(answer, float) else str(answer) or "(none)"
+def _brief(prediction: Answer | Any, separator: str = "; ") -> str:
+    """Return a prediction in words, without its probabilities and offsets."""
+    if isinstance(prediction, Mapping):
+        return separator.join(_brief(value) for name, value in prediction.items() if name not in _UNSHOWN)
+    if isinstance(prediction, list):
+        return ", ".join(_brief(entry, ": ") for entry in prediction) or "(none)"
+    return f"{prediction:.4g}" if isinstance(prediction, float) else str(prediction) or "(none)"

@@ -1,4 +1,4 @@
-"""The checks that are too slow for every candidate, and that the selected model gets before it is handed over."""
+"""The checks that only the selected model gets: parity on whole dev rows, and its score on the test file."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from compression_core.batches import Runner, length
+from compression_core.terminal import warn
 from slimline.candidates.candidate import Candidate
 from slimline.data.task_data import TaskData
 from slimline.evaluation.scorer import Scorer
 from slimline.export.parity import FLOAT_NOISE, Parity
 from slimline.runtime.session import OnnxRunner
+from slimline.storage.layout import BEST
 
 SAMPLE_TOKENS = 3000
 
@@ -20,7 +22,7 @@ def check_selected(
 ) -> dict[str, Any]:
     """Return what the checks found, for the report, or raise if one fails.
 
-    `reference` is the selected model's Paddle graph. That has been checked against the eager model, and stands in for it.
+    `reference` is its Paddle graph, which has been checked against the eager model and stands in for that.
     """
     options, signature = data.options, data.signature
     served = OnnxRunner(folder / selected.path, options.thread_count)
@@ -33,7 +35,29 @@ def check_selected(
     noise = selected.rounding_noise or FLOAT_NOISE
     parity.compare(f"{selected.name} on dev rows", together, in_paddle, noise)
     found = {"batch_effect": parity.compare(f"{selected.name} at batch 1", alone, together, noise)}
-    if selected.evaluation.tallies is None:  # the user's own score gives no answers to compare
+    if selected.evaluation.tallies is None:  # the user's own score gives no predictions to compare
         return found
-    answers = [data.task.evaluator.decode(sample.take(), features, logits) for logits in (together, in_paddle)]
-    return found | {"runtime_agreement": scorer.agreement(*answers)}
+    predictions = [data.task.evaluator.decode(sample.take(), features, logits) for logits in (together, in_paddle)]
+    return found | {"runtime_agreement": scorer.agreement(*predictions)}
+
+
+def score_test_file(
+    folder: Path, original: Candidate, original_data: TaskData, best_data: TaskData | None
+) -> dict[str, Any]:
+    """Return the report's `test`: the scores of the original and, given its `best_data`, of the model in `best/`."""
+    options, split = original_data.options, original_data.task.splits.test
+    assert split is not None
+    scorer = Scorer(original_data.task.evaluator, original_data.signature, split, original_data.metric)
+    before = scorer(OnnxRunner(folder / original.path, options.thread_count), options.serve_batch_size)
+    result = {"rows": len(split), "labelled": split.labelled, "original": before.score}
+    if best_data is None:
+        return result
+    if best_data is not original_data:  # the two have different tokenizers
+        references = scorer.references
+        scorer = Scorer(best_data.task.evaluator, best_data.signature, split, best_data.metric)
+        scorer.references = references
+    after = scorer(OnnxRunner(folder / BEST / "model.onnx", options.thread_count), options.serve_batch_size)
+    drop, interval = before.score - after.score, scorer.drop_interval(before, after, options.seed)
+    if drop > options.max_metric_drop + 1e-9 and options.speed_target is None:
+        warn(f"on {split.source} the selected model loses {drop:.2f} points, more than --max_metric_drop allows on dev")
+    return result | {"best": after.score, "drop": drop, "drop_interval": interval}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from slimline.storage.formats import FORMAT_VERSION
 
 
 def describe_run(data: TaskData, seconds: Mapping[str, float], warnings: list[str]) -> dict[str, Any]:
+    """Return the keys of the report that are about the run, not about its models."""
     splits = data.task.splits
     resolved = {
         "metric": data.metric,
@@ -54,7 +56,9 @@ def _command(data: TaskData) -> str | None:
 
 
 def describe_candidate(candidate: Candidate, original: Candidate, speeds: Mapping[str, Speed]) -> dict[str, Any]:
+    """Return a model's entry in the report."""
     speed = speeds[candidate.name]
+    joined = {"joined_drop": original.score - candidate.joined_score} if candidate.joined_score < math.inf else {}
     return {
         "name": candidate.name,
         "path": str(candidate.path),
@@ -67,4 +71,6 @@ def describe_candidate(candidate: Candidate, original: Candidate, speeds: Mappin
         "logit_error": candidate.logit_error,
         "scores": candidate.evaluation.scores,
         **candidate.details,
+        **joined,
+        "lost_classes": list(candidate.lost_classes),
     }

@@ -16,8 +16,8 @@ Ending = Callable[[Builder, str], str]
 
 def endings_of(selected: Candidate, original: Candidate, task: Task, subwords: Subwords | None) -> dict[str, Ending]:
     """Return what each output has to pass through, by name. Only pruning leaves later sub-words meaningless."""
-    cut = any(selected.details.get(key) != original.details.get(key) for key in ("heads", "neurons"))
-    pruned = cut or "tokens" in selected.details
+    narrower = any(selected.details.get(key) != original.details.get(key) for key in ("heads", "neurons"))
+    pruned = narrower or "tokens" in selected.details
     endings: dict[str, Ending] = {}
     for index, output in enumerate(task.outputs):
         steps: list[Ending] = [

@@ -1,6 +1,6 @@
 """What an unfinished run has done so far, so that the same command can go on from there.
 
-A note counts only while the files that it vouches for are as they were, and only for the code that wrote it.
+A note counts only while the files that it lists keep their checksums, and only for the code that wrote it.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ Value = TypeVar("Value")
 
 
 class Journal:
-    """This one keeps nothing."""
+    """The interface of a journal. This base class keeps nothing, for work that is never resumed."""
 
     unfinished = False  # set by a run that ends early, but well
     checkpoint = "training"  # the name of the note on the training that is under way
 
     @property
     def elapsed(self) -> float:
-        """The seconds that the run has spent, in all its tries."""
+        """The seconds that the run has spent, in all its attempts."""
         return 0.0
 
     @contextmanager
@@ -60,6 +60,7 @@ class Journal:
         """Remove a note, if it is there."""
 
     def once(self, name: str, make: Callable[[], Value]) -> Value:
+        """Return what `make` gives, or gave in an earlier attempt at the run."""
         if noted := self.recall(name):
             return next(noted)
         with self.stage(name):
@@ -96,7 +97,7 @@ def journalled(
 
 
 def _keep_earlier_best(folder: OutputFolder) -> None:
-    """A search that starts again hands over its first, slow model, long before it has caught up with the last try."""
+    """A search that starts again saves its first, slow model, long before it has caught up with the last attempt."""
     files = [folder.path / name for name in folder.files if Path(name).parent == Path(BEST)]
     if files and all(file.is_file() for file in files) and not (folder.path / _EARLIER_BEST).exists():
         with folder.writing(_EARLIER_BEST, durably=True) as staged:
@@ -115,7 +116,7 @@ class _FolderJournal(Journal):
         return self.stopwatch.elapsed
 
     def open(self) -> bool:
-        """Take over an earlier try's notes, and tell whether that was all of them.
+        """Take over an earlier attempt's notes, and tell whether that was all of them.
 
         They end at the first whose files have changed, since later ones were built on it.
         """
@@ -138,7 +139,7 @@ class _FolderJournal(Journal):
             self.notes[name] = files
         if self.notes:
             say(f"resuming the unfinished run in {path}")
-            self.stopwatch.go_on_from(index["elapsed"], index["seconds"])
+            self.stopwatch.resume_from(index["elapsed"], index["seconds"])
             self.warnings += index["warnings"]
         return self.notes == index["notes"]
 

@@ -19,12 +19,12 @@ def written_names(options: Options, fine_tunes: bool) -> list[str]:
     stages = options.stages if options.compresses else ()
     pruned = bool({"prune", "dynabert"} & {*stages})
     qat_on_top = "qat" in stages and not pruned
-    tables_on_top = "embeddings" in stages and (qat_on_top or not {"ptq", "qat"} & {*stages})
-    prefixes = ["model", *(["int8"] if qat_on_top else []), *(["quant_emb"] if tables_on_top else [])]
-    names = ["report.json", "report.html", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
+    embeddings_on_top = "embeddings" in stages and (qat_on_top or not {"ptq", "qat"} & {*stages})
+    prefixes = ["model", *(["int8"] if qat_on_top else []), *(["quant_emb"] if embeddings_on_top else [])]
+    names = [REPORT, "report.html", *(f"{p}.{kind}" for p in prefixes for kind in ("json", "pdiparams", "onnx"))]
     if isinstance(options, CascadeOptions) and options.stage_names:
         on_top = [name for name in names if not name.startswith("quant_emb")]
-        return [*on_top, *map(stage_folder, range(len(options.stage_names))), CASCADE_FOLDER, "best"]
+        return [*on_top, *map(stage_folder, range(len(options.stage_names))), CASCADE_FOLDER, BEST]
     if fine_tunes:
         names += ["model_state.pdparams", "config.json", "tokenizer.json"]
     if options.prune_embeddings:
@@ -39,4 +39,4 @@ def written_names(options: Options, fine_tunes: bool) -> list[str]:
         names += ["best_quant.pdparams", "int8.scales"]
     if {"ptq", "qat"} & {*stages}:
         names += [DYNAMIC, *(options.grid if "ptq" in stages and not pruned else ())]
-    return [*names, "best"] if stages else names
+    return [*names, BEST] if stages else names

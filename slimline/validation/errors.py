@@ -38,13 +38,12 @@ def check_data(data: TaskData, fine_tunes: bool) -> None:
 
 
 def check_teacher(source: Source, options: Options) -> None:
-    habit = (
-        "has token pruning" if source.encoder_config.gates else "has routed FFNs" if source.encoder_config.forks else ""
-    )
-    if habit and options.compresses and {"auto", "dynabert"} & {*options.stages}:
+    """Check that a model which the run is to distil from treats every token alike."""
+    config = source.encoder_config
+    if (config.gates or config.forks) and options.compresses and {"auto", "dynabert"} & {*options.stages}:
         raise InputError(
-            f"{source.name} {habit}, so it cannot be the teacher in auto or dynabert; "
-            "start from the model that it was made from, or use prune, ptq or qat"
+            f"{source.name} has {'token pruning' if config.gates else 'routed FFNs'}, so it cannot be the teacher in "
+            "auto or dynabert; start from the model that it was made from, or use prune, ptq or qat"
         )
 
 
@@ -59,6 +58,7 @@ def check_exported_graph(options: Options) -> None:
 
 
 def check_paths(options: Options) -> None:
+    """Check that the data files exist, and that the run would not write over the model."""
     if not options.model_name_or_path:
         raise InputError("--model_name_or_path is required: name a model or a checkpoint folder")
     for option, names in options.data_names.items():
@@ -84,6 +84,7 @@ def _check_source_is_safe(source: Path, options: Options) -> None:
 
 
 def check_framework(options: Options) -> None:
+    """Check that Paddle can be imported, and has the device that the options ask for."""
     try:
         import paddle  # noqa: F401
     except ImportError as error:

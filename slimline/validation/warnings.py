@@ -21,7 +21,6 @@ _READ_BY = {
 }
 _STEPS = "max_steps num_train_epochs warmup_steps save_steps per_device_train_batch_size"
 _TRAINING = f"{_STEPS} learning_rate lr_scheduler_type warmup_ratio weight_decay max_grad_norm"
-_ALWAYS_TOLD = "fp16 bf16 gradient_accumulation_steps"
 
 
 def warn_of_idle_options(options: Options, fine_tunes: bool = False) -> None:
@@ -31,8 +30,9 @@ def warn_of_idle_options(options: Options, fine_tunes: bool = False) -> None:
     for readers, names in _READ_BY.items():
         for name in () if {*readers} & {*stages} else sorted(changed & {*names.split()}):
             warn(f"--{name} has no effect without {' or '.join(readers)} in --strategy")
-    # A trainer has no model's name, and its own `train` reads the training options too.
-    training = f"{_TRAINING} {_ALWAYS_TOLD}" if options.model_name_or_path else _ALWAYS_TOLD
+    training = "fp16 bf16 gradient_accumulation_steps"
+    if options.model_name_or_path:  # a trainer has none, and its own `train` reads the training options too
+        training = f"{_TRAINING} {training}"
     if "auto" in stages and not (fine_tunes or options.do_train) and (idle := _flags(changed, _STEPS)):
         warn(f"auto trains by --time_budget, in batches of its own size; only fine-tuning would read {idle}")
     if not (fine_tunes or options.trains or "auto" in stages) and (idle := _flags(changed, training)):
@@ -45,7 +45,7 @@ def warn_of_idle_options(options: Options, fine_tunes: bool = False) -> None:
     if "qat" in stages and "moving_rate" in changed and not averaged:
         warn(f"--moving_rate has no effect with --activation_quantize_type {options.activation_quantize_type}")
     if "ptq" in stages and options.activation_quantize_type == "abs_max":
-        warn("--activation_quantize_type abs_max stores no thresholds, so every cell of the grid is the same model")
+        warn("--activation_quantize_type abs_max uses dynamic scales, so every cell of the grid is the same model")
 
 
 def _flags(changed: set[str], names: str) -> str:
@@ -53,6 +53,7 @@ def _flags(changed: set[str], names: str) -> str:
 
 
 def warn_of_an_idle_regulariser(options: Options, first_stage_trains: bool) -> None:
+    """Warn of options of the difficulty regulariser, if the run does not use it."""
     if not isinstance(options, CascadeOptions) or (first_stage_trains and options.dar_weight):
         return
     names = ["confidence_margin", "difficulty_column", "difficulty_folds", "difficulty_runs"]
@@ -66,7 +67,7 @@ def warn_of_a_doubtful_baseline(data: TaskData, score: float, just_trained: bool
     dev, options = data.task.splits.dev, data.options
     chance = data.task.chance(dev).get(data.metric) if data.task.chance and dev.labelled else None
     if chance is not None and chance >= 100:
-        warn(f"{dev.source} has one answer throughout, so a model that always gives it scores 100; add other examples")
+        warn(f"{dev.source} has one label throughout, so a model that always gives it scores 100; add other examples")
     # A tenth of the way from a trivial guess to a perfect score is about what luck gives on a small dev set.
     elif chance is not None and score <= chance + (100 - chance) / 10:
         cause = (
