@@ -11,7 +11,7 @@ from pathlib import Path
 
 from slimline.storage.lock import locked
 
-_PREFIX, _MARKER = "slimline-scratch-", "slimline.locked"
+_PREFIX, _MARKER = "slimline-scratch-", "slimline.owned"
 
 
 @contextmanager
