@@ -89,5 +89,5 @@ def assert_same_models(report, expected, folder, expected_folder, tolerance=0.0)
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     for model in ours:
         found, wanted = (OnnxRunner(place / model["path"], 1)(inputs)[0] for place in (folder, expected_folder))
-        rounded = tolerance and "float_products" in model  # the least change can move a value by a whole step
+        rounded = tolerance and "float_products" in model  # the least change can move a value to the next integer
         assert np.abs(found - wanted).mean() <= (0.05 * wanted.std() if rounded else tolerance), model["name"]

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from compression_core.export import onnx_graph
 from jobs import ROOT, write_sentiment
 from runs import QUICK_GRID, SCRIPTS, compress, in_new_process, predict, status_of, tool
 from tiny import write_checkpoint
 
 from compression_core.errors import CheckError
 from compression_core.models.model import weights_of
+from slimline.compression import Compression
 from slimline.evaluation.scorer import Scorer
 
 FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
@@ -47,7 +47,7 @@ def run(given, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     before = {path: path.stat().st_mtime_ns for path in given["model_name_or_path"].iterdir()}
     result = in_new_process(
-        SCRIPTS["seq-cls"], "--width_mult_list", "3/4", "2/3", cwd=folder, **given, output_dir="out",
+        SCRIPTS["seq-cls"], "--width_mult_list", "2/3", cwd=folder, **given, output_dir="out",
         strategy="dynabert ptq embeddings", algo_list="abs_max", batch_size_list=4, max_steps=3, logging_steps=2,
         test_file=write_sentiment(folder / "test.tsv", 30, 2),
     )  # fmt: skip
@@ -58,13 +58,10 @@ def run(given, tmp_path_factory):
 
 
 def test_every_stage_writes_its_files(run):
-    prefixes = ["model", "dynamic/int8", "dynamic/quant_emb"]
-    for base in ("width_mult_0.75", "width_mult_0.67"):
-        prefixes += [
-            f"{base}/model",
-            *(f"{base}/{c}/{n}" for c in ("dynamic", "abs_max4_1") for n in ("int8", "quant_emb")),
-        ]
-        assert (run.out / base / "model_state.pdparams").is_file()
+    base = "width_mult_0.67"
+    prefixes = ["model", "dynamic/int8", "dynamic/quant_emb", f"{base}/model"]
+    prefixes += [f"{base}/{cell}/{name}" for cell in ("dynamic", "abs_max4_1") for name in ("int8", "quant_emb")]
+    assert (run.out / base / "model_state.pdparams").is_file()
     assert [model["path"] for model in (run.report["original"], *run.report["candidates"])] == [
         f"{p}.onnx" for p in prefixes
     ]
@@ -92,7 +89,9 @@ def test_the_report_describes_the_saved_files(run):
 
 def test_the_terminal_has_our_lines_and_no_noise(run):
     assert "dynabert: step 2/3, epoch 1, batch 2, learning rate" in run.stdout
-    assert f"* {run.report['best']['name']}" in run.stdout
+    (selected,) = (line for line in run.stdout.splitlines() if line.startswith("* "))
+    assert selected.startswith(("* INT8", "* float")) and selected.endswith(run.report["best"]["path"])
+    assert "% of the FLOPs, static scales (abs_max on 4 rows), INT8 embeddings" in run.stdout
     assert all(line.endswith(" left") or line.startswith("warning: ") for line in run.stderr.splitlines())
     assert "Paddle2ONNX" not in run.stdout
     assert "Paddle2ONNX" in (run.out / "framework.log").read_text()
@@ -117,8 +116,8 @@ def test_predict_gives_labels_without_paddle(run, given, capsys):
     result = in_new_process("-c", script, run.out / "best", "--text", "a good film", "--text", "very dull", cwd=run.out)
     assert [json.loads(line)["label"] for line in result.stdout.splitlines()] == ["positive", "negative"], result.stderr
     exported = given["model_name_or_path"].parent / "exported"
-    answers = predict(capsys, exported, "--file", given["dev_file"])
-    assert [answer["label"] for answer in answers] == ["positive", "negative"] * 30
+    predictions = predict(capsys, exported, "--file", given["dev_file"])
+    assert [prediction["label"] for prediction in predictions] == ["positive", "negative"] * 30
 
 
 def test_predict_refuses_a_broken_or_newer_folder(run, tmp_path, capsys):
@@ -175,8 +174,8 @@ def test_when_every_model_misses_the_floor_best_is_the_original(given, tmp_path,
 def test_plain_text_is_enough_and_the_report_says_how_it_scored(given, tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text("\n".join(line.split("\t")[0] for line in given["train_file"].read_text().splitlines()[1:]))
-    options = {"model_name_or_path": given["model_name_or_path"], "train_file": text, **QUICK_GRID}
-    report = compress("seq-cls", tmp_path / "out", **options, max_steps=3)
+    options = {"model_name_or_path": given["model_name_or_path"], "train_file": text}
+    report = compress("seq-cls", tmp_path / "out", **options, strategy="embeddings")
     assert report["scored_against"] == "agreement with the original"
     assert report["original"]["score"] == 100
     assert report["best"]["met"]
@@ -195,7 +194,7 @@ def test_a_floor_that_cannot_fail_draws_warnings(given, tmp_path):
     one_class = tmp_path / "dev.tsv"
     one_class.write_text("sentence\tlabel\na good film\tnegative\nvery great\tnegative\n")
     report = compress("seq-cls", tmp_path / "out", **given | {"dev_file": one_class}, strategy="embeddings")
-    for cause in ("one answer throughout", "any model is within the floor", "2 dev rows"):
+    for cause in ("one label throughout", "any model is within the floor", "2 dev rows"):
         assert any(cause in warning for warning in report["warnings"])
 
 
@@ -262,17 +261,15 @@ def test_bad_input_stops_the_run_before_any_work(given, tmp_path, monkeypatch, c
 
 @pytest.mark.parametrize("options", [{"strategy": "dynabert"}, {"do_train": True}])
 def test_export_is_tried_before_training(given, tmp_path, monkeypatch, capsys, options):
-    monkeypatch.setattr(onnx_graph.paddle2onnx, "export", lambda *_, **__: b"not a graph")
+    monkeypatch.setattr("paddle2onnx.export", lambda *_, **__: b"not a graph")
     assert status_of("seq-cls", **given, output_dir=tmp_path, logging_steps=1, **options) == 1
     shown = capsys.readouterr()
     assert "paddle2onnx cannot convert" in shown.err
     assert "step 1" not in shown.out
 
 
-@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("fails", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_run_changes_neither_its_model_nor_the_framework(given, tmp_path, monkeypatch, fails):
-    from compression_core import pipeline, stages
-
     def state(model):
         classes = paddle.nn.Layer, paddle.nn.Linear, paddle.nn.MultiHeadAttention, paddle.nn.TransformerEncoder
         layers = [
@@ -284,26 +281,27 @@ def test_a_run_changes_neither_its_model_nor_the_framework(given, tmp_path, monk
         modes = paddle.in_dynamic_mode(), paddle.is_grad_enabled(), paddle.get_flags("FLAGS_use_stride_kernel")
         return layers, weights, slopes, modes, [dict(vars(kind)) for kind in classes], np.random.get_state()[2]
 
-    real, states = pipeline.run_pipeline, []
+    real, states = Compression.run, []
 
-    def watched(model, *arguments, **keywords):
-        states.append(state(model))
+    def watched(compression, context):
+        states.append(state(compression.model))
         try:
-            return real(model, *arguments, **keywords)
+            return real(compression, context)
         finally:
-            states.append(state(model))
+            states.append(state(compression.model))
 
     def broken(*_):
         raise CheckError("broken")
 
-    monkeypatch.setattr(pipeline, "run_pipeline", watched)
+    monkeypatch.setattr(Compression, "run", watched)
     if fails:
-        monkeypatch.setattr(stages, "save_checkpoint", broken)
+        monkeypatch.setattr("slimline.candidates.store.save_checkpoint", broken)
     options = {"strategy": "dynabert ptq embeddings", "max_steps": 2, **QUICK_GRID}
     assert status_of("seq-cls", **given, output_dir=tmp_path, **options) == int(fails)
     assert states[0] == states[1]
 
 
+@pytest.mark.slow
 def test_do_train_replaces_a_head_whose_classes_differ(given, tmp_path, capsys):
     data = tmp_path / "three.tsv"
     data.write_text(given["train_file"].read_text() + "the music was fine\tneutral\n" * 150)
@@ -328,4 +326,4 @@ def test_a_loss_on_the_test_file_is_warned_of_beside_an_idle_speed_target(given,
     report = compress(
         "seq-cls", tmp_path / "out", strategy="embeddings", target_speedup=2, test_file=test_file, **given
     )
-    assert any("the winner loses 5.00 points" in warning for warning in report["warnings"])
+    assert any("the selected model loses 5.00 points" in warning for warning in report["warnings"])

@@ -7,7 +7,7 @@ import sys
 import pytest
 from jobs import ROOT
 
-from compression_core import machine
+from slimline import machine
 
 AVX512 = "avx2 avx512f avx512cd avx512bw avx512dq avx512vl"
 WIDEST = {"MKL_DEBUG_CPU_TYPE": "7", "OPENBLAS_CORETYPE": "SkylakeX"}
@@ -43,7 +43,7 @@ def test_that_is_settled_before_numpy_is_loaded(start, tmp_path):
     options = {"model_name_or_path": "model", "train_file": f"{tmp_path}/rows.tsv", "output_dir": f"{tmp_path}/out"}
     program = f"""
 import sys
-from compression_core import machine
+from slimline import machine
 machine._processor = lambda: sys.exit(4 if 'numpy' in sys.modules else 3)
 options = {options!r}
 {start}

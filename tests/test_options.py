@@ -3,13 +3,13 @@ from dataclasses import FrozenInstanceError, asdict, fields
 from fractions import Fraction
 
 import pytest
-from compression_core.schedule import learning_rate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compression_core import InputError, Options
 from compression_core.options import parse_widths, width_folder
 from slimline.arguments import make_options, parse_options
+from slimline.training.schedules import learning_rates
 
 
 def parse(*words):
@@ -132,7 +132,7 @@ def test_what_asks_for_compression():
 
 
 def rates(steps, *words):
-    return [learning_rate(parse("--learning_rate", "1", *words), step, 195) for step in steps]
+    return [*map(learning_rates(parse("--learning_rate", "1", *words), 195), steps)]
 
 
 def test_the_linear_schedule():

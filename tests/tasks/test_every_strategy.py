@@ -29,24 +29,28 @@ def json_lines(path, rows):
     return path
 
 
-def run(task, tmp_path, train_file, family, least=90, **options):
+def run(task, tmp_path, train_file, family, widths=1, **options):
     model = write_checkpoint(tmp_path / "model", family, head=None)
     report = compress(task, tmp_path / "out", model_name_or_path=model, train_file=train_file, **EVERYTHING | options)
-    assert len(report["candidates"]) == 7
-    assert min(model["score"] for model in (report["original"], *report["candidates"])) > least
+    assert len(report["candidates"]) == 2 + 5 * widths
+    assert min(model["score"] for model in (report["original"], *report["candidates"])) > 90
     return report
 
 
+@pytest.mark.slow
 def test_pairs(tmp_path, capsys):
     rows = [
         {"sentence1": "the film", "sentence2": " ".join(words), "label": "yes" if cue == "good" else "no"}
         for words, cue in sentences(["good", "bad"])
     ]
-    run("seq-cls", tmp_path, json_lines(tmp_path / "train.jsonl", rows), "ernie")
-    answers = predict(capsys, tmp_path / "out", "--text", "the film", "it was good", "--text", "the film", "it was bad")
-    assert [answer["label"] for answer in answers] == ["yes", "no"]
+    run("seq-cls", tmp_path, json_lines(tmp_path / "train.jsonl", rows), "ernie", widths=2, width_mult_list="3/4 2/3")
+    predictions = predict(
+        capsys, tmp_path / "out", "--text", "the film", "it was good", "--text", "the film", "it was bad"
+    )
+    assert [prediction["label"] for prediction in predictions] == ["yes", "no"]
 
 
+@pytest.mark.slow
 def test_multi_label(tmp_path, capsys):
     cues = sentences(["good", "bad"], ["music", None])
     rows = [{"text": " ".join(words), "labels": [cue for cue in found if cue]} for words, *found in cues]
@@ -67,6 +71,7 @@ def test_a_new_multi_label_head_starts_at_the_labels_rates(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_regression(tmp_path, capsys):
     values = {"awful": -1.0, "dull": -0.3, "fine": 0.4, "great": 1.1}
     rows = [{"text": " ".join(words), "score": values[cue]} for words, cue in sentences(list(values))]
@@ -76,6 +81,7 @@ def test_regression(tmp_path, capsys):
     assert high["value"] - low["value"] > 1
 
 
+@pytest.mark.slow
 def test_tagging(tmp_path, capsys):
     tags = {"anna": "B-PER", "tom": "B-PER", "paris": "B-LOC", "london": "B-LOC"}
     rows = sentences(["anna", "tom"], ["paris", "london"])
@@ -86,6 +92,7 @@ def test_tagging(tmp_path, capsys):
     assert [(e["type"], e["start"], e["end"]) for e in answer["entities"]] == [("PER", 0, 4), ("LOC", 41, 47)]
 
 
+@pytest.mark.slow
 def test_question_answering(tmp_path, capsys):
     rows = []
     for number, (words, city) in enumerate(sentences(["paris", "london"])):
@@ -97,6 +104,7 @@ def test_question_answering(tmp_path, capsys):
     assert (answer["answer"], answer["start"], answer["end"]) == ("Paris", 13, 18)
 
 
+@pytest.mark.slow
 def test_a_task_folder_copied_under_a_new_name_runs_outside_the_checkout(tmp_path):
     task = shutil.copytree(SCRIPTS["intent"].parent, tmp_path / "my_assistant")
     rows = list(sentences(["music", "book"], ["paris", "london"]))
@@ -128,7 +136,7 @@ def test_a_task_folder_copied_under_a_new_name_runs_outside_the_checkout(tmp_pat
     ("task", "head", "labels", "line"),
     [
         ("token-cls", "TokenClassification", ("O", "B-PER", "I-PER"), "{}"),
-        ("qa", "QuestionAnswering", (), "who\t{}"),
+        pytest.param("qa", "QuestionAnswering", (), "who\t{}", marks=pytest.mark.slow),
     ],
 )
 def test_unlabelled_text_is_enough_to_prune_and_quantise(tmp_path, task, head, labels, line):

@@ -8,23 +8,21 @@ from runs import QUICK_GRID, compress, in_new_process, predict
 from task_building import REAL_DATA, needs_real_data
 from tiny import published
 
-from compression_core import candidates
-from compression_core.cascade import measurement, named
+from slimline.runtime.timing import time_models
 
-pytestmark = needs_real_data
+pytestmark = [needs_real_data, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
     """Nothing here asserts a speed, and timing in full would take half of each test."""
-    in_full = candidates.time_models
 
     def once(runners, workload, *_):
-        return in_full(runners, replace(workload, batches=workload.batches[:1], singles=workload.singles[:1]), 1)
+        return time_models(runners, replace(workload, batches=workload.batches[:1], singles=workload.singles[:1]), 1)
 
-    for module in (candidates, measurement):
-        monkeypatch.setattr(module, "time_models", once)
-    monkeypatch.setattr(named, "SWEEP_SECONDS", 1)
+    monkeypatch.setattr("slimline.candidates.candidate.time_models", once)
+    monkeypatch.setattr("slimline.cascade.measurement.time_models", once)
+    monkeypatch.setattr("slimline.methods.cascade.SWEEP_SECONDS", 1)
 
 
 def run(task, model, train, dev, folder, **options):
@@ -51,15 +49,8 @@ def test_a_cascade_of_a_tiny_model_and_a_fine_tuned_one(tmp_path):
         published(name, weights=True)
     files = {"train_file": REAL_DATA / "sst2/train.tsv", "dev_file": REAL_DATA / "sst2/dev.tsv"}
     options = {"max_steps": 300, "per_device_train_batch_size": 32, "learning_rate": 3e-4, "max_eval_samples": 200}
-    report = compress(
-        "cascade",
-        tmp_path,
-        cascade_model_name_or_path=";".join(names),
-        dar_weight=0,
-        max_metric_drop=3,
-        **files,
-        **options,
-    )
+    options |= {"cascade_model_name_or_path": ";".join(names), "max_metric_drop": 3}
+    report = compress("cascade", tmp_path, **files, **options)
     assert report["best"]["met"]
     assert 30 < report["cascade"]["eval_exit_distribution"][0] < 190
 
@@ -69,8 +60,8 @@ def test_named_entities(tmp_path, capsys):
     report = run("token-cls", "dslim/bert-base-NER", *files, tmp_path, strategy="embeddings", max_eval_samples=100)
     assert report["original"]["score"] > 92
     assert report["best"]["met"]
-    (answer,) = predict(capsys, tmp_path, "--text", "Maria Lopez moved to Lisbon.")
-    assert [(entity["type"], entity["text"]) for entity in answer["entities"]] == [
+    (prediction,) = predict(capsys, tmp_path, "--text", "Maria Lopez moved to Lisbon.")
+    assert [(entity["type"], entity["text"]) for entity in prediction["entities"]] == [
         ("PER", "Maria Lopez"),
         ("LOC", "Lisbon"),
     ]

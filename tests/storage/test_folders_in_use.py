@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from compression_core.models.tokenizer import write_tokenizer
 
-STORED = Path(__file__).parent / "stored/1"
+STORED = Path(__file__).parents[1] / "stored/1"
 
 
 @pytest.fixture

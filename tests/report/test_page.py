@@ -1,17 +1,19 @@
 """`report.html`, and the changes that it shows."""
 
 import json
+import re
 import shlex
 from html.parser import HTMLParser
 
 import pytest
-from jobs import write_sentiment
+from jobs import ROOT, write_sentiment
 from runs import compress, predict
 from tiny import write_checkpoint
 
 from compression_core.options import Options
 from slimline.arguments import parse_options
-from slimline.report.page import _axis
+from slimline.report.page import render_page
+from slimline.report.table import show_report
 
 MARKUP = '<script>alert("x")</script><img src=//example.org/x>'
 LABELS = ("<b>no</b>", "yes & {{ more }}")
@@ -47,17 +49,44 @@ def run(tmp_path_factory):
 
 def test_users_text_stays_text_and_nothing_is_fetched(run):
     _, report, page = run
-    assert all(text in page.text for text in (MARKUP, *LABELS, report["command"], "floor", "winner"))
+    assert all(text in page.text for text in (MARKUP, *LABELS, report["command"], "floor", "selected"))
     assert not {"script", "img", "link", "iframe"} & {*page.tags}
     assert not {"src", "href"} & page.attributes
+    assert "under 1% of the FLOPs" in page.text
     assert page.tags.count("circle") == len(report["candidates"]) + 1
 
 
-@pytest.mark.parametrize(("values", "first"), [([1, 20], 0), ([0, 0], 0), ([-3, 20], -5), ([85, 95], 84)])
-def test_an_axis_goes_below_zero_only_for_a_value_that_does(values, first):
-    ticks = _axis(values, 0, 1).ticks
-    assert ticks[0] == first
-    assert ticks[-1] > max(values)
+def stored_report(folder=""):
+    return json.loads((ROOT / "tests/stored/1" / folder / "report.json").read_text())
+
+
+@pytest.mark.parametrize(("lowest", "goes_below_zero"), [(0, False), (100, False), (-3, True)])
+def test_an_axis_goes_below_zero_only_for_a_value_that_does(lowest, goes_below_zero):
+    report = stored_report()
+    report["candidates"][0] |= {"score": lowest, "speedup": 20}
+    assert bool(re.search(r">-\d+×?</text>", render_page(report))) == goes_below_zero
+
+
+@pytest.mark.parametrize(
+    ("folder", "said"),
+    [
+        ("", "float, fewer FLOPs, the same score"),
+        ("cascade", "20.83 points better (95% interval: 14.15 to 28.33 better)"),
+    ],
+)
+def test_the_page_and_the_terminal_say_the_same_of_a_first_release_report(tmp_path, capsys, folder, said):
+    report = stored_report(folder)
+    show_report(report, tmp_path)
+    for text in capsys.readouterr().out, Page(render_page(report)).text:
+        assert said in text
+        assert all(model["path"] in text for model in report["candidates"])
+
+
+def test_a_model_with_routed_ffns_is_shown():
+    report = stored_report()
+    for model in report["original"], *report["candidates"]:
+        model["wide_neurons"] = [16, 0]
+    assert "Routed FFN" in render_page(report)
 
 
 def test_the_changes_are_those_between_the_two_saved_models(run, capsys):

@@ -61,6 +61,15 @@ def test_shared_rows_are_counted_and_leave_train_whatever_their_labels(tmp_path,
     assert "3 dev rows and 1 test rows are also in train; left out: 6 from train" in capsys.readouterr().out
 
 
+def test_finding_a_taggers_text_prints_no_warning_about_its_tags(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr("warnings.warn", lambda message, *_, **__: shown.append(str(message)))
+    given = files(tmp_path, tagged, dev=TEXTS[30:40])
+    model = write_checkpoint(tmp_path / "model", head=None)
+    assert status_of("token-cls", model_name_or_path=model, output_dir=tmp_path / "out", dry_run=True, **given) == 0
+    assert not [message for message in shown if "NE tag" in message]
+
+
 def test_rows_are_compared_as_far_as_the_model_reads_them(tmp_path):
     start = "the film was very good and the plot was "
     given = {
@@ -75,14 +84,14 @@ def test_rows_are_compared_as_far_as_the_model_reads_them(tmp_path):
 
 
 def test_one_file_for_both_is_divided_and_no_scored_row_is_fitted_on(tmp_path, monkeypatch):
-    data, fitted, scored, draw = files(tmp_path, classified)["train_file"], set(), set(), TaskData._encode
+    data, fitted, scored, draw = files(tmp_path, classified)["train_file"], set(), set(), TaskData.training_batches
 
-    def watched(data, indices):
-        fitted.update(row["text"].lower().strip() for row in data.task.splits.train.take(indices))
-        scored.update(row["text"].lower().strip() for row in data.task.splits.dev.take())
-        return draw(data, indices)
+    def watched(task_data, *arguments):
+        fitted.update(row["text"].lower().strip() for row in task_data.task.splits.train.take())
+        scored.update(row["text"].lower().strip() for row in task_data.task.splits.dev.take())
+        return draw(task_data, *arguments)
 
-    monkeypatch.setattr(TaskData, "_encode", watched)
+    monkeypatch.setattr(TaskData, "training_batches", watched)
     options = {"model_name_or_path": write_checkpoint(tmp_path / "model"), "train_file": data, "dev_file": data}
     report = compress("seq-cls", tmp_path / "out", **options, do_train=True)
     assert (len(fitted), len(scored), fitted & scored) == (15, 15, set())

@@ -1,20 +1,22 @@
+"""Timing the candidates, and the rule that selects one."""
+
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from compression_core.serving import timing
 
 from compression_core import Feature, Output
-from compression_core import candidates as choosing
 from compression_core.batches import Signature
+from slimline.candidates import candidate as choosing
 from slimline.candidates.candidate import Candidate, choose
+from slimline.runtime import timing
 from slimline.runtime.timing import Speed, sample_workload, time_models
 
 SIGNATURE = Signature(("input_ids", "attention_mask"), (Output("logits", "class"),), 0)
 
 
-def winner(floor, **models):
+def selected(floor, **models):
     """Each model is (score, throughput, size) and, if it matters, its logit error."""
     candidates = [
         Candidate(name, Path(name), size, SimpleNamespace(score=score), *error)
@@ -24,13 +26,13 @@ def winner(floor, **models):
 
 
 def test_the_fastest_within_the_floor_wins():
-    assert winner(90, slow=(92, 100, 1), quick=(90, 200, 9), wrong=(89.9, 900, 1)) == "quick"
+    assert selected(90, slow=(92, 100, 1), quick=(90, 200, 9), wrong=(89.9, 900, 1)) == "quick"
 
 
 def test_within_five_per_cent_the_smallest_wins_and_then_the_most_faithful():
-    assert winner(90, quick=(91, 200, 9), small=(90, 191, 5), smaller=(91, 189, 1)) == "small"
-    assert winner(90, lucky=(92, 200, 5, 0.2), close=(91, 195, 5, 0.1)) == "close"
-    assert winner(90, lucky=(92, 200, 10_000, 0.2), close=(91, 195, 10_009, 0.1)) == "close"
+    assert selected(90, quick=(91, 200, 9), small=(90, 191, 5), smaller=(91, 189, 1)) == "small"
+    assert selected(90, lucky=(92, 200, 5, 0.2), close=(91, 195, 5, 0.1)) == "close"
+    assert selected(90, lucky=(92, 200, 10_000, 0.2), close=(91, 195, 10_009, 0.1)) == "close"
 
 
 def test_a_model_that_loses_a_class_or_loses_on_joined_rows_does_not_win():
@@ -71,7 +73,7 @@ def test_models_take_turns_and_one_slow_moment_is_ignored(monkeypatch):
     assert len(calls) == 2 * three_rounds
 
 
-def test_twins_share_a_time_and_the_leaders_of_many_meet_again(monkeypatch):
+def test_models_that_do_the_same_work_share_a_time_and_the_fastest_of_many_are_timed_again(monkeypatch):
     races = []
 
     def race(runners, workload, rounds, enough):

@@ -11,14 +11,14 @@ from tokenizer_kinds import word_piece
 from compression_core import Options, Output, Split
 from compression_core.batches import Signature, length
 from compression_core.data.words import words_row
-from slimline.data.augmentation import Text
+from slimline.data.augmentation import AugmentedText
 from slimline.evaluation.scorer import Scorer
 
 INPUTS = "input_ids", "attention_mask"
 
 
-def judged(truth, *models):
-    """Return a scorer of rows with these labels, and its evaluation on each model's list of answers."""
+def scored(truth, *models):
+    """Return a scorer of rows with these labels, and its evaluation on each model's predictions."""
     names = {"0": "usual", "1": "other", "2": "rare"}
     settings = {"problem_type": "single_label_classification", "id2label": names, "max_seq_length": 8}
     rows = [{"text": "ada", "label": int(label)} for label in truth]
@@ -28,14 +28,14 @@ def judged(truth, *models):
 
 
 def test_the_interval_is_paired():
-    answers = np.arange(1000) % 2
-    scorer, original, worse = judged([0] * 1000, answers, np.where(np.arange(1000) < 100, 1, answers))
+    predictions = np.arange(1000) % 2
+    scorer, original, worse = scored([0] * 1000, predictions, np.where(np.arange(1000) < 100, 1, predictions))
     assert scorer.drop_interval(original, worse, 0) == pytest.approx((5 - 1.35, 5 + 1.35), abs=0.25)
 
 
 @pytest.mark.parametrize(("rows", "doubt"), [(20, 15), (1000, 0.3)])
-def test_no_changed_answer_still_leaves_the_doubt_of_so_few_rows(rows, doubt):
-    scorer, original = judged([0] * rows, np.arange(rows) % 2)
+def test_no_changed_prediction_still_leaves_the_doubt_of_so_few_rows(rows, doubt):
+    scorer, original = scored([0] * rows, np.arange(rows) % 2)
     assert scorer.drop_interval(original, original, 0) == pytest.approx((-doubt, doubt))
 
 
@@ -52,7 +52,7 @@ def test_no_changed_answer_still_leaves_the_doubt_of_so_few_rows(rows, doubt):
 )
 def test_a_class_is_lost_when_much_of_it_clearly_is(rare, missed, options, lost):
     truth = np.where(np.arange(1000) < rare, 2, np.arange(1000) % 2)
-    scorer, original, worse = judged(truth, truth, np.where(np.arange(1000) < missed, 0, truth))
+    scorer, original, worse = scored(truth, truth, np.where(np.arange(1000) < missed, 0, truth))
     assert scorer.lost_classes(original.tallies, worse.tallies, Options(output_dir="out", **options)) == lost
 
 
@@ -83,7 +83,7 @@ def test_joined_rows_show_a_tagger_that_fails_only_at_late_positions(labelled):
 @pytest.mark.parametrize(("head", "share"), [("TokenClassification", 1 / 3), ("SequenceClassification", 0)])
 def test_a_tagger_is_fitted_on_joined_rows_up_to_its_length(tmp_path, head, share):
     data = make_data(tiny_model(tmp_path, head=head), rows=600, max_seq_length=256)
-    for sample in Text(data).sample(4000), data.training_sample("any", tokens=4000, least=1):
+    for sample in AugmentedText(data).sample(4000), data.training_sample("any", tokens=4000, least=1):
         lengths = np.array([*map(length, sample)])
         assert lengths[lengths > 30].sum() / lengths.sum() == pytest.approx(share, abs=0.06)
         assert lengths.max() in (range(230, 257) if share else range(30))

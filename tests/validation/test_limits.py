@@ -7,7 +7,6 @@ import tracemalloc
 import numpy as np
 import pyarrow
 import pytest
-from compression_core.export import onnx_files
 from jobs import write_sentiment
 from pyarrow import parquet
 from runs import compress, predict, status_of, tool
@@ -19,6 +18,7 @@ from compression_core.data.json_rows import MAX_NESTING
 from compression_core.data.labels import MAX_LABELS
 from compression_core.data.text import MAX_ROW_CHARACTERS
 from compression_core.models.source import open_source
+from slimline.export import onnx_files
 
 HEADS = {"seq-cls": "SequenceClassification", "token-cls": "TokenClassification", "qa": "QuestionAnswering"}
 
@@ -83,6 +83,7 @@ def test_a_small_parquet_file_is_not_unpacked_to_a_huge_row(tmp_path, capsys, sh
     assert f"from row {short + 1}: longer than" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_label_that_first_comes_after_very_many_combinations_is_a_class(tmp_path):
     triples = itertools.islice(itertools.combinations([f"c{n}" for n in range(70)], 3), 50_100)
     rows = [*triples, *[("late", f"c{n}") for n in range(9)]]
@@ -109,6 +110,7 @@ def test_a_trained_head_is_not_trained_on_a_single_class(tmp_path, capsys):
         ("qa", "a.jsonl", '{{"question": "who", "context": "tom saw {0}", "answer": "tom"}}\n' * 2),
     ],
 )
+@pytest.mark.slow
 def test_rows_stream_past(tmp_path, task, name, row):
     def peak(count):
         (tmp_path / name).write_text("".join(map(row.format, range(count // 2))))

@@ -10,7 +10,8 @@ from tiny import write_checkpoint
 from trainers import classifier_trainer
 
 import slimline
-from compression_core import InputError, sitting, store
+from compression_core import InputError
+from slimline.candidates.store import CandidateStore
 
 QUICK = {"strategy": "embeddings", "max_metric_drop": 100}
 
@@ -35,7 +36,12 @@ def interrupt(*_, **__):
     [
         ("seq-cls", {"time_budget": "3s", "target_speedup": 1000}, 3),
         ("seq-cls", {"do_train": True, "max_steps": 2}, 0),
-        ("cascade", {"cascade_model_layers": "1;2", "max_steps": 2, "dar_weight": 0, "max_metric_drop": 100}, None),
+        pytest.param(
+            "cascade",
+            {"cascade_model_layers": "1;2", "max_steps": 2, "max_metric_drop": 100},
+            None,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_finished_run_says_so_and_changes_nothing(given, capsys, task, options, status):
@@ -75,15 +81,15 @@ def test_a_run_that_the_first_release_finished_is_never_cleared_by_its_own_comma
     assert not (out / "best").exists()
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_starting_again_keeps_the_winner_until_the_new_run_has_finished(given, monkeypatch, overwrite):
+@pytest.mark.parametrize("overwrite", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_starting_again_keeps_best_until_the_new_run_has_finished(given, monkeypatch, overwrite):
     out, again = given["output_dir"], {"seed": 1, "overwrite_output_dir": True} if overwrite else {}
     status_of("seq-cls", **given, **QUICK)
     best, graph = contents(out / "best"), (out / "best/model.onnx").read_bytes()
     if not overwrite:
         (out / "report.json").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(store.CandidateStore, "enter", interrupt)
+        patch.setattr(CandidateStore, "add", interrupt)
         assert [status_of("seq-cls", **given, **QUICK, **again) for _ in range(2)] == [1, 1]
     assert contents(out / "best") == best
     assert (out / "resume/earlier_best/model.onnx").read_bytes() == graph
@@ -91,6 +97,7 @@ def test_starting_again_keeps_the_winner_until_the_new_run_has_finished(given, m
     assert contents(out / "best") != best and not (out / "resume").exists()
 
 
+@pytest.mark.slow
 def test_an_export_that_has_gone_is_made_again(given, tmp_path, capsys):
     options = given | {"do_export": True, "export_model_dir": tmp_path / "export"}
     assert [status_of("seq-cls", **options) for _ in range(2)] == [0, 0]
@@ -117,7 +124,7 @@ def test_a_trainers_run_is_finished_only_for_the_same_rows_and_scores(tmp_path):
 def test_any_input_or_label_of_any_row_tells_a_trainers_runs_apart(tmp_path, monkeypatch, name, field):
     trainer, seen = classifier_trainer(tmp_path, dry_run=True), set()
     rows = [*getattr(trainer, name)] * 20
-    monkeypatch.setattr(sitting, "OutputFolder", lambda _, digest, *__: seen.add(digest) or interrupt())
+    monkeypatch.setattr("slimline.run_folder.OutputFolder", lambda _, digest, *__: seen.add(digest) or interrupt())
     for at in (0, 1, 150, len(rows) - 1):
         value = rows[at][field]
         changed = 1 - value if field == "labels" else [value[0], 1, *value[2:]]

@@ -8,6 +8,7 @@ from scipy.special import expit, softmax
 from compression_core import Feature, Output
 from slimline.evaluation.rescaling import describe_probabilities, fit_rescalings
 from slimline.export.onnx_builder import Builder, make_model
+from slimline.export.onnx_endings import write_rescaling
 from slimline.runtime.session import OnnxRunner
 
 SHAPES = {"class": (3,), "token": (6, 3), "multi_label": (4,), "regression": (1,), "position": (6,)}
@@ -20,15 +21,14 @@ def compared(found, expected, kind):
 
 def in_onnx(rescaling, logits):
     graph = Builder("test")
-    graph.copy(rescaling.write(graph, "raw"), "logits")
+    graph.copy(write_rescaling(rescaling, graph, "raw"), "logits")
     given, result = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in ("raw", "logits"))
-    return OnnxRunner(make_model(graph.nodes, given, result, graph.constants).SerializeToString(), 1)({"raw": logits})[
-        0
-    ]
+    model = make_model(graph.nodes, given, result, graph.constants)
+    return OnnxRunner(model.SerializeToString(), 1)({"raw": logits})[0]
 
 
 @pytest.mark.parametrize("kind", SHAPES)
-def test_timid_logits_get_their_scale_back_on_new_rows_and_in_the_graph(kind):
+def test_shrunken_logits_get_their_scale_back_on_new_rows_and_in_the_graph(kind):
     fitted, unseen = np.random.default_rng(0).normal(0, 4, (2, 300, *SHAPES[kind])).astype(np.float32)
     offset = np.float32(kind == "regression")
     (rescaling,) = fit_rescalings(*compared(fitted / 3 + offset, fitted, kind))
@@ -61,7 +61,7 @@ def test_equal_logits_stay_finite():
     np.testing.assert_allclose(in_onnx(rescaling, np.ones((2, 3), np.float32)), 2, rtol=1e-3)
 
 
-def test_the_report_says_how_far_the_probability_of_the_originals_answer_moved():
+def test_the_report_says_how_far_the_probability_of_the_originals_prediction_moved():
     original, ours = np.log([[0.995, 0.005], [0.05, 0.95]]), np.log([[0.895, 0.105], [0.35, 0.65]])
     found = describe_probabilities(*compared(ours, original, "class"))
     assert found["mean_change"] == pytest.approx(0.2)

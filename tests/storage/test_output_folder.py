@@ -1,6 +1,11 @@
+"""Atomic writes, the manifest and the lock."""
+
+import errno
 import json
 import resource
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -111,9 +116,27 @@ def test_a_manifest_cannot_remove_files_outside_its_folder(tmp_path):
     assert (tmp_path / "outside").read_text() == "mine"
 
 
-def test_two_runs_cannot_share_a_folder(tmp_path):
-    with OutputFolder(tmp_path, "run", [], False).claimed(), pytest.raises(InputError, match="in use"):
-        write(tmp_path, "run", "new")
+def test_a_second_run_is_refused_until_the_first_is_killed_and_the_lock_leaves_no_file(tmp_path):
+    code = "import pathlib, sys; from slimline.storage.output_folder import OutputFolder\n"
+    code += "with OutputFolder(pathlib.Path(sys.argv[1]), 'run', [], False).claimed(): print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline() == b"\n"
+        for _ in range(2):  # a refused run does not break the lock
+            with pytest.raises(InputError, match="in use by another run"):
+                write(tmp_path, "run", "new")
+        run.kill()
+    assert not [*tmp_path.iterdir()]
+    write(tmp_path, "run", "new")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "manifest.json"]
+
+
+def test_a_file_system_without_locks_can_be_written_to(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    write(tmp_path, "run", "new")
+    assert files(tmp_path) == {"best/a": "new", "best/b": "new"}
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
