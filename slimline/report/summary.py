@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from slimline.report.wording import describe_change, describe_interval, describe_models
+from slimline.report.wording import describe_change, describe_interval, describe_model
 
 
 def describe_best(report: dict[str, Any]) -> str:
@@ -13,7 +13,7 @@ def describe_best(report: dict[str, Any]) -> str:
     best = report["best"]
     if best["path"] == report["original"]["path"]:
         return "the original, unchanged"
-    return f"{describe_models(report)[best['name']]}, {describe_change(best['drop'])}"
+    return f"{describe_model(best, report['original'])}, {describe_change(best['drop'])}"
 
 
 def summarize(report: dict[str, Any]) -> Iterator[str]:

@@ -34,6 +34,8 @@ def describe_model(model: Entry, original: Entry) -> str:
         words.append("distilled")
     if model.get("name") == "cut":
         words.append("cut vocabulary")
+    elif model.get("name") == "uncompressed":
+        words.append("uncompressed")
     return ", ".join(words)
 
 
