@@ -16,7 +16,7 @@ _ZERO, _LARGEST = -1200, 1023  # 8·log₂ of every other float32 lies between t
 
 
 def per_row(matrix: np.ndarray) -> QuantizedTensor:
-    """Return the matrix with a scale for each row. It enters no integer product, so it may use all of ±127."""
+    """Return the matrix with a scale for each row. It enters no integer matmul, so it may use all of ±127."""
     stored = QuantizedTensor(np.empty(matrix.shape, np.int8), np.empty((len(matrix), 1), np.float32))
     for rows in _blocks(matrix):
         block = quantize_tensor(matrix[rows], 127, axis=1)

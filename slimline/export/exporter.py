@@ -24,10 +24,10 @@ from compression_core.quantization.spec import QuantizationSpec, QuantizedEmbedd
 from compression_core.task import Feature
 from slimline.data.task_data import TaskData
 from slimline.export.onnx_graph import OnnxWriter
-from slimline.export.paddle_graph import paddle_routes, save_paddle_graph
+from slimline.export.paddle_graph import paddle_runtimes, save_paddle_graph
 from slimline.export.parity import Parity, rounding_noise
 from slimline.export.quantized_layers import apply_spec
-from slimline.export.scales_file import write_record
+from slimline.export.scales_file import write_scales
 from slimline.runtime.session import OnnxRunner
 
 COUNTED_TOKENS = 1500  # on which the shares that token pruning keeps are measured
@@ -35,8 +35,10 @@ COUNTED_TOKENS = 1500  # on which the shares that token pruning keeps are measur
 
 @dataclass(frozen=True)
 class Saved:
+    """An export that has passed its parity checks."""
+
     runner: Runner  # the saved ONNX file, in the runtime that will serve it
-    differences: dict[str, float]  # by route: the largest difference of a logit from the eager model's
+    differences: dict[str, float]  # by runtime: the largest difference of a logit from the eager model's
     rounding_noise: float | None  # what the check allowed, where activations are quantised
 
 
@@ -64,7 +66,7 @@ class Exporter(ABC):
         baseline: bool = False,
         onnx_only: bool = False,
     ) -> Saved:
-        """Write `prefix` with `.onnx`, `.json` and `.pdiparams`, and check every way of running them.
+        """Write `prefix` with `.onnx`, `.json` and `.pdiparams`, and check them in every runtime.
 
         `error` is the relative error that the spec leaves in the logits. A `baseline` is saved as an ordinary exporter
         would save it.
@@ -72,7 +74,7 @@ class Exporter(ABC):
 
     def describe(self, spec: QuantizationSpec, *, quantized: bool = False) -> tuple[dict[str, Any], Hashable]:
         """Return the report's details of the model under `spec`, and a key that equally fast models share."""
-        details = {}
+        details: dict[str, Any] = {}
         if quantized:
             details["float_products"] = [name for name in self.quantizable.matmuls if name not in spec.inputs]
             details["run_time_products"] = [name for name, scale in spec.inputs.items() if not scale.is_static]
@@ -80,6 +82,8 @@ class Exporter(ABC):
 
 
 class ModelExporter(Exporter):
+    """Exports a `Model`, and checks each file against its eager form."""
+
     def __init__(self, model: Model, data: TaskData, dev_features: Sequence[Feature]) -> None:
         self.model, self.data, self.features = model, data, dev_features
         self.quantizable, self.parity = QuantizableEncoder(model), Parity(data.signature, dev_features)
@@ -129,16 +133,16 @@ class ModelExporter(Exporter):
 
         expected = self.parity.run(eager if spec.inputs else eager.at_every_position)
         if baseline and eager.head_reads_cls:
-            self.parity.check('the model cut to the first position, as reads="first" allows,', eager, expected)
+            self.parity.check('the model run at the first position only, as reads="first" allows,', eager, expected)
         noise, what = rounding_noise(error or 0.0) if spec.inputs else None, f"the exported {prefix.name} in"
         differences = {}
         if not onnx_only:
-            save_paddle_graph(eager, signature, options.input_dtype, prefix, whole=baseline)
-            routes = paddle_routes(prefix, options.input_dtype, signature.inputs, options.thread_count)
-            for route, opened in routes.items():  # one at a time, so that one copy of the weights is held
-                differences[route] = self.parity.check(f"{what} {route}", opened(), expected, noise, self.model)
+            save_paddle_graph(eager, signature, options.input_dtype, prefix, baseline=baseline)
+            runtimes = paddle_runtimes(prefix, options.input_dtype, signature.inputs, options.thread_count)
+            for runtime, load in runtimes.items():  # one at a time, so that one copy of the weights is held
+                differences[runtime] = self.parity.check(f"{what} {runtime}", load(), expected, noise, self.model)
         served = OnnxRunner(onnx_file, options.thread_count)
         differences["onnxruntime"] = self.parity.check(f"{what} onnxruntime", served, expected, noise, self.model)
         if spec.inputs and not (onnx_only or spec.embeddings):
-            write_record(prefix, spec, options, error or 0.0)
+            write_scales(prefix, spec, options, error or 0.0)
         return Saved(served, differences, noise)

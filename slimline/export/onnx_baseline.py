@@ -42,8 +42,8 @@ class BaselineEncoder(EncoderWriter):
         return self._linear(tokens, linear)
 
     def _linear(self, tokens: str, name: str) -> str:
-        product = self.graph("MatMul", tokens, self.weights[f"{name}.weight"])
-        return self.graph("Add", product, self.weights[f"{name}.bias"])
+        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        return self.graph("Add", self.graph("MatMul", tokens, weight), bias)
 
     def activate(self, values: str) -> str:
         graph = self.graph

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from compression_core.quantization.spec import Codebook, QuantizedEmbedding, QuantizedTensor
+from compression_core.quantization.spec import Codebook, QuantizedEmbedding
 
 OPSET = 17
 RUNTIME_DOMAIN = "com.microsoft"
 _RUNTIME_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention"}
-_LARGE = 1024
+_LARGE = 1024  # values in a constant
 
 Operand = str | np.ndarray | np.generic | list[int]
 """The name of a value, or a constant. A list is a constant of int64."""
@@ -59,16 +58,13 @@ class Builder:
         """Give a value the name that other nodes know it by."""
         self.nodes.append(helper.make_node("Identity", [source], [target]))
 
-    def lookup(self, table: QuantizedEmbedding, ids: str) -> str:
-        """Return the float rows of a table that is stored as bytes."""
-        codes = self("Gather", self.shared(table.codes), ids)
-        if isinstance(table, Codebook):
-            return self("Gather", table.signed_book, self("Cast", codes, to=TensorProto.INT32))
-        return self("Mul", self("Cast", codes, to=TensorProto.FLOAT), self("Gather", self.shared(table.scales), ids))
-
-    def decoded(self, matrix: QuantizedTensor) -> str:
-        """Return a float matrix that is stored as bytes. The runtime decodes it once, on loading."""
-        return self("Mul", self("Cast", matrix.codes, to=TensorProto.FLOAT), matrix.scales)
+    def lookup(self, embedding: QuantizedEmbedding, ids: str) -> str:
+        """Return the float rows of a quantised embedding matrix."""
+        codes = self("Gather", self.shared(embedding.codes), ids)
+        if isinstance(embedding, Codebook):
+            return self("Gather", embedding.signed_book, self("Cast", codes, to=TensorProto.INT32))
+        scales = self("Gather", self.shared(embedding.scales), ids)
+        return self("Mul", self("Cast", codes, to=TensorProto.FLOAT), scales)
 
     def _name(self, kind: str) -> str:
         stem = f"{self.scope}/{kind}"
@@ -81,18 +77,6 @@ def token_inputs(names: Iterable[str], input_dtype: str) -> list[ValueInfoProto]
     return [helper.make_tensor_value_info(name, kind, ["batch", "length"]) for name in names]
 
 
-def renamed(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> list[NodeProto]:
-    """Return the nodes with some of the values that they read and give under other names."""
-    result = []
-    for node in nodes:
-        if names.keys() & {*node.input, *node.output}:
-            node = copy.deepcopy(node)
-            for values in (node.input, node.output):
-                values[:] = [names.get(name, name) for name in values]
-        result.append(node)
-    return result
-
-
 def make_model(
     nodes: Sequence[NodeProto],
     inputs: Iterable[ValueInfoProto],
@@ -100,12 +84,12 @@ def make_model(
     constants: Iterable[TensorProto],
 ) -> ModelProto:
     """Return a model with only the nodes and constants that `outputs` need. Each node follows those that feed it."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     placed: dict[int, None] = {}
-    pending = [makers[output.name] for output in outputs]
+    pending = [producers[output.name] for output in outputs]
     while pending:
-        feeders = (makers[name] for name in _read_by(nodes[pending[-1]]) if name in makers)
-        if waiting := [index for index in feeders if index not in placed]:
+        sources = (producers[name] for name in _read_by(nodes[pending[-1]]) if name in producers)
+        if waiting := [index for index in sources if index not in placed]:
             pending.extend(waiting)
         else:
             placed[pending.pop()] = None

@@ -1,4 +1,4 @@
-"""Our encoder as ONNX nodes: what the baseline and the optimised graph share, attention among it."""
+"""Our encoder as ONNX nodes: what the baseline and the optimised graph share, such as attention."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from slimline.export.onnx_packing import OnnxPacking
 
 
 def sublayer_scope(layer: str, is_attention: bool) -> str:
-    """Return how the names start of the nodes that go when a layer's heads, or its neurons, do."""
+    """Return the prefix of the names of the nodes that compute a layer's heads, or its neurons."""
     return f"{layer}.{'heads' if is_attention else 'neurons'}"
 
 
@@ -35,7 +35,8 @@ class EncoderWriter(ABC):
         """Write the encoder over `embedded` [batch, length, hidden], and return its output's name."""
 
     @abstractmethod
-    def cls_tokens(self, tokens: str) -> str: ...
+    def cls_tokens(self, tokens: str) -> str:
+        """Write the selection of each sequence's [CLS] token."""
 
     @abstractmethod
     def self_attention(self, tokens: str, memory: str | None, layer: str, heads: int) -> str:
@@ -46,7 +47,8 @@ class EncoderWriter(ABC):
         """Write one of the matmuls that a quantisation spec names, with its bias."""
 
     @abstractmethod
-    def activate(self, values: str) -> str: ...
+    def activate(self, values: str) -> str:
+        """Write the FFN's activation function."""
 
     def attention(self, queries: str, transposed_keys: str, values: str, mask_axes: list[int]) -> str:
         """Write scaled dot-product attention. The scores have the `mask_axes` between their batch and their keys."""

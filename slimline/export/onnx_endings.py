@@ -11,7 +11,7 @@ from slimline.data.subwords import Subwords
 from slimline.evaluation.rescaling import LEAST_MARGIN, Rescaling
 from slimline.export.onnx_builder import Builder
 
-_LESS_SURE = np.float32(0.99)  # so that a decoder that takes a word's surest sub-word takes its first
+_DAMPING = np.float32(0.99)  # so that a decoder that takes a word's most confident sub-word takes its first
 
 
 def write_rescaling(rescaling: Rescaling, graph: Builder, logits: str) -> str:
@@ -38,7 +38,7 @@ def write_subword_copy(subwords: Subwords, graph: Builder, logits: str, labels: 
     words = graph("Sub", graph("CumSum", graph("Cast", starts, to=TensorProto.INT64), np.int64(0)), np.int64(1))
     firsts = graph("Gather", graph("Reshape", graph("NonZero", starts), [-1]), words)
     rows = graph("Flatten", logits, axis=2)
-    copied = graph("Mul", graph("Gather", rows, firsts), _LESS_SURE)
+    copied = graph("Mul", graph("Gather", rows, firsts), _DAMPING)
     if (partners := _partners(labels)) != sorted(partners):
         others, inside = graph("Gather", copied, partners, axis=1), np.char.startswith(labels, "I-")
         copied = graph("Where", inside, graph("Max", copied, others), graph("Min", copied, others))

@@ -24,7 +24,9 @@ _PAGE = 1 << 16  # the runtime maps weights that start on one
 
 @dataclass(frozen=True)
 class OnnxGraph:
-    frame: ModelProto  # without the large constants
+    """A graph whose large constants are still the model's own arrays."""
+
+    proto: ModelProto  # without the large constants
     arrays: dict[str, np.ndarray]  # those, by name
 
     @property
@@ -36,7 +38,7 @@ class OnnxGraph:
 
     def save(self, path: Path) -> None:
         if self.size_bytes > MOST_BYTES:
-            self._save_apart(path)
+            self._save_with_external_data(path)
             return
         with path.open("wb") as file:
             file.writelines(self._pieces())
@@ -45,18 +47,18 @@ class OnnxGraph:
         if self.size_bytes <= _MOST_IN_MEMORY:
             return OnnxRunner(self.serialised(), threads)
         with tempfile.TemporaryDirectory() as scratch:
-            self._save_apart(Path(scratch, "model.onnx"))
+            self._save_with_external_data(Path(scratch, "model.onnx"))
             return OnnxRunner(Path(scratch, "model.onnx"), threads)
 
     def _pieces(self) -> Iterator[bytes]:
         """Protobuf reads messages that follow each other as one."""
-        yield self.frame.SerializeToString()
+        yield self.proto.SerializeToString()
         for name, array in self.arrays.items():
             yield ModelProto(graph=GraphProto(initializer=[numpy_helper.from_array(array, name)])).SerializeToString()
 
-    def _save_apart(self, path: Path) -> None:
+    def _save_with_external_data(self, path: Path) -> None:
         model = ModelProto()
-        model.CopyFrom(self.frame)
+        model.CopyFrom(self.proto)
         with data_file(path).open("wb") as file:
             for name, array in self.arrays.items():
                 file.write(bytes(-file.tell() % _PAGE))
@@ -70,7 +72,7 @@ class OnnxGraph:
 
 
 def copy_graph(source: Path, target: Path, endings: Mapping[str, Callable[[Builder, str], str]]) -> None:
-    """Copy a saved graph under another name, with its weights if those are apart.
+    """Copy a saved graph under another name, with its external data if it has any.
 
     Each of `endings` writes nodes that one output, by name, is to pass through.
     """
@@ -84,9 +86,9 @@ def copy_graph(source: Path, target: Path, endings: Mapping[str, Callable[[Build
         if entry.key == "location":
             entry.value = data_file(target).name
     for name, ending in endings.items():
-        maker = next(node for node in model.graph.node if name in node.output)
-        maker.output[0] = f"{name}/raw"
-        graph.copy(ending(graph, maker.output[0]), name)
+        producer = next(node for node in model.graph.node if name in node.output)
+        producer.output[0] = f"{name}/raw"
+        graph.copy(ending(graph, producer.output[0]), name)
     model.graph.node.extend(graph.nodes)
     model.graph.initializer.extend(graph.constants)
     target.write_bytes(model.SerializeToString())

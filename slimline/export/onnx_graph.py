@@ -1,13 +1,13 @@
 """A whole model as an ONNX graph.
 
-paddle2onnx converts the parts that we do not know, the embeddings and the head, around a gap where
-the stack was. We write the stack into that gap ourselves.
+paddle2onnx converts the parts that may be a user's own, the embeddings and the head, around a placeholder for the
+encoder. We write the encoder's nodes ourselves.
 """
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,10 +24,9 @@ from compression_core.errors import CheckError
 from compression_core.models.encoder import additive_mask, as_paddlenlp_output, find_encoder, real_positions
 from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import Model, as_outputs, replace_sublayer, set_training, views_of
-from compression_core.quantization.spec import QuantizationSpec, QuantizedEmbedding
+from compression_core.quantization.spec import QuantizationSpec
 from slimline.export.onnx_baseline import BaselineEncoder
 from slimline.export.onnx_builder import OPSET, Builder, make_model, token_inputs
-from slimline.export.onnx_encoder import EncoderWriter
 from slimline.export.onnx_files import OnnxGraph
 from slimline.export.onnx_optimized import OptimizedEncoder
 from slimline.export.onnx_padding import accept_left_padding
@@ -44,59 +43,55 @@ class OnnxWriter:
         self.signature, self.input_dtype = signature, input_dtype
         self.weights = views_of(model.encoder)
         network = model.copy(share_weights=True).network
-        self.word_tables = _set_word_tables_aside(network)
-        self.shell = _convert_shell(network, self.config.hidden_size, signature, input_dtype)
-        self.table_names = {
+        self.word_embeddings = _set_word_embeddings_aside(network)
+        self.converted = _convert_around_encoder(network, self.config.hidden_size, signature, input_dtype)
+        self.weight_names = {
             name: layer.weight.name for name, layer in network.named_sublayers() if isinstance(layer, nn.Embedding)
         }
 
     def optimized(self, spec: QuantizationSpec, *, with_states: bool = False) -> OnnxGraph:
         """Return the graph that we serve. `with_states` adds each layer's output, as rows of real tokens."""
-        tables = {self.table_names[name]: table for name, table in spec.embeddings.items()}
-        return self._assemble(
-            lambda graph, real: OptimizedEncoder(graph, self.config, self.weights, real, spec, self.cls_only),
-            tables,
-            with_states,
-        )
+        graph, embedded, real = self._start(spec)
+        encoder = OptimizedEncoder(graph, self.config, self.weights, real, spec, self.cls_only)
+        return self._finish(graph, encoder.write(embedded), encoder.states if with_states else ())
 
     def baseline(self) -> OnnxGraph:
         """Return the float graph that an ordinary exporter would write."""
-        return self._assemble(lambda graph, real: BaselineEncoder(graph, self.config, self.weights, real), {})
+        graph, embedded, real = self._start(QuantizationSpec())
+        return self._finish(graph, BaselineEncoder(graph, self.config, self.weights, real).write(embedded))
 
-    def _assemble(
-        self,
-        stack: Callable[[Builder, str], EncoderWriter],
-        tables: dict[str, QuantizedEmbedding],
-        with_states: bool = False,
-    ) -> OnnxGraph:
-        embedded, real, *results = (output.name for output in self.shell.output)
-        large = dict(self.word_tables)
-        graph = Builder("embeddings", large)
-        for node in self.shell.node:
-            if node.op_type == "Gather" and node.input[0] in tables:
-                graph.copy(graph.lookup(tables[node.input[0]], node.input[1]), node.output[0])
+    def _start(self, spec: QuantizationSpec) -> tuple[Builder, str, str]:
+        """Return a builder that holds the embeddings and the head, then the names of the encoder's input and mask."""
+        graph = Builder("embeddings", dict(self.word_embeddings))
+        quantized = {self.weight_names[name]: embedding for name, embedding in spec.embeddings.items()}
+        for node in self.converted.node:
+            if node.op_type == "Gather" and node.input[0] in quantized:
+                graph.copy(graph.lookup(quantized[node.input[0]], node.input[1]), node.output[0])
             else:
                 graph.nodes.append(node)
-        graph.scope = "stack"
-        writer = stack(graph, real)
-        graph.copy(writer.write(embedded), _ENCODED)
+        graph.scope = "encoder"
+        return graph, self.converted.output[0].name, self.converted.output[1].name
+
+    def _finish(self, graph: Builder, encoded: str, states: Sequence[str] = ()) -> OnnxGraph:
+        """Connect the encoder's output to the head, and return the graph of the logits and of the `states`."""
+        graph.copy(encoded, _ENCODED)
         outputs = []
-        for output, result, converted in zip(self.signature.outputs, results, self.shell.output[2:], strict=True):
-            graph.copy(result, output.name)
+        for output, converted in zip(self.signature.outputs, self.converted.output[2:], strict=True):
+            graph.copy(converted.name, output.name)
             axes = ["batch", "length"] if output.per_position else ["batch"]
             sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
             outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
         accept_left_padding(graph, self.signature)
-        if with_states:
-            outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in writer.states]
-        small = (constant for constant in (*self.shell.initializer, *graph.constants) if constant.name not in large)
-        frame = make_model(graph.nodes, token_inputs(self.signature.inputs, self.input_dtype), outputs, small)
-        used = {name for node in frame.graph.node for name in node.input}
-        return OnnxGraph(frame, {name: array for name, array in large.items() if name in used})
+        outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in states]
+        large = graph.large or {}
+        small = (constant for constant in (*self.converted.initializer, *graph.constants) if constant.name not in large)
+        proto = make_model(graph.nodes, token_inputs(self.signature.inputs, self.input_dtype), outputs, small)
+        used = {name for node in proto.graph.node for name in node.input}
+        return OnnxGraph(proto, {name: array for name, array in large.items() if name in used})
 
 
-class _Gap(nn.Layer):
-    """Stands where the stack was: notes what goes in, and hands on a value from outside."""
+class _Placeholder(nn.Layer):
+    """Stands in for the encoder: records its inputs, and returns one of the graph's inputs as its output."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,34 +105,33 @@ class _Gap(nn.Layer):
         return as_paddlenlp_output(self.values[_ENCODED], settings.get("return_dict"))
 
 
-def _set_word_tables_aside(network: nn.Layer) -> dict[str, np.ndarray]:
-    """Give each embedding matrix a small stand-in, since paddle2onnx takes at most 2 GB. Return the tables by its name."""
-    tables = {}
+def _set_word_embeddings_aside(network: nn.Layer) -> dict[str, np.ndarray]:
+    """Return the word embedding matrices by name, and leave small stand-ins, since paddle2onnx takes at most 2 GB."""
+    matrices = {}
     for name, layer in network.named_sublayers():
         if isinstance(layer, nn.Embedding) and f"{name}.weight".endswith(WORD_EMBEDDINGS):
-            table = views_of(layer)["weight"]
-            layer.weight = layer.create_parameter([2, table.shape[1]], is_bias=True)  # of zeros, so nothing is drawn
-            tables[layer.weight.name] = table
-    return tables
+            matrix = views_of(layer)["weight"]
+            layer.weight = layer.create_parameter([2, matrix.shape[1]], is_bias=True)  # of zeros, so nothing is drawn
+            matrices[layer.weight.name] = matrix
+    return matrices
 
 
-def _convert_shell(network: nn.Layer, hidden_size: int, signature: Signature, input_dtype: str) -> onnx.GraphProto:
-    """Return the graph from (inputs, the stack's output) to (the stack's input, real positions, logits)."""
-    gap = _Gap()
-    replace_sublayer(network, find_encoder(network)[0], gap)
+def _convert_around_encoder(
+    network: nn.Layer, hidden_size: int, signature: Signature, input_dtype: str
+) -> onnx.GraphProto:
+    """Return the graph from (inputs, the encoder's output) to (the encoder's input, real positions, logits)."""
+    placeholder = _Placeholder()
+    replace_sublayer(network, find_encoder(network)[0], placeholder)
     set_training(network, False)
 
     def forward(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        gap.values[_ENCODED] = inputs.pop(_ENCODED)
+        placeholder.values[_ENCODED] = inputs.pop(_ENCODED)
         results = as_outputs(network(**inputs))
-        return gap.values["embedded"], gap.values["real"], *results
+        return placeholder.values["embedded"], placeholder.values["real"], *results
 
-    specs = [
-        *input_specs(signature, input_dtype),
-        InputSpec([None, None, hidden_size], name=_ENCODED),
-    ]
+    specs = [*input_specs(signature, input_dtype), InputSpec([None, None, hidden_size], name=_ENCODED)]
     with tempfile.TemporaryDirectory() as folder:
-        prefix = Path(folder) / "shell"
+        prefix = Path(folder) / "model"
         save_traced(network, forward, specs, prefix)
         try:
             graph = convert_saved(prefix)

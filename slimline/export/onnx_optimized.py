@@ -10,18 +10,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from onnx import TensorProto
 
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.model import Weights
-from compression_core.quantization.spec import (
-    SMALLEST_THRESHOLD,
-    ActivationScale,
-    QuantizationSpec,
-    QuantizedTensor,
-    matmuls,
-)
+from compression_core.quantization.spec import QuantizationSpec, matmuls
 from slimline.export.onnx_builder import Builder, Operand
 from slimline.export.onnx_encoder import EncoderWriter
+from slimline.export.onnx_matmul import integer_matmul, quantize_input
 
 
 class OptimizedEncoder(EncoderWriter):
@@ -88,7 +84,8 @@ class OptimizedEncoder(EncoderWriter):
 
         if (stored := self.spec.weights.get(linear)) is None:
             return arranged(self.weights[f"{linear}.weight"])
-        return self.graph.decoded(QuantizedTensor(arranged(stored.codes), arranged(stored.scales)))
+        codes = self.graph("Cast", arranged(stored.codes), to=TensorProto.FLOAT)
+        return self.graph("Mul", codes, arranged(stored.scales))  # the runtime dequantises it once, on loading
 
     def matmul(self, tokens: str, name: str, linears: tuple[str, ...] = ()) -> str:
         """Return the outputs of a matmul's linear layers, or of some of them, side by side."""
@@ -97,29 +94,11 @@ class OptimizedEncoder(EncoderWriter):
         if (scale := self.spec.inputs.get(name)) is None:
             return graph("Gemm", tokens, np.hstack([self.weights[f"{linear}.weight"] for linear in linears]), bias)
 
-        tokens, stored = self._smoothed(tokens, name), [self.spec.weights[linear] for linear in linears]
+        stored = [self.spec.weights[linear] for linear in linears]
         codes = np.hstack([part.codes for part in stored])
         scales = np.concatenate([np.broadcast_to(part.scales[0], part.codes.shape[1]) for part in stored])
-        zero = graph.constant(np.uint8(scale.zero_point))
-        if scale.is_static:
-            value = graph.constant(scale.value)
-            quantized = graph("QuantizeLinear", tokens, value, zero)
-            return graph("MatMulIntegerToFloat", quantized, codes, value, scales, zero, "", bias)
-        value = token_scales(graph, tokens, scale, keepdims=False)
-        quantized = graph("QuantizeLinear", tokens, value, graph("Expand", zero, graph("Shape", value)), axis=0)
-        result = graph("MatMulIntegerToFloat", quantized, codes, np.float32(1), scales, zero)
-        # A bias of rank 2 is not fused into `BiasGelu`.
-        return graph("Add", graph("Mul", result, graph("Unsqueeze", value, [1])), bias[None])
+        quantized = quantize_input(graph, self._smoothed(tokens, name), scale, is_matrix=True)
+        return integer_matmul(graph, quantized, codes, scales, bias)
 
     def _smoothed(self, tokens: str, name: str) -> str:
         return self.graph("Mul", tokens, self.spec.factors[name]) if name in self.spec.factors else tokens
-
-
-def token_scales(graph: Builder, tokens: str, scale: ActivationScale, *, keepdims: bool) -> str:
-    """Write the dynamic scale of each token."""
-    needed = [
-        graph("Mul", graph(extreme, tokens, axes=[-1], keepdims=int(keepdims)), factor)
-        for extreme, factor in zip(("ReduceMin", "ReduceMax"), scale.range_factors, strict=True)
-    ]
-    value = graph("Max", *needed, np.float32(SMALLEST_THRESHOLD))
-    return value if scale.max_scale is None else graph("Min", value, np.float32(scale.max_scale))

@@ -9,6 +9,8 @@ from slimline.export.onnx_builder import Builder
 
 
 class OnnxPacking:
+    """Its attributes and methods are those of `Packing`, with the names of values in place of tensors."""
+
     def __init__(
         self, graph: Builder, real: str, hidden: int, whole: OnnxPacking | None = None, numbers: str = ""
     ) -> None:
@@ -23,7 +25,7 @@ class OnnxPacking:
         self._by_head: dict[int, list[str]] = {}
 
     def key_and_value_slots(self, heads: int) -> list[str]:
-        """Return their rows [batch, heads, length], where a row is one head. Attention then need not transpose them."""
+        """Return their rows [batch, heads, length], where a row is one head, so that nothing is transposed."""
         if heads not in self._by_head:
             starts = self.graph("Mul", self.graph("Unsqueeze", self.query_slots, [1]), np.int32(heads))
             offsets = np.arange(heads, 3 * heads, dtype=np.int32).reshape(2, heads, 1)
@@ -39,17 +41,17 @@ class OnnxPacking:
     def keeping(self, packed: str, wanted: str) -> tuple[str, OnnxPacking]:
         graph = self.graph
 
-        def counted(flags: str) -> str:
+        def as_int32(flags: str) -> str:
             return graph("Cast", flags, to=TensorProto.INT32)
 
         firsts = self.pack(graph("Equal", graph("CumSum", self.real, np.int64(1)), np.int32(1)), 1)
-        kept = graph("Reshape", counted(graph("Or", wanted, firsts)), [-1])
+        kept = graph("Reshape", as_int32(graph("Or", wanted, firsts)), [-1])
         counts = graph("ReduceSum", graph("Mul", self.pad(kept), self.real), [1])
         positions = graph("Range", np.int32(0), graph("ReduceMax", counts, keepdims=0), np.int32(1))
         numbers = graph("Mul", graph("CumSum", kept, np.int64(0)), kept)
         if self.numbers:
             numbers = graph("Gather", graph("Concat", np.zeros(1, np.int32), numbers, axis=0), self.numbers)
-        real = counted(graph("Less", positions, counts))
+        real = as_int32(graph("Less", positions, counts))
         rows = graph("Reshape", graph("NonZero", kept), [-1])
         return graph("Gather", packed, rows), OnnxPacking(graph, real, self.hidden, self.whole or self, numbers)
 

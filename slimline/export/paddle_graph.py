@@ -29,11 +29,11 @@ def input_specs(signature: Signature, dtype: str) -> list[InputSpec]:
 
 
 def save_paddle_graph(
-    model: Model, signature: Signature, input_dtype: str, prefix: Path, *, whole: bool = False
+    model: Model, signature: Signature, input_dtype: str, prefix: Path, *, baseline: bool = False
 ) -> None:
-    """Write `prefix.json` and `prefix.pdiparams`. With `whole`, the last layer computes every position."""
+    """Write `prefix.json` and `prefix.pdiparams`. In a `baseline`, the last layer computes every position."""
     model = model.copy(share_weights=True)
-    model.encoder.cls_only = model.head_reads_cls and not whole
+    model.encoder.cls_only = model.head_reads_cls and not baseline
     network = model.network
 
     def forward(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
@@ -96,10 +96,10 @@ def _short_call_stacks() -> Iterator[None]:
             sys.tracebacklimit = before
 
 
-def paddle_routes(
+def paddle_runtimes(
     prefix: Path, input_dtype: InputTypes, names: Sequence[str], threads: int
 ) -> dict[str, Callable[[], Runner]]:
-    """Return a way to open the saved graph by each route. Every runner holds its own copy of the weights."""
+    """Return, by runtime, a function that loads the saved graph. Every runner holds its own copy of the weights."""
     return {
         "paddle_inference": lambda: predictor_runner(prefix, input_dtype, threads),
         "jit_load": lambda: jit_runner(prefix, input_dtype, names),

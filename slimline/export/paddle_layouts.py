@@ -18,24 +18,22 @@ from compression_core.quantization.spec import ActivationScale
 _TIES_TO_EVEN = 0  # the `round_type` that rounds as ONNX does, and that also allows the code -128
 
 
-def rounded_input(values: Tensor, scale: ActivationScale, onnx_format: bool) -> Tensor:
+def fake_quantize_input(values: Tensor, scale: ActivationScale, onnx_format: bool) -> Tensor:
     """Return float `values` [..., features] as an integer matmul sees them."""
     zero_point = scale.zero_point - 128  # of signed bytes
-    if scale.threshold is None:
-        scale_value = token_scales(values, scale)
-        if not onnx_format:  # no fake-quantise operator takes a threshold for each token
-            return _fake_quantise(values / scale_value, 1.0, zero_point) * scale_value
-    elif onnx_format:
-        scale_value = paddle.full([1], float(scale.value), "float32")
-    else:
-        return _fake_quantise(values, float(scale.value), zero_point)
-    return dequantise(quantise(values, scale_value, zero_point), scale_value, zero_point)
+    if not onnx_format and scale.is_static:
+        return _fake_quantize(values, float(scale.value), zero_point)
+    scales = paddle.full([1], float(scale.value), "float32") if scale.is_static else token_scales(values, scale)
+    if not onnx_format:  # no fake-quantise operator takes a threshold for each token
+        return _fake_quantize(values / scales, 1.0, zero_point) * scales
+    codes = paddle.clip(_shifted(paddle.round(values / scales), zero_point), -128, 127).astype("int8")
+    return _shifted(codes.astype("float32"), -zero_point) * scales
 
 
-def decoded_weights(codes: Tensor, scales: Tensor, onnx_format: bool) -> Tensor:
+def dequantize_weight(codes: Tensor, scales: Tensor, onnx_format: bool) -> Tensor:
     """Return the float matrix that int8 `codes` stand for. `scales` is [1, 1], [1, columns] or [rows, 1]."""
     if onnx_format:
-        return dequantise(codes, scales)
+        return codes.astype("float32") * scales
     thresholds = scales.flatten() * 127.0
     if thresholds.shape[0] == 1:
         return _C_ops.fake_dequantize_max_abs(codes.astype("float32"), thresholds, 127.0)
@@ -43,32 +41,20 @@ def decoded_weights(codes: Tensor, scales: Tensor, onnx_format: bool) -> Tensor:
     return _C_ops.fake_channel_wise_dequantize_max_abs(codes.astype("float32"), [thresholds], [8], axis, 1)
 
 
-def per_row_lookup(codes: Tensor, scales: Tensor, ids: Tensor) -> Tensor:
-    """Return the rows [*ids.shape, size] of a table with a scale for each row. Only those are decoded."""
+def quantized_lookup(ids: Tensor, codes: Tensor, scales: Tensor | None = None, book: Tensor | None = None) -> Tensor:
+    """Return the float rows [*ids.shape, size] of an embedding matrix that has `scales` by row, or a codebook."""
     flat = ids.reshape([-1])
-    return _shaped_like(ids, dequantise(paddle.gather(codes, flat), paddle.gather(scales, flat)), codes.shape[1])
+    rows = paddle.gather(codes, flat)
+    if book is None:
+        values = rows.astype("float32") * paddle.gather(scales, flat)
+    else:  # `dequantize_log` does this too, but a graph takes its result for int8, which the next operator refuses
+        values = paddle.gather(paddle.concat([-book, book]), rows.astype("int32").flatten() + 128)
+    return values.reshape([*(paddle.shape(ids)[axis] for axis in range(ids.ndim)), codes.shape[1]])
 
 
-def log_lookup(codes: Tensor, book: Tensor, ids: Tensor) -> Tensor:
-    """Return the rows [*ids.shape, size] of a table with a codebook. Only those are decoded."""
-    # Paddle's `dequantize_log` does this too, but a graph takes its result for int8, which the next operator refuses.
-    places = paddle.gather(codes, ids.reshape([-1])).astype("int32").flatten() + 128
-    return _shaped_like(ids, paddle.gather(paddle.concat([-book, book]), places), codes.shape[1])
-
-
-def quantise(values: Tensor, scale_value: Tensor, zero_point: int = 0) -> Tensor:
-    """Return int8 codes, as ONNX's `QuantizeLinear` does. The shape of `scale_value` gives the axis."""
-    return paddle.clip(_shifted(paddle.round(values / scale_value), zero_point), -128, 127).astype("int8")
-
-
-def dequantise(codes: Tensor, scale_value: Tensor, zero_point: int = 0) -> Tensor:
-    """Return the values of int8 codes, as ONNX's `DequantizeLinear` does."""
-    return _shifted(codes.astype("float32"), -zero_point) * scale_value
-
-
-def _fake_quantise(values: Tensor, scale_value: float, zero_point: int) -> Tensor:
-    """The operator has a threshold and no zero point, so a lopsided range is moved to its centre and back."""
-    threshold, offset = paddle.full([1], 127 * scale_value, "float32"), zero_point * scale_value
+def _fake_quantize(values: Tensor, scale: float, zero_point: int) -> Tensor:
+    """The operator has a threshold and no zero point, so an asymmetric range is moved to its centre and back."""
+    threshold, offset = paddle.full([1], 127 * scale, "float32"), zero_point * scale
     moving_rate, bits, frozen = 0.9, 8, True
     rounded, *_ = _C_ops.fake_quantize_dequantize_moving_average_abs_max(
         _shifted(values, offset), threshold, None, None, moving_rate, bits, frozen, _TIES_TO_EVEN
@@ -78,7 +64,3 @@ def _fake_quantise(values: Tensor, scale_value: float, zero_point: int) -> Tenso
 
 def _shifted(values: Tensor, offset: float) -> Tensor:
     return values + float(offset) if offset else values
-
-
-def _shaped_like(ids: Tensor, rows: Tensor, size: int) -> Tensor:
-    return rows.reshape([*(paddle.shape(ids)[axis] for axis in range(ids.ndim)), size])

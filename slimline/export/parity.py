@@ -19,8 +19,8 @@ TOLERANCE = 1e-5
 FLOAT_NOISE = 1e-4
 """In place of `rounding_noise`, for a float model on long rows."""
 
-NUDGES, LEEWAY = 4, 4.0
-"""A float model may also differ by `LEEWAY` times the most that so many nudges of its weights' last bits move it."""
+PERTURBATIONS, LEEWAY = 4, 4.0
+"""A float model may also differ by `LEEWAY` times the most that perturbing its weights' last bits moves it."""
 
 _LENGTHS = ((11,), (4, 19, 7), (33, 12, 40, 26))
 
@@ -36,7 +36,7 @@ class Parity:
     def __init__(self, signature: Signature, features: Sequence[Feature]) -> None:
         self.signature = signature
         longest = itertools.cycle(sorted(features, key=length, reverse=True)[:8])
-        self.groups = [[_cut(next(longest), size) for size in sizes] for sizes in _LENGTHS]
+        self.groups = [[_truncated(next(longest), size) for size in sizes] for sizes in _LENGTHS]
 
     def run(self, runner: Runner) -> Logits:
         return [logits for group in self.groups for logits in self.signature.run(runner, group, len(group))]
@@ -51,7 +51,7 @@ class Parity:
     ) -> float:
         """Run the three batches, and compare the result with `expected`.
 
-        Training can leave a row so finely balanced that no two runtimes agree on it. A float `source` shows which.
+        Training can leave a row so ill-conditioned that no two runtimes agree on it. A float `source` shows which.
         """
         try:
             found = self.run(runner)
@@ -66,12 +66,12 @@ class Parity:
 
     def _leeway(self, model: Model) -> list[np.ndarray]:
         """Return, for each output, a column of what its rows may differ by beyond the tolerance."""
-        nudged, random, found = model.copy(), np.random.default_rng(0), [self.run(model.at_every_position)]
-        for _ in range(NUDGES):
-            for ours, theirs in zip(nudged.network.parameters(), model.network.parameters(), strict=True):
+        perturbed, random, found = model.copy(), np.random.default_rng(0), [self.run(model.at_every_position)]
+        for _ in range(PERTURBATIONS):
+            for ours, theirs in zip(perturbed.network.parameters(), model.network.parameters(), strict=True):
                 away = random.integers(-1, 2, theirs.shape, np.int8) * np.finfo(np.float32).eps
                 ours.set_value(theirs.numpy() * (1 + away))
-            found.append(self.run(nudged.at_every_position))
+            found.append(self.run(perturbed.at_every_position))
         runs = map(np.stack, zip(*(by_output(logits, self.signature.outputs) for logits in found), strict=True))
         return [LEEWAY * np.abs(rows - rows[0]).max(axis=(0, 2))[:, None] for rows in runs]
 
@@ -85,8 +85,8 @@ class Parity:
     ) -> float:
         """Return the largest difference, and raise if the logits are not those of the same model.
 
-        Where activations are rounded, a last-bit difference can move a value by a whole step. Then the
-        typical row may differ by `rounding_noise`, as a share of how much the logits vary.
+        Where activations are rounded, a last-bit difference can move a value to the next code. Then the
+        median row may differ by `rounding_noise`, as a share of how much the logits vary.
         """
         outputs = self.signature.outputs
         largest = 0.0
@@ -102,9 +102,9 @@ class Parity:
             differences = np.abs(ours - theirs)
             close = (differences - slack).max() <= TOLERANCE * (1 + np.abs(theirs).max())
             if rounding_noise is not None and np.isfinite(differences).all():
-                # The values that a regressor gives a few rows may happen to be alike, so their size is the scale.
-                scale = np.abs(theirs).max() if theirs.shape[1] == 1 and not output.per_position else theirs.std()
-                close = close or np.median(np.sqrt(np.mean(differences**2, axis=1))) <= rounding_noise * scale
+                # The values that a regressor gives a few rows may happen to be alike, so their magnitude is the unit.
+                spread = np.abs(theirs).max() if theirs.shape[1] == 1 and not output.per_position else theirs.std()
+                close = close or np.median(np.sqrt(np.mean(differences**2, axis=1))) <= rounding_noise * spread
             if not close:
                 raise CheckError(
                     f"{what} differs from the model that it came from, by up to {differences.max():.3g} in a logit"
@@ -113,5 +113,5 @@ class Parity:
         return largest
 
 
-def _cut(feature: Feature, size: int) -> Feature:
+def _truncated(feature: Feature, size: int) -> Feature:
     return Feature(0, {name: values[:size] for name, values in feature.inputs.items()})

@@ -10,11 +10,11 @@ from slimline.storage.formats import FORMAT_VERSION
 from slimline.storage.output_folder import write_json
 
 
-def record_path(prefix: Path) -> Path:
+def scales_path(prefix: Path) -> Path:
     return Path(f"{prefix}.scales")  # JSON, but `paddle.jit.load` takes any `prefix.*.json` for a graph
 
 
-def write_record(prefix: Path, spec: QuantizationSpec, options: Options, error: float) -> None:
+def write_scales(prefix: Path, spec: QuantizationSpec, options: Options, error: float) -> None:
     """Write `prefix.scales`. `error` is the relative error that the spec leaves in the logits."""
     content = {
         "format_version": FORMAT_VERSION,
@@ -27,4 +27,4 @@ def write_record(prefix: Path, spec: QuantizationSpec, options: Options, error: 
             for matmul, scale in spec.inputs.items()
         },
     }
-    write_json(record_path(prefix), content)
+    write_json(scales_path(prefix), content)

@@ -1,4 +1,4 @@
-"""Writing what a served folder holds beside its graph."""
+"""Writing the config and the tokenizer that a served folder, such as `best/`, holds beside its graph."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from slimline.storage.output_folder import write_json
 
 
 def write_served(folder: Path, data: TaskData, tokenizer: Tokenizer | None, **more: Any) -> None:
-    """Write the config and the tokenizer that go with the folder's graph."""
+    """Write both into `folder`. `more` are further entries of the config."""
     if tokenizer is not None:
         write_tokenizer(folder, tokenizer)
     config = {

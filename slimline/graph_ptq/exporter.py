@@ -19,9 +19,9 @@ from compression_core.task import Feature
 from compression_core.terminal import warn
 from slimline.data.task_data import TaskData
 from slimline.export.exporter import Exporter, Saved
-from slimline.export.paddle_graph import paddle_routes, predictor_runner
+from slimline.export.paddle_graph import paddle_runtimes, predictor_runner
 from slimline.export.parity import Parity, rounding_noise
-from slimline.export.scales_file import record_path, write_record
+from slimline.export.scales_file import scales_path, write_scales
 from slimline.graph_ptq.binding import bind, vocabulary_size
 from slimline.graph_ptq.graph import Graph, input_types, load_graph
 from slimline.graph_ptq.onnx_writer import OnnxRewriter, convert
@@ -30,28 +30,29 @@ from slimline.graph_ptq.quantizable import QuantizableGraph
 from slimline.runtime.session import OnnxRunner, open_graph
 from slimline.storage.formats import read_versioned
 
-NOTABLE_SHARE = 0.05
+NOTABLE_SHARE = 0.05  # of the weights; if more than this cannot be quantised, there is a warning
 
 
 class GraphExporter(Exporter):
+    """Exports a loaded graph by rewriting its linear layers and embeddings."""
+
     def __init__(self, graph: Graph, data: TaskData, features: Sequence[Feature]) -> None:
-        """Check that the graph is a model for `data`, whose dev rows are `features`, and that it runs in ONNX."""
+        """Check that the graph is a model for the task, whose dev rows are `features`, and that it runs in ONNX."""
         self.graph, self.data, self.parity = graph, data, Parity(data.signature, features)
         self.binding = bind(graph, data, features)
         self.original = self.binding.runner(graph)
-        self.error: float | None = None  # what the rounding of a graph that is already quantised leaves
-        if graph.quantised:
-            converted = self._written_beside()
+        self.error: float | None = None  # the relative error of the logits, if the graph is already quantised
+        if graph.is_quantized:
+            converted = self._load_onnx_beside()
         else:
             converted = convert(graph, self.binding, data.signature, data.options.input_dtype)
         self.writer = OnnxRewriter(graph, converted)
 
     def require_float(self) -> None:
-        if self.graph.quantised:
+        if self.graph.is_quantized:
             raise InputError(f"{self.graph.prefix} is already quantised; name the float model that it came from")
 
     def runner(self, spec: QuantizationSpec) -> Runner:
-        """Return the graph under `spec` as it would be served, without saving it."""
         return OnnxRunner(self.writer.under(spec).SerializeToString(), self.data.options.thread_count)
 
     def predictor(self, prefix: Path) -> Runner:
@@ -67,9 +68,9 @@ class GraphExporter(Exporter):
     @cached_property
     def quantized_embeddings(self) -> Mapping[str, QuantizedEmbedding]:  # type: ignore[override]
         graph, kind = self.graph, self.data.options.embedding_quantize_type
-        if not graph.tables:
+        if not graph.embeddings:
             raise InputError(f"{graph.prefix} has no float embedding matrix, so there is nothing for embeddings to do")
-        return {name: quantize_embedding(graph.table(name), kind, name) for name in graph.tables}
+        return {name: quantize_embedding(graph.embedding_matrix(name), kind, name) for name in graph.embeddings}
 
     def sensitivities(self, weights: QuantizationSpec, choices: Mapping[str, Scales]) -> Sensitivities:
         return self.quantizable.sensitivities(weights, choices)
@@ -83,7 +84,7 @@ class GraphExporter(Exporter):
         baseline: bool = False,
         onnx_only: bool = False,
     ) -> Saved:
-        """The float files are checked against the graph, and the others, which are written apart, against each other."""
+        """Float files are checked against the graph, and quantised ones against each other."""
         options, onnx_file = self.data.options, Path(f"{prefix}.onnx")
         PaddleWriter(self.graph).write(prefix, spec, options)
         onnx_file.write_bytes(self.writer.under(spec).SerializeToString())
@@ -92,25 +93,25 @@ class GraphExporter(Exporter):
         expected = self.parity.run(self.predictor(prefix) if spec.inputs or spec.embeddings else self.original)
         types, what = input_types(prefix), f"the rewritten {prefix.name} in"
         differences = {
-            route: self.parity.check(f"{what} {route}", self.binding.runner(opened()), expected, noise)
-            for route, opened in paddle_routes(prefix, types, list(types), options.thread_count).items()
+            runtime: self.parity.check(f"{what} {runtime}", self.binding.runner(load()), expected, noise)
+            for runtime, load in paddle_runtimes(prefix, types, list(types), options.thread_count).items()
         }
         differences["onnxruntime"] = self.parity.check(f"{what} onnxruntime", served, expected, noise)
         if error is not None and not spec.embeddings:
-            write_record(prefix, spec, options, error)
+            write_scales(prefix, spec, options, error)
         return Saved(served, differences, noise)
 
-    def _written_beside(self) -> onnx.ModelProto:
+    def _load_onnx_beside(self) -> onnx.ModelProto:
         """Return the ONNX form of a quantised graph. Converting it would give float kernels."""
         prefix = self.graph.prefix
-        onnx_file, record = Path(f"{prefix}.onnx"), record_path(prefix)
-        for file in (onnx_file, record):
+        onnx_file, scales_file = Path(f"{prefix}.onnx"), scales_path(prefix)
+        for file in (onnx_file, scales_file):
             if not file.is_file():
                 raise InputError(
                     f"{prefix} is quantised, but has no {file.name}; name an int8 prefix that Slimline wrote, "
                     "with all of its files, or a float model"
                 )
-        self.error = float(read_versioned(record)["logit_error"])
+        self.error = float(read_versioned(scales_file)["logit_error"])
         runner = open_graph(onnx_file, self.data.options.thread_count)
         self.parity.check(str(onnx_file), runner, self.parity.run(self.original), rounding_noise(self.error))
         return onnx.load(onnx_file)

@@ -1,11 +1,11 @@
-"""Reading a Paddle inference graph, and finding its linear layers and lookup tables."""
+"""Reading a Paddle inference graph, and finding its linear layers and embedding matrices."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from compression_core.errors import InputError
 from slimline.export.paddle_graph import static_mode
 from slimline.graph_ptq.files import graph_files
 
-MOVES = frozenset(
+PASS_THROUGH = frozenset(
     f"pd_op.{name}"
     for name in "assign cast dropout flatten gather index_select reshape slice squeeze unsqueeze".split()  # noqa: SIM905
 )
@@ -66,10 +66,6 @@ class Graph:
         return {op.attrs()["name"]: op.result(0) for op in feeds(self.program)}
 
     @cached_property
-    def outputs(self) -> list[Value]:
-        return [op.operand_source(0) for op in fetches(self.program)]
-
-    @cached_property
     def linears(self) -> dict[str, Linear]:
         """The linear layers in running order, each named after its weight."""
         named: dict[str, Linear] = {}
@@ -90,24 +86,29 @@ class Graph:
             groups.setdefault(tuple((use.tokens.hash(), use.transposed_tokens) for use in uses), []).append(name)
         return {names[0]: tuple(names) for names in groups.values()}
 
+    @cached_property
+    def matmul_of(self) -> dict[str, str]:
+        """The matmul that each linear layer is in."""
+        return {name: matmul for matmul, names in self.matmuls.items() for name in names}
+
     def follows_a_norm(self, name: str) -> bool:
         return all(_is_normed(use.tokens) and not use.transposed_tokens for use in self.uses[name])
 
     @property
     def unknown_share(self) -> float:
-        """The share of the parameters that lie in matrices other than linear layers' weights and tables."""
-        known = {linear.weight for linear in self.linears.values()} | {table for table, _ in self.tables.values()}
+        """The share of the parameters that lie in matrices of neither a linear layer nor an embedding."""
+        known = {linear.weight for linear in self.linears.values()} | {name for name, _ in self.embeddings.values()}
         values = [op.result(0) for op in operations(self.program, "builtin.parameter")]
         unknown = [value for value in values if value.ndim > 1 and parameter_of(value) not in known]
         return sum(math.prod(v.shape) for v in unknown) / max(sum(math.prod(v.shape) for v in values), 1)
 
     @cached_property
-    def tables(self) -> dict[str, tuple[str, int]]:
-        """The float lookup tables, each with its parameter and its padding row, or -1."""
-        return dict(filter(None, map(table_of, operations(self.program, "pd_op.embedding"))))
+    def embeddings(self) -> dict[str, tuple[str, int]]:
+        """The float embedding matrices, each with its parameter and its padding row, or -1."""
+        return dict(filter(None, map(embedding_of, operations(self.program, "pd_op.embedding"))))
 
     @property
-    def quantised(self) -> bool:
+    def is_quantized(self) -> bool:
         ops = self.program.global_block().ops
         kinds = {dtype_of(op.result(0)) for op in operations(self.program, "builtin.parameter")}
         return bool(kinds & {"int8", "uint8"}) or any("quantize" in op.name() for op in ops)
@@ -122,31 +123,25 @@ class Graph:
         weight = np.ascontiguousarray(weight.T) if linear.transposed else weight
         return weight, np.array(self.tensor(linear.bias)) if linear.bias else np.zeros(weight.shape[1], np.float32)
 
-    def table(self, name: str) -> np.ndarray:
-        """Return a table as lookups see it, with zeros in its padding row."""
-        parameter, padding = self.tables[name]
-        table = np.array(self.tensor(parameter))
+    def embedding_matrix(self, name: str) -> np.ndarray:
+        """Return an embedding matrix as lookups see it, with zeros in its padding row."""
+        parameter, padding = self.embeddings[name]
+        matrix = np.array(self.tensor(parameter))
         if padding >= 0:
-            table[padding] = 0
-        return table
-
-    @cached_property
-    def _executor(self) -> paddle.static.Executor:
-        return paddle.static.Executor(paddle.CPUPlace())
+            matrix[padding] = 0
+        return matrix
 
     def __call__(self, inputs: Arrays) -> list[np.ndarray]:
         """Run the graph on inputs that go by its own names."""
         feed = {name: inputs[name].astype(dtype_of(value)) for name, value in self.inputs.items()}
         with static_mode():
-            return self._executor.run(self._runnable, feed=feed, fetch_list=self._fetched, scope=self.scope)
+            return self._run(feed=feed)
 
     @cached_property
-    def _runnable(self) -> Program:
-        return self.program.clone()  # the executor edits what it runs
-
-    @cached_property
-    def _fetched(self) -> list[Value]:
-        return [op.operand_source(0) for op in fetches(self._runnable)]
+    def _run(self) -> Callable[..., list[np.ndarray]]:
+        program = self.program.clone()  # the executor edits what it runs
+        outputs = [op.operand_source(0) for op in fetches(program)]
+        return partial(paddle.static.Executor(paddle.CPUPlace()).run, program, fetch_list=outputs, scope=self.scope)
 
 
 def load_graph(prefix: Path) -> Graph:
@@ -159,7 +154,7 @@ def load_graph(prefix: Path) -> Graph:
             core.deserialize_pir_program(str(files[0]), program := Program())
         graph = Graph(files, program, paddle.static.Scope())
         _load_parameters(graph)
-        if not (graph.inputs and graph.outputs):
+        if not (graph.inputs and fetches(program)):
             raise ValueError("it has no inputs or no outputs")
     except Exception as error:  # Paddle's C++ errors arrive as many kinds
         raise InputError(f"{prefix}: Paddle cannot load it ({reason(error)}); copy or export the model again") from None
@@ -194,13 +189,13 @@ def find_uses(program: Program) -> Iterator[Use]:
         side = int(matrices[1] is None)
         if (matrix := matrices[1 - side]) is None or matrices[side] or op.operand_source(side).ndim < 2:
             continue
-        scales, bias, result = [op], None, op.result(0)
+        ops, bias, result = [op], None, op.result(0)
         if not side and result.has_one_use() and (user := result.all_used_ops()[0]).name() == "pd_op.add":
             addend = user.operand_source(1)
             if addend.shape == result.shape[-1:] and (bias := parameter_of(addend)):
-                scales.append(user)
+                ops.append(user)
         linear = Linear(matrix[0], matrix[1] ^ flips[1 - side] ^ bool(side), bias)
-        yield Use(linear, tuple(scales), side, flips[side] ^ bool(side))
+        yield Use(linear, tuple(ops), side, flips[side] ^ bool(side))
 
 
 def _matrix_of(value: Value) -> tuple[str, bool] | None:
@@ -214,15 +209,15 @@ def _matrix_of(value: Value) -> tuple[str, bool] | None:
 
 
 def _is_normed(value: Value) -> bool:
-    while (op := value.get_defining_op()).name() in MOVES:
+    while (op := value.get_defining_op()).name() in PASS_THROUGH:
         value = op.operand_source(0)
     return op.name() == "pd_op.layer_norm"
 
 
-def table_of(lookup: Operation) -> tuple[str, tuple[str, int]] | None:
-    """Return the name of the table that an embedding operator reads, with its entry in `Graph.tables`."""
-    table, padding = lookup.operand_source(1), lookup.attrs()["padding_idx"]
-    if not (parameter := parameter_of(table)) or dtype_of(table) != "float32":
+def embedding_of(lookup: Operation) -> tuple[str, tuple[str, int]] | None:
+    """Return the name of the matrix that an embedding operator reads, with its entry in `Graph.embeddings`."""
+    matrix, padding = lookup.operand_source(1), lookup.attrs()["padding_idx"]
+    if not (parameter := parameter_of(matrix)) or dtype_of(matrix) != "float32":
         return None
     return f"{parameter}.table{padding if padding >= 0 else ''}", (parameter, padding)
 

@@ -13,20 +13,20 @@ from paddle.base import core
 from paddle.pir import Operation, Value
 
 from compression_core.options import Options
-from compression_core.quantization.spec import Codebook, QuantizationSpec
+from compression_core.quantization.spec import QuantizationSpec
 from slimline.export.paddle_graph import static_mode
-from slimline.export.paddle_layouts import decoded_weights, log_lookup, per_row_lookup, rounded_input
+from slimline.export.paddle_layouts import dequantize_weight, fake_quantize_input, quantized_lookup
 from slimline.graph_ptq.binding import Binding
 from slimline.graph_ptq.graph import (
     Graph,
     Use,
     dtype_of,
+    embedding_of,
     feeds,
     fetches,
     find_uses,
     operations,
     parameter_of,
-    table_of,
 )
 
 
@@ -54,32 +54,31 @@ class PaddleWriter:
                 self._input(feed, binding.roles[feed.attrs()["name"]], input_dtype)
             paddle.pir.reset_insertion_point_to_end()
             former = fetches(self.program)
-            for column, place in enumerate(binding.places):
-                fetch = former[place]
+            for column, index in enumerate(binding.output_indices):
+                fetch = former[index]
                 paddle._pir_ops.fetch(fetch.operand_source(0), fetch.attrs()["name"], column).persistable = True
             self._replaced += former
         self._save(prefix)
 
     @contextmanager
     def _editing(self, spec: QuantizationSpec, onnx_format: bool) -> Iterator[None]:
-        """Rewrite the layers and tables, then let the caller edit the rest.
+        """Rewrite the linear layers and embeddings, then let the caller edit the rest.
 
         A float layer is rewritten too, as x·`NAME.weight` + `NAME.bias`, so that however it was written,
         it can be found after conversion to ONNX.
         """
         names = {linear: name for name, linear in self.graph.linears.items()}
-        matmuls = {name: matmul for matmul, group in self.graph.matmuls.items() for name in group}
         with static_mode(), paddle.static.program_guard(self.program, paddle.static.Program()):
             for use in list(find_uses(self.program)):
-                self._linear(use, names[use.linear], matmuls[names[use.linear]], spec, onnx_format)
+                self._linear(use, names[use.linear], spec, onnx_format)
             for lookup in operations(self.program, "pd_op.embedding"):
-                if table := table_of(lookup):
-                    self._lookup(lookup, table[0], spec)
+                if embedding := embedding_of(lookup):
+                    self._lookup(lookup, embedding[0], spec)
             yield
 
-    def _linear(self, use: Use, name: str, matmul: str, spec: QuantizationSpec, onnx_format: bool) -> None:
+    def _linear(self, use: Use, name: str, spec: QuantizationSpec, onnx_format: bool) -> None:
         weight, bias = self.graph.weight_and_bias(name)
-        before, stored = use.operations[0], spec.weights.get(name)
+        before, matmul, stored = use.operations[0], self.graph.matmul_of[name], spec.weights.get(name)
         (offset,) = self._parameters(name, before, bias=spec.biases.get(name, bias))
         tokens = _flipped(use.tokens) if use.transposed_tokens else use.tokens
         if stored is None:
@@ -87,22 +86,20 @@ class PaddleWriter:
         else:
             if matmul in spec.factors:
                 tokens = tokens * self._parameters(matmul, before, factors=spec.factors[matmul])[0]
-            tokens = rounded_input(tokens, spec.inputs[matmul], onnx_format)
+            tokens = fake_quantize_input(tokens, spec.inputs[matmul], onnx_format)
             codes, scales = self._parameters(name, before, codes=stored.codes, scales=stored.scales)
-            matrix = decoded_weights(codes, scales, onnx_format)
+            matrix = dequantize_weight(codes, scales, onnx_format)
         result = paddle.add(paddle.matmul(tokens, matrix), offset)
         self._replace(use.operations, _flipped(result) if use.side else result)
 
     def _lookup(self, lookup: Operation, name: str, spec: QuantizationSpec) -> None:
-        ids, table = lookup.operand_source(0), spec.embeddings.get(name)
-        if table is None:
-            rows = paddle.nn.functional.embedding(ids, *self._parameters(name, lookup, rows=self.graph.table(name)))
-        elif isinstance(table, Codebook):
-            codes, book = self._parameters(name, lookup, codes=table.codes, book=table.book)
-            rows = log_lookup(codes, book, ids)
+        ids = lookup.operand_source(0)
+        if name in spec.embeddings:
+            arrays = vars(spec.embeddings[name])
+            rows = quantized_lookup(ids, **dict(zip(arrays, self._parameters(name, lookup, **arrays), strict=True)))
         else:
-            codes, scales = self._parameters(name, lookup, codes=table.codes, scales=table.scales)
-            rows = per_row_lookup(codes, scales, ids)
+            (matrix,) = self._parameters(name, lookup, rows=self.graph.embedding_matrix(name))
+            rows = paddle.nn.functional.embedding(ids, matrix)
         self._replace([lookup], rows)
 
     def _input(self, feed: Operation, name: str, input_dtype: str) -> None:
