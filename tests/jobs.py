@@ -1,10 +1,11 @@
-"""Tiny jobs and files for the tests of the core, made without any task folder."""
+"""Tiny task data and files, made without any task folder."""
 
 import random
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from tiny import WORDS
 
 from compression_core import Feature, Options, Output, Split, Splits, Task
@@ -18,6 +19,11 @@ OUTPUTS = {
     "TokenClassification": (Output("logits", "token"),),
     "QuestionAnswering": (Output("start_logits", "position"), Output("end_logits", "position")),
 }
+
+
+def every_head(quick):
+    """Return every head as a test's parameters. All but `quick` are in the slow tier."""
+    return [pytest.param(head, marks=() if head == quick else pytest.mark.slow) for head in OUTPUTS]
 
 
 def sentences(count, seed=0):
@@ -39,7 +45,7 @@ def write_sentiment(path, count, seed=0):
 
 
 def make_data(model, rows=48, labelled=True, **options):
-    """Return a data over random sentences with arbitrary labels."""
+    """Return task data of random sentences with arbitrary labels."""
     outputs = OUTPUTS[model.head.kind]
 
     def encode(texts):
@@ -69,6 +75,11 @@ def logits_of(data, runner, size=5):
     return np.concatenate(
         [part.ravel() for row in data.signature.run(runner, dev_features(data), size) for part in row]
     )
+
+
+def constant_scorer(*_):
+    """Stand in for a `Scorer` where the choice of a training step does not matter."""
+    return SimpleNamespace(score=0.0)
 
 
 def assert_equal(found, expected, tolerance=1e-5):

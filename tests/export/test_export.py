@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import paddle
 import pytest
-from compression_core.export import paddle_graph
 from jobs import assert_equal, dev_batch, dev_features, logits_of, make_data
 from onnx import numpy_helper
 from paddle.static import InputSpec
@@ -14,30 +13,30 @@ from tiny import tiny_model
 
 from compression_core.errors import CheckError
 from compression_core.models.model import weights_of
-from compression_core.pruning.surgery import keep
+from compression_core.pruning.surgery import keep_units
 from compression_core.quantization.embeddings import quantize_embeddings
-from compression_core.quantization.ptq import quantise
 from compression_core.quantization.spec import QuantizationSpec
-from slimline.export.exporter import Exporter
+from slimline.export import paddle_graph
+from slimline.export.exporter import ModelExporter
 from slimline.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
-from slimline.export.parity import Parity
 from slimline.export.quantized_layers import apply_spec
+from slimline.methods.ptq import ptq
 from slimline.runtime.profile import milliseconds_by_operator
 from slimline.runtime.session import OnnxRunner
 
 HEADS = ["SequenceClassification", "TokenClassification", "QuestionAnswering"]
 FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "ernie", "electra"]
-PADDLE_ROUTES = {"paddle_inference": "predictor_runner", "jit_load": "jit_runner", "executor": "executor_runner"}
+PADDLE_RUNTIMES = {"paddle_inference": "predictor_runner", "jit_load": "jit_runner", "executor": "executor_runner"}
 
 
 def exporter_of(model, **options):
     data = make_data(model, algo_list=("mse",), batch_size_list=(16,), max_logit_error=10.0, **options)
-    return Exporter(model, data, Parity(data.signature, dev_features(data)))
+    return ModelExporter(model, data, dev_features(data))
 
 
-def plans_of(exporter):
-    results = quantise(exporter.model, exporter.data, exporter.runner)
-    return [replace(result.spec, tables=quantize_embeddings(exporter.model)) for result in results]
+def specs_of(exporter):
+    results = ptq(exporter, exporter.data)
+    return [replace(result.spec, embeddings=quantize_embeddings(exporter.model)) for result in results]
 
 
 @pytest.fixture(scope="module")
@@ -47,35 +46,50 @@ def exporter(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def specs(exporter):
-    return plans_of(exporter)
+    return specs_of(exporter)
 
 
-@pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_and_head_exports_in_float_and_with_integer_tables(tmp_path, family, head):
+@pytest.fixture(scope="module")
+def saves(exporter, specs, tmp_path_factory):
+    """The float model and each of the specs, as (spec, prefix, what `save` returned)."""
+    folder = tmp_path_factory.mktemp("saved")
+    prefixes = [folder / name for name in ("float", "dynamic", "static")]
+    pairs = zip((QuantizationSpec(), *specs), prefixes, strict=True)
+    return [(spec, prefix, exporter.save(prefix, spec)) for spec, prefix in pairs]
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        pytest.param(family, head, marks=() if row % len(HEADS) == column else pytest.mark.slow)
+        for row, family in enumerate(FAMILIES)
+        for column, head in enumerate(HEADS)
+    ],
+)
+def test_every_family_and_head_exports_in_float_and_with_quantized_embeddings(tmp_path, family, head):
     model = tiny_model(tmp_path, family, head)
     exporter = exporter_of(model)
     expected = logits_of(exporter.data, model.at_every_position)
     assert_equal(logits_of(exporter.data, exporter.runner(QuantizationSpec())), expected)
-    assert_equal(logits_of(exporter.data, exporter.writer.plain().runner(1)), expected)
+    assert_equal(logits_of(exporter.data, exporter.writer.baseline().runner(1)), expected)
     saved = exporter.save(tmp_path / "model", QuantizationSpec(embeddings=quantize_embeddings(model)))
     assert 1e-4 < np.abs(logits_of(exporter.data, saved.runner) - expected).max() < 0.2
     onnx.checker.check_model(tmp_path / "model.onnx")
 
 
-@pytest.mark.parametrize("dtype", ["int64", "int32"])
-def test_all_routes_agree_and_bind_inputs_by_name(tmp_path, dtype):
+@pytest.mark.parametrize("dtype", [pytest.param("int64", marks=pytest.mark.slow), "int32"])
+def test_all_runtimes_agree_and_bind_inputs_by_name(tmp_path, dtype):
     model = tiny_model(tmp_path, "distilbert")
     exporter, prefix = exporter_of(model, input_dtype=dtype), tmp_path / "model"
     exporter.save(prefix, QuantizationSpec())
     onnx_runner, names = OnnxRunner(tmp_path / "model.onnx", 1), ("input_ids", "attention_mask")
-    routes = (
+    runners = (
         onnx_runner,
         predictor_runner(prefix, dtype, 1),
         jit_runner(prefix, dtype, names),
         executor_runner(prefix, dtype),
     )
-    for runner in routes:
+    for runner in runners:
         assert_equal(logits_of(exporter.data, runner, 7), logits_of(exporter.data, model))
     assert [(given.name, given.type, given.shape) for given in onnx_runner.session.get_inputs()] == [
         (name, f"tensor({dtype})", ["batch", "length"]) for name in names
@@ -85,43 +99,51 @@ def test_all_routes_agree_and_bind_inputs_by_name(tmp_path, dtype):
     assert tuple(predictor.get_input_names()) == names
 
 
-@pytest.mark.parametrize("head", HEADS[:2])
-@pytest.mark.parametrize(("heads", "neurons"), [([[], [1, 3]], [[5], []]), ([[2], []], [[], [1, 2, 7]])])
-@pytest.mark.parametrize("variant", [{}, {"pre_norm": True, "activation": "gelu_tanh"}])
-def test_uneven_and_empty_layers_export(tmp_path, head, heads, neurons, variant):
-    model = keep(tiny_model(tmp_path, head=head), heads, neurons)
+PRE_NORM = {"pre_norm": True, "activation": "gelu_tanh"}
+EMPTY_FIRST_ATTENTION, EMPTY_LAST_ATTENTION = ([[], [1, 3]], [[5], []]), ([[2], []], [[], [1, 2, 7]])
+
+
+@pytest.mark.parametrize(
+    ("head", "units", "variant"),
+    [
+        (HEADS[0], EMPTY_FIRST_ATTENTION, PRE_NORM),
+        (HEADS[1], EMPTY_LAST_ATTENTION, {}),
+        pytest.param(HEADS[0], EMPTY_FIRST_ATTENTION, {}, marks=pytest.mark.slow),
+        pytest.param(HEADS[0], EMPTY_LAST_ATTENTION, {}, marks=pytest.mark.slow),
+        pytest.param(HEADS[0], EMPTY_LAST_ATTENTION, PRE_NORM, marks=pytest.mark.slow),
+        pytest.param(HEADS[1], EMPTY_FIRST_ATTENTION, {}, marks=pytest.mark.slow),
+        pytest.param(HEADS[1], EMPTY_FIRST_ATTENTION, PRE_NORM, marks=pytest.mark.slow),
+        pytest.param(HEADS[1], EMPTY_LAST_ATTENTION, PRE_NORM, marks=pytest.mark.slow),
+    ],
+)
+def test_uneven_and_empty_layers_export(tmp_path, head, units, variant):
+    model = keep_units(tiny_model(tmp_path, head=head), *units)
     model = model.with_encoder(replace(model.config, **variant), weights_of(model.encoder))
     exporter = exporter_of(model)
-    for spec, plain in ((QuantizationSpec(), True), (QuantizationSpec(), False), (plans_of(exporter)[0], False)):
-        saved = exporter.save(tmp_path / "model", spec, plain=plain)
-        assert (
-            np.median(
-                np.abs(logits_of(exporter.data, saved.runner) - logits_of(exporter.data, apply_spec(model, spec)))
-            )
-            < 1e-5
-        )
+    for spec, baseline in ((QuantizationSpec(), True), (QuantizationSpec(), False), (specs_of(exporter)[0], False)):
+        saved = exporter.save(tmp_path / "model", spec, baseline=baseline)
+        found, expected = (logits_of(exporter.data, runner) for runner in (saved.runner, apply_spec(model, spec)))
+        assert np.median(np.abs(found - expected)) < 1e-5
 
 
-def test_both_writers_compute_the_plan_and_store_integers(exporter, specs, tmp_path):
-    data = exporter.data
-    exporter.save(tmp_path / "float", QuantizationSpec())
-    for spec in specs:
-        saved = exporter.save(tmp_path / "int8", spec)
+def test_both_writers_compute_the_spec_and_store_integers(exporter, saves):
+    data, float_prefix = exporter.data, saves[0][1]
+    for spec, prefix, saved in saves[1:]:
         expected = logits_of(data, apply_spec(exporter.model, spec))
         assert np.median(np.abs(expected - logits_of(data, exporter.model))) > 1e-3
-        for runner in (saved.runner, predictor_runner(tmp_path / "int8", "int64", 1)):
+        for runner in (saved.runner, predictor_runner(prefix, "int64", 1)):
             assert np.median(np.abs(logits_of(data, runner) - expected)) < 1e-5
-        for kind in ("onnx", "pdiparams"):
-            assert (tmp_path / f"int8.{kind}").stat().st_size < 0.4 * (tmp_path / f"float.{kind}").stat().st_size
+        for suffix in (".onnx", ".pdiparams"):
+            assert prefix.with_suffix(suffix).stat().st_size < 0.4 * float_prefix.with_suffix(suffix).stat().st_size
 
 
-def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, specs, tmp_path):
+def test_matmuls_run_on_integer_kernels_that_cannot_saturate(exporter, specs, tmp_path):
     for spec in specs:
-        graph = onnx.load_from_string(exporter.writer.fast(spec).serialised())
+        graph = onnx.load_from_string(exporter.writer.optimized(spec).serialised())
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.graph.initializer}
         weights = [constants[node.input[1]] for node in graph.graph.node if node.op_type == "MatMulIntegerToFloat"]
         assert len(weights) == 8
-        # Without VNNI, two matmuls of an unsigned and a signed byte are summed into 16 bits.
+        # Without VNNI, two products of an unsigned and a signed byte are summed into 16 bits.
         assert all(w.dtype == np.int8 and 2 * 255 * np.abs(w.astype(int)).max() < 2**15 for w in weights)
         onnx.save(graph, tmp_path / "int8.onnx")
         kernels = milliseconds_by_operator(tmp_path / "int8.onnx", [dev_batch(exporter.data)], 1, tmp_path)
@@ -130,7 +152,7 @@ def test_products_run_on_integer_kernels_that_cannot_saturate(exporter, specs, t
 
 
 def test_the_last_layer_computes_one_row_a_sequence_and_no_layer_sees_padding(exporter, specs, tmp_path):
-    runner = OnnxRunner(exporter.writer.fast(specs[1]).serialised(), 1, profile_to=tmp_path / "profile")
+    runner = OnnxRunner(exporter.writer.optimized(specs[1]).serialised(), 1, profile_to=tmp_path / "profile")
     inputs = dev_batch(exporter.data).inputs
     runner(inputs)
     events = json.loads((tmp_path / runner.session.end_profiling()).read_text())
@@ -155,7 +177,7 @@ def test_one_perturbed_weight_fails_the_check(exporter, tmp_path, monkeypatch):
     weight[3, 3] += 0.05
     monkeypatch.setitem(exporter.writer.weights, "layers.0.linear2.weight", weight)
     with pytest.raises(CheckError, match="onnxruntime differs"):
-        exporter.save(tmp_path / "model", QuantizationSpec())
+        exporter.save(tmp_path / "model", QuantizationSpec(), onnx_only=True)
 
 
 def test_a_model_that_magnifies_its_last_bits_still_exports(tmp_path):
@@ -165,30 +187,28 @@ def test_a_model_that_magnifies_its_last_bits_still_exports(tmp_path):
     into[:, 1], bias[:2], out[:2] = into[:, 0] * (1 + 1e-5), 0, 1e5 * np.stack([out[0], -out[0]])  # they all but cancel
     for parameter, values in ((block.linear1.weight, into), (block.linear1.bias, bias), (block.linear2.weight, out)):
         parameter.set_value(values)
-    data = make_data(model)
-    parity = Parity(data.signature, dev_features(data))
-    saved = Exporter(model, data, parity).save(tmp_path / "model", QuantizationSpec())
+    exporter = exporter_of(model)
+    saved, parity = exporter.save(tmp_path / "model", QuantizationSpec()), exporter.parity
     with pytest.raises(CheckError, match="differs"):
         parity.check("it", saved.runner, parity.run(model))
 
 
-def test_every_save_gives_the_largest_difference_by_each_route(exporter, specs, tmp_path):
-    for spec in (QuantizationSpec(), *specs):
-        saved = exporter.save(tmp_path / "model", spec)
-        assert saved.differences.keys() == {*PADDLE_ROUTES, "onnxruntime"}
+def test_every_save_gives_the_largest_difference_by_each_runtime(exporter, saves):
+    for spec, _, saved in saves:
+        assert saved.differences.keys() == {*PADDLE_RUNTIMES, "onnxruntime"}
         found, expected = (np.array(exporter.parity.run(r)) for r in (saved.runner, apply_spec(exporter.model, spec)))
         assert saved.differences["onnxruntime"] == pytest.approx(np.abs(found - expected).max(), abs=1e-6)
 
 
-@pytest.mark.parametrize(("route", "opener"), PADDLE_ROUTES.items())
-def test_one_perturbed_weight_fails_each_paddle_route(exporter, tmp_path, monkeypatch, route, opener):
+@pytest.mark.parametrize(("runtime", "opener"), PADDLE_RUNTIMES.items())
+def test_one_perturbed_weight_fails_each_paddle_runtime(exporter, tmp_path, monkeypatch, runtime, opener):
     perturbed = exporter.model.copy()
     weight = perturbed.encoder.layers[0].linear2.weight
     weight.set_value(weight.numpy() + 0.05 * (np.arange(weight.numel()) == 3).reshape(weight.shape).astype("float32"))
     paddle_graph.save_paddle_graph(perturbed, exporter.data.signature, "int64", tmp_path / "perturbed")
     real = getattr(paddle_graph, opener)
     monkeypatch.setattr(paddle_graph, opener, lambda _, *rest: real(tmp_path / "perturbed", *rest))
-    with pytest.raises(CheckError, match=f"{route} differs"):
+    with pytest.raises(CheckError, match=f"{runtime} differs"):
         exporter.save(tmp_path / "model", QuantizationSpec())
 
 
@@ -228,4 +248,4 @@ def test_a_head_that_reads_more_than_it_declares_is_caught(tmp_path):
     model = tiny_model(tmp_path)
     model.network.bert.pooler.forward = lambda states: states[:, :2].mean(axis=1)
     with pytest.raises(CheckError, match="first position"):
-        exporter_of(model).save(tmp_path / "model", QuantizationSpec(), plain=True)
+        exporter_of(model).save(tmp_path / "model", QuantizationSpec(), baseline=True)

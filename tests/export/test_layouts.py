@@ -15,12 +15,11 @@ from tiny import tiny_model
 
 from compression_core.quantization.embeddings import quantize_embeddings
 from compression_core.quantization.spec import ActivationScale, QuantizationSpec, matmuls, quantize_tensor
-from slimline.export.exporter import Exporter
+from slimline.export.exporter import ModelExporter
 from slimline.export.paddle_graph import executor_runner, jit_runner, predictor_runner, save_traced
-from slimline.export.paddle_layouts import decoded_weights, rounded_input
-from slimline.export.parity import Parity
+from slimline.export.paddle_layouts import dequantize_weight, fake_quantize_input
 
-SCALINGS = [
+SCALES = [
     ActivationScale(3.0),
     ActivationScale(2.0, zero_point=0),
     ActivationScale(2.5, zero_point=77),
@@ -29,7 +28,7 @@ SCALINGS = [
     ActivationScale(None, zero_point=21),
     ActivationScale(None, zero_point=140, max_scale=0.02),
 ]
-FAKE_QUANTISE = "fake_quantize_dequantize_moving_average_abs_max"
+FAKE_QUANTIZE = "fake_quantize_dequantize_moving_average_abs_max"
 
 
 def operators(prefix):
@@ -42,7 +41,7 @@ def stored_arrays(prefix):
     return [tensor.numpy() for tensor in paddle.jit.load(str(prefix)).state_dict().values()]
 
 
-def static_routes(prefix):
+def static_runners(prefix):
     return (
         predictor_runner(prefix, "float32", 1),
         jit_runner(prefix, "float32", ["x"]),
@@ -56,37 +55,37 @@ def save_function(function, prefix, shape):
 
 
 @pytest.mark.parametrize("onnx_format", [True, False])
-def test_every_scaling_rounds_as_the_plan_says_eagerly_and_in_every_route(tmp_path, onnx_format):
-    scales = [*SCALINGS, ActivationScale(0.0)]
+def test_every_scale_rounds_as_the_spec_says_eagerly_and_in_every_runtime(tmp_path, onnx_format):
+    scales = [*SCALES, ActivationScale(0.0)]
 
     def rounded(values):
-        return [rounded_input(values, scale, onnx_format) for scale in scales]
+        return [fake_quantize_input(values, scale, onnx_format) for scale in scales]
 
     save_function(rounded, tmp_path / "graph", [None, None, 8])
-    for runner in (lambda given: rounded(paddle.to_tensor(given["x"])), *static_routes(tmp_path / "graph")):
+    for runner in (lambda given: rounded(paddle.to_tensor(given["x"])), *static_runners(tmp_path / "graph")):
         for shape in ((1, 3, 8), (4, 9, 8)):
             values = 2 * np.random.default_rng(0).standard_normal(shape, np.float32)
             values[0, 1] = 0
             for scale, found in zip(scales, runner({"x": values}), strict=False):
-                assert_equal(np.array(found), scale.rounded(values.reshape(-1, 8)).reshape(shape))
+                assert_equal(np.array(found), scale.fake_quantize(values.reshape(-1, 8)).reshape(shape))
 
 
 @pytest.mark.parametrize("onnx_format", [True, False])
 def test_ties_round_to_even_as_in_onnx(onnx_format):
     values = paddle.to_tensor([[0.5, 1.5, 2.5, -0.5, -2.5, -200, 200]])
-    assert rounded_input(values, ActivationScale(127.0), onnx_format).tolist() == [[0, 2, 2, 0, -2, -128, 127]]
+    assert fake_quantize_input(values, ActivationScale(127.0), onnx_format).tolist() == [[0, 2, 2, 0, -2, -128, 127]]
 
 
 @pytest.mark.parametrize("onnx_format", [True, False])
 @pytest.mark.parametrize("axis", [0, 1, None])
 @pytest.mark.parametrize("shape", [(6, 6), (1, 5), (5, 1)])
-def test_weights_decode_along_any_axis(onnx_format, axis, shape):
+def test_weights_dequantize_along_any_axis(onnx_format, axis, shape):
     stored = quantize_tensor(np.random.default_rng(0).standard_normal(shape, np.float32), 63, axis)
-    found = decoded_weights(paddle.to_tensor(stored.codes), paddle.to_tensor(stored.scales), onnx_format)
-    assert_equal(found.numpy(), stored.decode(), 1e-6)
+    found = dequantize_weight(paddle.to_tensor(stored.codes), paddle.to_tensor(stored.scales), onnx_format)
+    assert_equal(found.numpy(), stored.dequantize(), 1e-6)
 
 
-def test_paddles_own_dequantize_linear_quantises_which_is_why_it_is_not_used(tmp_path):
+def test_paddles_own_dequantize_linear_quantizes_which_is_why_it_is_not_used(tmp_path):
     def both(values):
         threshold, zero, zero_point = (paddle.full([1], value) for value in (12.7, 0.0, 50.0))
         settings = (zero_point, zero, zero, -1, 8, -128, 127, 0, True, False)
@@ -94,9 +93,9 @@ def test_paddles_own_dequantize_linear_quantises_which_is_why_it_is_not_used(tmp
         return [operator(values, threshold, *settings)[0] for operator in pair]
 
     save_function(both, tmp_path / "graph", [None])
-    quantised, dequantised, _ = executor_runner(tmp_path / "graph", "float32")({"x": np.array([1, -3])})
-    assert quantised.tolist() == [10, -30]  # the zero point is ignored
-    assert dequantised.tolist() == [10, -30]
+    quantized, dequantized, _ = executor_runner(tmp_path / "graph", "float32")({"x": np.array([1, -3])})
+    assert quantized.tolist() == [10, -30]  # the zero point is ignored
+    assert dequantized.tolist() == [10, -30]
 
 
 @pytest.fixture(scope="module")
@@ -107,10 +106,10 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def exporter(model):
     data = make_data(model)
-    return Exporter(model, data, Parity(data.signature, dev_features(data)))
+    return ModelExporter(model, data, dev_features(data))
 
 
-def mixed_plan(model):
+def mixed_spec(model):
     """Return a spec with every kind of scale, scales per channel and per tensor, and biases of its own."""
     layers, linears = dict(model.encoder.named_sublayers()), matmuls(model.config)
     names = [name for group in linears.values() for name in group]
@@ -118,11 +117,11 @@ def mixed_plan(model):
         name: quantize_tensor(layers[name].weight.numpy(), 63, axis) for name, axis in zip(names, cycle([0, None]))
     }
     biases = {name: layers[name].bias.numpy() + np.float32(0.3) for name in names[::3]}
-    return QuantizationSpec(dict(zip(linears, cycle(SCALINGS))), weights, biases=biases)
+    return QuantizationSpec(dict(zip(linears, cycle(SCALES))), weights, biases=biases)
 
 
 def test_the_flag_changes_the_operators_and_nothing_else(exporter, tmp_path, monkeypatch):
-    data, spec = exporter.data, mixed_plan(exporter.model)
+    data, spec = exporter.data, mixed_spec(exporter.model)
     pairs, fake = tmp_path / "pairs", tmp_path / "fake"
     for prefix, onnx_format in ((pairs, True), (fake, False)):
         monkeypatch.setattr(exporter, "data", replace(data, options=replace(data.options, onnx_format=onnx_format)))
@@ -136,35 +135,35 @@ def test_the_flag_changes_the_operators_and_nothing_else(exporter, tmp_path, mon
         assert pairs.with_suffix(suffix).read_bytes() == fake.with_suffix(suffix).read_bytes()
     assert sorted(map(bytes, stored_arrays(pairs))) == sorted(map(bytes, stored_arrays(fake)))
 
-    def quantising(prefix):
+    def quantizing(prefix):
         found = operators(prefix)
         names = (name for name, types in found if name.startswith("fake") or (name == "cast" and "t_i8" in types))
         return Counter(names)
 
-    assert quantising(pairs) == {"cast": 12}
-    assert quantising(fake) == {
-        FAKE_QUANTISE: 12,
+    assert quantizing(pairs) == {"cast": 12}
+    assert quantizing(fake) == {
+        FAKE_QUANTIZE: 12,
         "fake_channel_wise_dequantize_max_abs": 6,
         "fake_dequantize_max_abs": 6,
     }
 
 
 @pytest.mark.parametrize("kind", ["per_row", "log"])
-def test_both_graphs_hold_tables_as_bytes_and_decode_only_fetched_rows(exporter, tmp_path, kind):
+def test_both_graphs_hold_embeddings_as_bytes_and_decode_only_fetched_rows(exporter, tmp_path, kind):
     model, data, prefix = exporter.model, exporter.data, tmp_path / "quant_emb"
-    tables = quantize_embeddings(model, kind)
+    embeddings = quantize_embeddings(model, kind)
     decoded = model.copy()
-    for name, table in tables.items():
-        dict(decoded.network.named_sublayers())[name].weight.set_value(table.decode())
-    saved = exporter.save(prefix, QuantizationSpec(embeddings=tables))
+    for name, embedding in embeddings.items():
+        dict(decoded.network.named_sublayers())[name].weight.set_value(embedding.dequantize())
+    saved = exporter.save(prefix, QuantizationSpec(embeddings=embeddings))
     assert_equal(logits_of(data, saved.runner), logits_of(data, decoded))
     assert np.abs(logits_of(data, decoded) - logits_of(data, model)).max() > 1e-3
 
-    # In Paddle, the only value of a table's shape is the stored one. In ONNX, only a lookup reads it.
-    for table in tables.values():
-        holders = [types for _, types in operators(prefix) if json.dumps(table.codes.shape) in types]
+    # In Paddle, the only value of an embedding matrix's shape is the stored one. In ONNX, only a lookup reads it.
+    for embedding in embeddings.values():
+        holders = [types for _, types in operators(prefix) if json.dumps(embedding.codes.shape) in types]
         assert len(holders) == 1
         assert "t_i8" in holders[0]
     graph = onnx.load(prefix.with_suffix(".onnx")).graph
     stored = [tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8]
-    assert [node.op_type for node in graph.node if set(node.input) & set(stored)] == ["Gather"] * len(tables)
+    assert [node.op_type for node in graph.node if set(node.input) & set(stored)] == ["Gather"] * len(embeddings)

@@ -1,4 +1,4 @@
-"""Ten Adam scales give the same losses eagerly and under `to_static`, with or without primitive decomposition."""
+"""Ten Adam steps give the same losses eagerly and under `to_static`, with or without primitive decomposition."""
 
 import math
 from contextlib import contextmanager
@@ -100,7 +100,7 @@ def operators(model):
     return {op.name().removeprefix("pd_op.").rstrip("_") for part in parts for op in part.global_block().ops}
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["bert", "pruned"])
+@pytest.fixture(scope="module", params=[pytest.param(False, marks=pytest.mark.slow), True], ids=["bert", "pruned"])
 def pruned(request):
     return request.param
 
@@ -113,7 +113,9 @@ def eager(pruned):
 
 
 @pytest.mark.parametrize(
-    ("forward", "backward"), [(False, False), (False, True), (True, True)], ids=["whole", "backward", "both"]
+    ("forward", "backward"),
+    [(False, False), pytest.param(False, True, marks=pytest.mark.slow), (True, True)],
+    ids=["whole", "backward", "both"],
 )
 def test_ten_steps_under_to_static_match_ten_eager_ones(pruned, eager, forward, backward):
     with decomposing(forward, backward):

@@ -8,9 +8,9 @@ from tiny import tiny_model
 
 from compression_core import Head
 from compression_core.errors import CheckError
+from compression_core.models.adoption import adopt_network
 from compression_core.models.encoder import Encoder
 from compression_core.models.encoder_config import EncoderConfig
-from compression_core.models.loading import adopt_network
 from compression_core.models.model import load_weights, set_training, weights_of
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 24}
@@ -23,7 +23,7 @@ def both(network):
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])
-def test_the_stack_equals_paddles_own_at_real_positions(pre_norm):
+def test_the_encoder_equals_paddles_own_at_real_positions(pre_norm):
     layer = nn.TransformerEncoderLayer(16, 4, 24, activation="relu", normalize_before=pre_norm)
     theirs = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16) if pre_norm else None)
     ours = Encoder(EncoderConfig(16, 4, (4, 4), (24, 24), "relu", 1e-5, pre_norm, pre_norm))

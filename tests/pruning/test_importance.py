@@ -47,13 +47,13 @@ def test_scores_ignore_batch_order_and_dropout_and_double_with_the_batches(model
     assert all(parameter.grad is None for parameter in model.network.parameters())
 
 
-def test_a_head_score_is_the_slope_at_its_gate(model):
+def test_a_head_score_is_the_gradient_at_its_mask(model):
     data = make_data(model)
     batch = dev_batch(data)
 
-    def loss(gate):
+    def loss(value):
         mask = np.ones((2, 4), np.float32)
-        mask[1, 2] = gate
+        mask[1, 2] = value
         with model.encoder_arguments(head_mask=paddle.to_tensor(mask)):
             return float(task_loss(data.task, model.forward(batch.inputs), batch))
 

@@ -116,7 +116,7 @@ def test_paddleslim_takes_a_searched_threshold_from_the_last_batch_alone(algorit
     assert ours(algorithm, large, small) == ours(algorithm, small, large) > large.max() / 2
 
 
-@pytest.mark.parametrize("algorithm", ["emd", "hist", "KL"])
+@pytest.mark.parametrize("algorithm", ["emd", "hist", pytest.param("KL", marks=pytest.mark.slow)])
 def test_paddleslim_reads_signed_values_and_we_their_magnitudes(algorithm):
     """Its `emd` searches below max x, not max |x|, and its histogram runs from min x to max x."""
     batch = draw("lopsided")

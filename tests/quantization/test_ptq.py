@@ -3,13 +3,14 @@ import pytest
 from jobs import dev_features, make_data
 from tiny import tiny_model
 
-from compression_core.quantization.calibration import calibrate, run_time_scalings
-from compression_core.quantization.ptq import quantise, rounded_weights, tolerated_error
-from compression_core.quantization.sensitivity import estimate_harms
-from compression_core.quantization.spec import QuantizationSpec
+from compression_core.quantization.calibration import dynamic_scales, static_scales
+from compression_core.quantization.quantizable import QuantizableEncoder
+from compression_core.quantization.sensitivity import estimate_sensitivities
 from compression_core.quantization.thresholds import THRESHOLDS
 from slimline.evaluation.logits import by_output
+from slimline.export.exporter import ModelExporter
 from slimline.export.quantized_layers import apply_spec
+from slimline.methods.ptq import ptq, rounded_weights, smoothing_for, tolerated_error
 
 GRID = {"algo_list": ("abs_max",), "batch_size_list": (16,)}
 
@@ -20,12 +21,12 @@ def model(tmp_path):
 
 
 def specs(model, **options):
-    results = quantise(model, make_data(model, **options), lambda spec: apply_spec(model, spec))
-    return {result.name: result for result in results}
+    data = make_data(model, **options)
+    return {result.name: result for result in ptq(ModelExporter(model, data, dev_features(data)), data)}
 
 
 def plant_outlier(model, size):
-    """Make one neuron always huge and unread: harmless in float, and ruinous for its layer's step."""
+    """Make one neuron always huge and unread: harmless in float, and ruinous for its layer's scale."""
     block = model.encoder.layers[1]
     bias, weight = block.linear1.bias.numpy(), block.linear2.weight.numpy()
     bias[0], weight[0] = size, 0
@@ -38,7 +39,7 @@ def test_calibration_ignores_padding_and_batching(model):
 
     def thresholds(size):
         batches = [batch for _, batch in data.signature.sorted_batches(dev_features(data), size)]
-        found = calibrate(model, lambda: batches, list(THRESHOLDS))
+        found = static_scales(QuantizableEncoder(model), lambda: batches, list(THRESHOLDS))
         return [scale.threshold for scales in found.values() for scale in scales.values()]
 
     assert thresholds(16) == pytest.approx(thresholds(1), rel=1e-4)
@@ -53,16 +54,16 @@ def test_calibration_draws_the_same_training_rows_and_keeps_a_short_batch(model)
     assert not np.array_equal(first.inputs["input_ids"], other.inputs["input_ids"])
 
 
-def test_every_cell_gives_a_plan_with_thresholds_of_its_own(model):
+def test_every_cell_gives_a_spec_with_thresholds_of_its_own(model):
     results = specs(model, max_logit_error=10.0)
     assert list(results) == ["dynamic", "mse4_1", "mse8_1", "mse16_1", "KL4_1", "KL8_1", "KL16_1"]
-    thresholds = [tuple(how.threshold for how in result.spec.inputs.values()) for result in results.values()]
+    thresholds = [tuple(scale.threshold for scale in result.spec.inputs.values()) for result in results.values()]
     assert thresholds[0] == (None,) * 8
     assert len(set(thresholds)) == 7
     assert not any(None in cell for cell in thresholds[1:])
 
 
-def test_a_product_that_int8_hurts_stays_float(model):
+def test_a_matmul_that_int8_hurts_stays_float(model):
     plant_outlier(model, 3000)
     for result in specs(model, max_logit_error=0.1, **GRID).values():
         assert len(result.spec.inputs) == 7
@@ -72,13 +73,13 @@ def test_a_product_that_int8_hurts_stays_float(model):
     assert specs(model, max_logit_error=10.0, **GRID)["dynamic"].error > 0.1
 
 
-def test_a_product_that_only_a_stored_threshold_hurts_takes_run_time_scales(model):
+def test_a_matmul_that_only_a_static_scale_hurts_takes_dynamic_scales(model):
     plant_outlier(model, 40)
     results = specs(model, max_logit_error=0.09, **GRID)
     inputs = results["abs_max16_1"].spec.inputs
     assert len(inputs) == 8
     assert inputs["layers.1.ffn_out"].threshold is None
-    assert any(how.threshold for how in inputs.values())
+    assert any(scale.threshold for scale in inputs.values())
 
 
 @pytest.mark.parametrize(
@@ -90,21 +91,23 @@ def test_the_weight_options(model, options, largest, scales):
     assert (np.abs(stored.codes).max(), stored.scales.size) == (largest, scales)
 
 
-def test_the_estimated_harm_of_a_product_is_near_its_measured_harm(model):
+def test_the_estimated_sensitivity_of_a_matmul_is_near_the_measured_one(model):
     data = make_data(model, rows=200)
     features = data.training_sample("test", tokens=2000, least=1)
     batches = [batch for _, batch in data.signature.sorted_batches(features, 8)]
-    rounded = rounded_weights(model, data)
-    weights, scales = rounded.weights, run_time_scalings(model, batches, rounded.factors)
-    harms = estimate_harms(model, data.task.outputs, batches, weights, [scales], rounded.factors)
+    encoder = QuantizableEncoder(model)
+    spec = rounded_weights(encoder, data, smoothing_for(encoder, data))
+    scales = dynamic_scales(encoder, batches, spec.factors)
+    sensitivities = estimate_sensitivities(model, data.task.outputs, batches, spec, [scales])
     (expected,) = by_output(data.signature.run(model, features, 32), data.task.outputs)
     for matmul, scale in scales.items():
-        alone = apply_spec(model, QuantizationSpec({matmul: scale}, weights, factors=rounded.factors))
+        alone = apply_spec(model, spec.restricted_to({matmul: scale}, encoder.matmuls))
         (found,) = by_output(data.signature.run(alone, features, 32), data.task.outputs)
-        assert 0.5 < harms[matmul, scale] / np.square(found - expected).sum() < 2
+        assert 0.5 < sensitivities[matmul, scale] / np.square(found - expected).sum() < 2
 
 
 def test_the_tolerance_follows_the_floor(model):
-    assert tolerated_error(make_data(model, max_metric_drop=4.0).options) == 2 * tolerated_error(
-        make_data(model).options
+    default, loose = (
+        tolerated_error(make_data(model, **options).options) for options in ({}, {"max_metric_drop": 4.0})
     )
+    assert loose == 2 * default

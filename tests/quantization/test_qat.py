@@ -4,15 +4,19 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from jobs import assert_equal, dev_batch, logits_of, make_data, write_sentiment
+from jobs import assert_equal, constant_scorer, dev_batch, logits_of, make_data, write_sentiment
 from runs import QUICK_GRID, compress, status_of
 from tiny import tiny_model, write_checkpoint
 
 from compression_core.models.model import set_training, weights_of
-from compression_core.options import Options
+from compression_core.quantization.calibration import static_scales
 from compression_core.quantization.fake_quant import MovingAverage, RecentRange, fake_quantize, pact_clip
-from compression_core.quantization.qat import InputRounder, Rounded, qat
+from compression_core.quantization.qat import InputQuantizer
+from compression_core.quantization.quantizable import QuantizableEncoder
 from slimline.export.quantized_layers import apply_spec
+from slimline.methods.ptq import smoothing_for
+from slimline.methods.qat import QuantizationAwareLoss, qat
+from slimline.storage.journal import Journal
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +24,17 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), head="TokenClassification")
 
 
-def trained(model, scorer=lambda *_: SimpleNamespace(score=0.0), **options):
-    return qat(model, make_data(model, **{"max_steps": 4, "learning_rate": 1e-3, "warmup_ratio": 0} | options), scorer)
+def trained(model, scorer=constant_scorer, **options):
+    data = make_data(model, **{"max_steps": 4, "learning_rate": 1e-3, "warmup_ratio": 0} | options)
+    return qat(model, data, scorer, Journal())
+
+
+def untrained(model, data):
+    """Return the fake-quantised copy that `qat` starts from."""
+    encoder = QuantizableEncoder(model)
+    factors = smoothing_for(encoder, data)
+    pact_start = static_scales(encoder, data.probe_batches, ["hist"], factors)["hist"]
+    return QuantizationAwareLoss(model, data, factors, pact_start).quantized
 
 
 def thresholds(observer, maxima):
@@ -37,11 +50,11 @@ def test_the_range_forgets_what_left_its_window():
 
 
 def test_evaluation_changes_no_observer():
-    rounder = InputRounder(Options(output_dir="unused"), None)
-    rounder(paddle.full([2, 3], 2.0))
-    set_training(rounder, False)
-    rounder(paddle.full([2, 3], 9.0))
-    assert rounder.scale().threshold == 2
+    quantizer = InputQuantizer(MovingAverage(0.9), None)
+    quantizer(paddle.full([2, 3], 2.0))
+    set_training(quantizer, False)
+    quantizer(paddle.full([2, 3], 9.0))
+    assert quantizer.scale().threshold == 2
 
 
 def test_the_gradient_passes_straight_through():
@@ -63,22 +76,24 @@ def test_pact_gives_the_bound_the_gradient_of_what_it_clips():
     assert (values.grad.tolist(), bound.grad.tolist()) == ([0, 1, 0, 0], [1])
 
 
-def test_training_moves_every_bound_and_the_export_keeps_within_them(model):
-    starts = {name: bound.value for name, bound in Rounded(model, make_data(model)).bounds.items()}
+def test_training_moves_every_bound_and_the_export_keeps_within_them(model, tmp_path):
+    starts = {name: bound.value for name, bound in untrained(model, make_data(model)).bounds.items()}
     result = trained(model)
-    learnt = {name.split("encoder.")[1]: float(value[0]) for name, value in result.state.items()}
+    result.save(tmp_path)
+    state = paddle.load(str(tmp_path / "best_quant.pdparams"), return_numpy=True)
+    learnt = {name.split("encoder.")[1]: value.item() for name, value in state.items() if name.endswith("_bound")}
     assert len(starts) == 8 + 12
     assert all(abs(learnt[name] / start - 1) > 1e-4 for name, start in starts.items())
     for matmul, scale in result.spec.inputs.items():
         assert scale.threshold <= learnt[f"{matmul}.input_bound"] * (1 + 1e-6)
     for name, stored in result.spec.weights.items():
-        assert np.abs(stored.decode()).max() <= learnt[f"{name}.weight_bound"] * (1 + 1e-6)
-    assert not any("bound" in name for name in trained(model, use_pact=False).state)
+        assert np.abs(stored.dequantize()).max() <= learnt[f"{name}.weight_bound"] * (1 + 1e-6)
+    assert not trained(model, use_pact=False).bounds
 
 
 def test_each_observer_and_rate_gives_its_own_thresholds(model):
     def found(**options):
-        return [how.threshold for how in trained(model, use_pact=False, **options).spec.inputs.values()]
+        return [scale.threshold for scale in trained(model, use_pact=False, **options).spec.inputs.values()]
 
     averaged, ranged = np.array(found()), np.array(found(activation_quantize_type="range_abs_max"))
     assert ranged.sum() > averaged.sum()
@@ -90,13 +105,13 @@ def test_each_observer_and_rate_gives_its_own_thresholds(model):
     "options",
     [{}, {"activation_quantize_type": "abs_max"}, {"weight_quantize_type": "abs_max"}],
 )
-def test_the_plan_rounds_as_training_did(model, options):
+def test_the_spec_rounds_as_training_did(model, options):
     data = make_data(model, **options)
-    rounded = Rounded(model, data)
-    set_training(rounded.model.network, True)
-    rounded.model.forward(dev_batch(data).inputs)
-    result, exact = rounded.snapshot(), logits_of(data, model)
-    in_training, exported = logits_of(data, rounded.model), logits_of(data, apply_spec(result.model, result.spec))
+    quantized = untrained(model, data)
+    set_training(quantized.model.network, True)
+    quantized.model.forward(dev_batch(data).inputs)
+    exact, served = logits_of(data, model), apply_spec(quantized.float, quantized.spec())
+    in_training, exported = logits_of(data, quantized.model), logits_of(data, served)
     assert np.abs(exported - in_training).mean() < 0.2 * np.abs(exact - in_training).mean()
 
 
@@ -120,6 +135,7 @@ def files(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_qat_alone_learns_from_the_labels(files, tmp_path):
     report = compress("seq-cls", tmp_path, strategy="qat", max_steps=80, learning_rate=3e-3, **files)
     scores = {candidate["name"]: candidate["score"] for candidate in report["candidates"]}
@@ -127,6 +143,7 @@ def test_qat_alone_learns_from_the_labels(files, tmp_path):
     assert any(name.endswith("input_threshold") for name in paddle.load(str(tmp_path / "best_quant.pdparams")))
 
 
+@pytest.mark.slow
 def test_qat_runs_for_each_width_and_beside_ptq(files, tmp_path):
     options = {"strategy": "dynabert+ptq+qat+embeddings", "width_mult_list": "3/4 1/2", "max_steps": 2}
     report = compress("seq-cls", tmp_path, input_dtype="int32", **options, **QUICK_GRID, **files)
@@ -141,10 +158,6 @@ def test_qat_runs_for_each_width_and_beside_ptq(files, tmp_path):
 
 def test_qat_needs_labels(files, tmp_path, capsys):
     (tmp_path / "text.txt").write_text("a good film\na dull story\n" * 20)
-    assert (
-        status_of(
-            "seq-cls", output_dir=tmp_path / "out", strategy="qat", **files | {"train_file": tmp_path / "text.txt"}
-        )
-        == 2
-    )
+    unlabelled = files | {"train_file": tmp_path / "text.txt"}
+    assert status_of("seq-cls", output_dir=tmp_path / "out", strategy="qat", **unlabelled) == 2
     assert "no labels, which qat needs" in capsys.readouterr().err

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from compression_core.quantization.spec import ActivationScale, quantize_tensor
-from compression_core.quantization.thresholds import THRESHOLDS, Extremes, Histogram, choose_scaling
+from compression_core.quantization.thresholds import THRESHOLDS, Extremes, Histogram, choose_scale
 
 EVEN = np.linspace(-1, 1, 100_001)
 INDEX = np.arange(200_000)
@@ -13,17 +13,17 @@ HEAVY_TAIL = (-1.0) ** INDEX * -np.log(1 - (INDEX + 0.5) / 200_000)
 MATRICES = arrays(np.float32, (5, 6), elements=st.floats(-50, 50, width=32))
 
 
-def scale(algorithm, *examples):
+def scale_of(algorithm, *examples):
     extremes = Extremes()
     extremes.add(map(np.asarray, examples))
     seen = Histogram(extremes)
     for example in examples:
         seen.add(np.asarray(example))
-    return choose_scaling(algorithm, seen)
+    return choose_scale(algorithm, seen)
 
 
 def threshold(algorithm, *examples):
-    return scale(algorithm, *examples).threshold
+    return scale_of(algorithm, *examples).threshold
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_simple_thresholds():
 
 
 def test_min_max_is_asymmetric():
-    found = scale("min_max", [-1, 0.5], [3])
-    assert (found.step, found.zero_point - 128) == (pytest.approx(4 / 255), -64)
-    codes = found.rounded(np.float32([[-1, 0, 1, 3]])) / found.step + found.zero_point - 128
+    found = scale_of("min_max", [-1, 0.5], [3])
+    assert (found.value, found.zero_point - 128) == (pytest.approx(4 / 255), -64)
+    codes = found.fake_quantize(np.float32([[-1, 0, 1, 3]])) / found.value + found.zero_point - 128
     assert codes[0] == pytest.approx([-128, -64, 0, 127], abs=1e-3)
-    assert scale("min_max", [2, 3]).zero_point == 0
+    assert scale_of("min_max", [2, 3]).zero_point == 0
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -78,7 +78,7 @@ def test_thresholds_ignore_sign_and_batching_and_follow_the_scale(algorithm):
 
 @pytest.mark.parametrize("algorithm", THRESHOLDS)
 def test_nothing_but_zeros_or_one_value_is_harmless(algorithm):
-    assert not ActivationScale(threshold(algorithm, np.zeros(9))).rounded(np.zeros((1, 3), np.float32)).any()
+    assert not ActivationScale(threshold(algorithm, np.zeros(9))).fake_quantize(np.zeros((1, 3), np.float32)).any()
     assert threshold(algorithm, np.full(9, 3.0)) == pytest.approx(3, rel=0.001)
 
 
@@ -89,25 +89,25 @@ def test_weights_by_channel_and_by_tensor():
     assert np.abs(quantize_tensor(weights, 63, axis=0).codes).max(axis=0).tolist() == [63, 63]
 
 
-def test_table_rows():
+def test_embedding_rows():
     stored = quantize_tensor(np.float32([[0.5, -0.3, 0.1, 0], [0, 0, 0, 0]]), 127, axis=1)
     assert stored.codes.tolist() == [[127, -76, 25, 0], [0, 0, 0, 0]]
-    assert not stored.decode()[1].any()
+    assert not stored.dequantize()[1].any()
     large = quantize_tensor(np.ones((40_000, 312), np.float32), 127, axis=1)
     assert large.codes.nbytes + large.scales.nbytes == 12_640_000
 
 
 @given(MATRICES)
-def test_rounding_is_within_half_a_step_and_happens_once(values):
-    rounded = ActivationScale(50.0).rounded(values)
+def test_rounding_is_within_half_the_scale_and_happens_once(values):
+    rounded = ActivationScale(50.0).fake_quantize(values)
     assert np.abs(rounded - values).max() <= 50 / 254 + 1e-5
-    assert np.array_equal(ActivationScale(50.0).rounded(rounded), rounded)
+    assert np.array_equal(ActivationScale(50.0).fake_quantize(rounded), rounded)
 
 
 @given(MATRICES, st.integers(1, 254))
-def test_run_time_scales_clip_nothing_and_ignore_other_rows(values, zero_point):
+def test_dynamic_scales_clip_nothing_and_ignore_other_rows(values, zero_point):
     scale = ActivationScale(None, zero_point)
-    rounded = scale.rounded(values)
+    rounded = scale.fake_quantize(values)
     scales = np.maximum(-values.min(axis=1) / zero_point, values.max(axis=1) / (255 - zero_point))
     assert (np.abs(rounded - values).max(axis=1) <= 0.501 * scales + 1e-8).all()
-    assert np.array_equal(scale.rounded(values[:1]), rounded[:1])
+    assert np.array_equal(scale.fake_quantize(values[:1]), rounded[:1])

@@ -19,17 +19,17 @@ from slimline.graph_ptq.graph import load_graph
 IDS = np.array([[2, 31, 36, 17, 3]])
 
 
-class Stranger(nn.Layer):
+class CustomNetwork(nn.Layer):
     """Of no family. One weight is stored transposed, one has no bias, and one layer is applied twice."""
 
     def __init__(self, labels=2, words=None, masked=True):
         super().__init__()
-        self.table, self.norm, self.masked = nn.Embedding(words or len(vocabulary()), 32), nn.LayerNorm(32), masked
+        self.embedding, self.norm, self.masked = nn.Embedding(words or len(vocabulary()), 32), nn.LayerNorm(32), masked
         self.shared, self.plain = nn.Linear(32, 32), nn.Linear(32, 64, bias_attr=False)
         self.flipped = self.create_parameter([labels, 64])
 
     def forward(self, keep, words):
-        states = self.shared(paddle.tanh(self.shared(self.norm(self.table(words)))))
+        states = self.shared(paddle.tanh(self.shared(self.norm(self.embedding(words)))))
         keep = keep.astype("float32").unsqueeze(-1)
         keep = keep if self.masked else 0 * keep + 1
         pooled = (nn.functional.relu(self.plain(states)) * keep).sum(1) / keep.sum(1)
@@ -38,14 +38,15 @@ class Stranger(nn.Layer):
 
 def export(prefix, length=None, **settings):
     with seeded(0):
-        network = Stranger(**settings)
+        network = CustomNetwork(**settings)
     specs = [InputSpec([None, length], "int64", name) for name in ("keep", "words")]
     paddle.jit.save(paddle.jit.to_static(network, input_spec=specs, full_graph=True), str(prefix))
     return prefix
 
 
-@pytest.fixture
-def inputs(tmp_path):
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("inputs")
     folder = write_checkpoint(tmp_path / "tokenizer")
     (folder / "model.safetensors").unlink()
     (tmp_path / "dev.txt").write_text("\n".join(sentences(120)))
@@ -62,6 +63,17 @@ def inputs(tmp_path):
     }
 
 
+@pytest.fixture(scope="module")
+def out(inputs, tmp_path_factory):
+    """The output folder of a run with no further option."""
+    compress("seq-cls", folder := tmp_path_factory.mktemp("run") / "out", **inputs)
+    return folder
+
+
+def logit_errors(out):
+    return [candidate["logit_error"] for candidate in json.loads((out / "report.json").read_text())["candidates"]]
+
+
 def logits(prefix, dtype="int64"):
     return predictor_runner(prefix, dtype, 1)({"words": IDS, "keep": 0 * IDS + 1})[0]
 
@@ -72,11 +84,11 @@ def integers(prefix):
     return [array for _, array in sorted(arrays.items()) if array.dtype == np.int8]
 
 
-@pytest.mark.parametrize(("layout", "tables", "dtype"), [(True, "per_row", "int64"), (False, "log", "int32")])
-def test_a_strangers_graph_is_quantised_and_served(inputs, tmp_path, capsys, layout, tables, dtype):
+@pytest.mark.parametrize(("layout", "embeddings", "dtype"), [(True, "per_row", "int64"), (False, "log", "int32")])
+def test_a_custom_graph_is_quantized_and_served(inputs, tmp_path, capsys, layout, embeddings, dtype):
     out, given = tmp_path / "out", inputs["input_infer_model_path"]
     before = {file: file.read_bytes() for file in given.parent.iterdir()}
-    options = {"strategy": "ptq embeddings", "onnx_format": layout, "embedding_quantize_type": tables}
+    options = {"strategy": "ptq embeddings", "onnx_format": layout, "embedding_quantize_type": embeddings}
     report = compress("seq-cls", out, **inputs | options, input_dtype=dtype)
     assert {file: file.read_bytes() for file in given.parent.iterdir()} == before
     assert len(report["candidates"]) == 4
@@ -93,15 +105,16 @@ def test_a_strangers_graph_is_quantised_and_served(inputs, tmp_path, capsys, lay
 @pytest.mark.parametrize(
     "option",
     [
-        {"round_type": "adaround"}, {"bias_correction": True},
-        {"weight_quantize_type": "abs_max"}, {"activation_quantize_type": "abs_max"},
+        {"round_type": "adaround"},
+        {"bias_correction": True},
+        pytest.param({"weight_quantize_type": "abs_max"}, marks=pytest.mark.slow),
+        pytest.param({"activation_quantize_type": "abs_max"}, marks=pytest.mark.slow),
     ],
     ids=lambda option: next(iter(option)),
-)  # fmt: skip
-def test_each_option_reaches_a_graph(inputs, tmp_path, option):
-    plain, changed = (compress("seq-cls", tmp_path / str(len(extra)), **inputs | extra) for extra in ({}, option))
-    error = changed["candidates"][1]["logit_error"]
-    assert error != plain["candidates"][1]["logit_error"]
+)
+def test_each_option_reaches_a_graph(inputs, out, tmp_path, option):
+    error = compress("seq-cls", tmp_path / "out", **inputs | option)["candidates"][1]["logit_error"]
+    assert error != logit_errors(out)[1]
     assert error < 0.2
 
 
@@ -111,11 +124,11 @@ def test_a_graph_is_scored_against_labels(inputs, tmp_path):
     assert report["best"]["logit_error"] < 0.2
 
 
-def test_sensitive_products_of_a_graph_stay_float(inputs, tmp_path):
-    error = compress("seq-cls", tmp_path / "all", **inputs)["candidates"][0]["logit_error"]
-    spared = compress("seq-cls", tmp_path / "some", **inputs | {"max_logit_error": 0.6 * error})["candidates"][0]
-    assert spared["float_products"]
-    assert spared["logit_error"] < 0.8 * error
+def test_sensitive_matmuls_of_a_graph_stay_float(inputs, out, tmp_path):
+    error = logit_errors(out)[0]
+    partial = compress("seq-cls", tmp_path / "some", **inputs | {"max_logit_error": 0.6 * error})["candidates"][0]
+    assert partial["float_products"]
+    assert partial["logit_error"] < 0.8 * error
 
 
 def test_our_own_export_of_a_tagger(tmp_path):
@@ -124,7 +137,7 @@ def test_our_own_export_of_a_tagger(tmp_path):
     given = {"model_name_or_path": model, "train_file": tmp_path / "text.txt", "max_seq_length": 32}
     compress("token-cls", tmp_path / "first", **given, do_eval=True)
     given |= {"input_infer_model_path": tmp_path / "first/model", "strategy": "ptq", "batch_size_list": 4}
-    report = compress("token-cls", tmp_path / "out", **given, max_logit_error=9)
+    report = compress("token-cls", tmp_path / "out", **given, algo_list="mse", max_logit_error=9)
     assert all(0 < candidate["logit_error"] < 0.2 for candidate in report["candidates"])
     scales = json.loads((tmp_path / "out/mse4_1/int8.scales").read_text())
     assert len(scales["inputs"]) == 2 * 4 + 1  # Q, K and V share an input, and the head is a matmul too
@@ -140,18 +153,17 @@ def test_our_own_export_of_a_tagger(tmp_path):
         ({"words": 20}, "tokenizer"),
     ],
 )
-def test_a_graph_that_does_not_suit_the_job_is_refused(inputs, tmp_path, capsys, settings, cause):
-    inputs["input_infer_model_path"] = export(tmp_path / "unsuited", **settings)
+def test_a_graph_that_does_not_suit_the_task_is_refused(inputs, tmp_path, capsys, settings, cause):
+    inputs = inputs | {"input_infer_model_path": export(tmp_path / "unsuited", **settings)}
     assert status_of("seq-cls", output_dir=tmp_path / "out", **inputs) == 2
     assert cause in capsys.readouterr().err
 
 
-def test_bad_files_and_combinations_are_refused(inputs, tmp_path, capsys):
+def test_bad_files_and_combinations_are_refused(inputs, out, tmp_path, capsys):
     def refusal(**changes):
         assert status_of("seq-cls", **{"output_dir": tmp_path / "refused"} | inputs | changes) == 2
         return capsys.readouterr().err
 
-    compress("seq-cls", out := tmp_path / "out", **inputs)
     assert "cannot train" in refusal(strategy="dynabert ptq")
     assert "cannot train" in refusal(strategy="qat")
     assert "absent.json: no such file" in refusal(input_infer_model_path=tmp_path / "absent")
