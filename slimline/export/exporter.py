@@ -5,16 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from paddle import Tensor
 
-from compression_core.batches import Runner, length
+from compression_core.batches import Batch, Runner, length
 from compression_core.errors import InputError
-from compression_core.models.model import Model
+from compression_core.models.model import Model, hooked
 from compression_core.pruning.flops import FlopCounter
 from compression_core.pruning.token_pruning import token_shares
 from compression_core.quantization.embeddings import quantize_embeddings
@@ -30,7 +31,7 @@ from slimline.export.quantized_layers import apply_spec
 from slimline.export.scales_file import write_scales
 from slimline.runtime.session import OnnxRunner
 
-COUNTED_TOKENS = 1500  # on which the shares that token pruning keeps are measured
+COUNTED_TOKENS = 1500  # on which the shares of token pruning and of routed FFNs are measured
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,17 @@ class ModelExporter(Exporter):
             sizes["first_layers"] = config.first_layers
         if any(config.forks):
             sizes["wide_neurons"] = list(config.forks)
+            sizes["wide_tokens"] = _routed_shares(self.model, self._counted_batches())
         if config.gates:
-            sample = features[:: ceil(sum(map(length, features)) / COUNTED_TOKENS)]
-            batches = (batch for _, batch in self.data.signature.sorted_batches(sample, 16))
-            sizes["tokens"] = shares = token_shares(self.model, batches)
+            sizes["tokens"] = shares = token_shares(self.model, self._counted_batches())
         counter = FlopCounter.for_lengths(np.array([*map(length, features)]), self.model.head_reads_cls)
         sizes["flops"] = round(2 * counter.total(config, shares))
         details, kernels = super().describe(spec, quantized=quantized)
         return sizes | details, (config, kernels, tuple(shares))
+
+    def _counted_batches(self) -> list[Batch]:
+        sample = self.features[:: ceil(sum(map(length, self.features)) / COUNTED_TOKENS)]
+        return [batch for _, batch in self.data.signature.sorted_batches(sample, 16)]
 
     def save(
         self,
@@ -146,3 +150,17 @@ class ModelExporter(Exporter):
         if spec.inputs and not (onnx_only or spec.embeddings):
             write_scales(prefix, spec, options, error or 0.0)
         return Saved(served, differences, noise)
+
+
+def _routed_shares(model: Model, batches: Sequence[Batch]) -> list[float]:
+    """Return, for each layer, the share of all tokens that take the first branch of its routed FFN, or 0."""
+    counts = np.zeros(len(model.config.forks))
+
+    def count(layer: int, _: Tensor, picked: Tensor) -> None:
+        counts[layer] += picked.numpy().sum()
+
+    hooks = {f"layers.{layer}.fork": partial(count, layer) for layer, size in enumerate(model.config.forks) if size}
+    with hooked(model.encoder, hooks):
+        for batch in batches:
+            model(batch.inputs)
+    return (counts / sum(batch.real.sum() for batch in batches)).round(2).tolist()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from jobs import ROOT, assert_equal, constant_scorer, dev_features, logits_of, make_data, sentences
-from runs import status_of
+from runs import QUICK_GRID, compress, status_of
 from tiny import head_of
 
 from compression_core.models.checkpoint import save_checkpoint
@@ -99,12 +99,36 @@ def test_it_goes_through_qat(model, stored_error, tmp_path):
     assert 1e-4 < np.median(stored_error(saved.runner)) < 0.05
 
 
+@pytest.mark.slow
+def test_a_script_prunes_and_quantizes_it_and_reports_what_it_has(name, tmp_path):
+    (text := tmp_path / "text.txt").write_text("\n".join(sentences(200)))
+    options = {"model_name_or_path": STORED / name, "train_file": text, "max_metric_drop": 99, **QUICK_GRID}
+    report = compress("token-cls", tmp_path / "out", strategy="prune ptq", keep_flops=0.9, **options)
+    original, last = report["original"], report["candidates"][-1]
+    assert last["flops"] < original["flops"]
+    if name == "routed_ffn":
+        assert original["wide_neurons"] == [16, 0]
+        assert "wide_tokens" in last
+    else:
+        assert original["tokens"][0] == last["tokens"][0] == 1 > last["tokens"][1]
+
+
 @pytest.mark.parametrize("strategy", ["auto", "dynabert"])
 def test_it_is_refused_as_a_teacher(name, tmp_path, capsys, strategy):
     (text := tmp_path / "text.txt").write_text("\n".join(sentences(40)))
     options = {"model_name_or_path": STORED / name, "train_file": text, "output_dir": tmp_path / "out"}
     assert status_of("token-cls", strategy=strategy, **options) == 2
     assert {"routed_ffn": "has routed FFNs", "token_pruning": "has token pruning"}[name] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("bias", "share", "branch"), [(1e6, 1, range(16)), (-1e6, 0, range(16, 20))])
+def test_a_router_that_sends_every_token_one_way_is_that_branch_alone(bias, share, branch):
+    model = opened(STORED / "routed_ffn")
+    model.encoder.layers[0].fork.bias.set_value(np.float32([bias]))
+    exporter, alone = exporter_of(model), keep_units(model, [range(2)] * 2, [branch, range(32)])
+    assert_equal(logits_of(exporter.data, model), logits_of(exporter.data, alone))
+    details, _ = exporter.describe(QuantizationSpec())
+    assert (details["wide_neurons"], details["wide_tokens"]) == ([16, 0], [share, 0])
 
 
 def test_pruning_a_routed_ffn_narrows_its_branches_or_ends_the_routing():
