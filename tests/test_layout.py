@@ -119,3 +119,11 @@ def test_links_between_the_pages_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
+
+
+@pytest.mark.slow
+def test_the_trainers_example_in_the_docs_runs(tmp_path):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[-1]
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "output/trainer/best/model.onnx").exists()

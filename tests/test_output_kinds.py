@@ -1,6 +1,7 @@
 """A task outside the package brings an output kind of its own: a vector, compared by its direction."""
 
 import json
+import shutil
 import textwrap
 
 import numpy as np
@@ -131,3 +132,11 @@ def test_the_search_goes_by_its_divergence(given, tmp_path):
 def test_an_unknown_kind_is_refused():
     with pytest.raises(InputError, match="unknown kind 'vector'"):
         Output("embedding", "vector")
+
+
+def test_a_head_that_ignores_an_input_is_told_so(given, tmp_path):
+    task, options = given
+    script = shutil.copytree(task, tmp_path / "task") / "compress_vectors.py"
+    script.write_text(script.read_text().replace(", token_type_ids=token_type_ids", ""))
+    with pytest.raises(InputError, match="ignores one of its inputs"):
+        slimline.compress(script, **options, output_dir=tmp_path / "out")

@@ -231,7 +231,7 @@ def find_encoder(network: nn.Layer) -> tuple[str, Encoder]:
 
 
 def additive_mask(mask: Tensor | None, src: Tensor) -> Tensor:
-    """Return `mask` as [batch, heads or 1, queries or 1, keys], 0 at real keys and far below at memory."""
+    """Return `mask` as [batch, heads or 1, queries or 1, keys], 0 at real keys and far below at padding."""
     if mask is None:
         return paddle.zeros_like(src[:, :, 0]).unsqueeze([1, 2])
     if not paddle.is_floating_point(mask):

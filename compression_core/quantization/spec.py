@@ -118,6 +118,7 @@ def matmuls(config: EncoderConfig) -> dict[str, tuple[str, ...]]:
     """Return the encoder's matmuls with the linear layers of each. Q, K and V share one input.
 
     In layers that update only [CLS] they do not, and cost next to nothing, so there they are left out and stay float.
+    So do attention's own two matmuls and the head: they are little work, and the head's errors reach the logits whole.
     """
     found: dict[str, tuple[str, ...]] = {}
     for index, (heads, neurons) in enumerate(zip(config.heads, config.neurons, strict=True)):

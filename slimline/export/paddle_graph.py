@@ -15,6 +15,7 @@ from paddle import Tensor, nn
 from paddle.static import InputSpec
 
 from compression_core.batches import Arrays, Runner, Signature
+from compression_core.errors import InputError
 from compression_core.models.model import Model, as_outputs
 
 InputTypes = str | Mapping[str, str]
@@ -62,6 +63,13 @@ def save_traced(network: nn.Layer, forward: Forward, specs: Sequence[InputSpec],
         traced = _Traced(network, forward, [spec.name for spec in specs])
         traced.eval()
         paddle.jit.save(paddle.jit.to_static(traced, input_spec=[list(specs)], full_graph=True), str(prefix))
+    except ValueError as error:
+        if "feed_var" not in str(error):
+            raise
+        raise InputError(
+            "the model's `forward` ignores one of its inputs, so it cannot be exported; pass all of them on to the "
+            "backbone, `token_type_ids` too"
+        ) from error
     finally:
         tracer._train_mode = was_training  # `eval` switches this mode for the whole process
     Path(f"{prefix}.pdiparams.info").unlink(missing_ok=True)

@@ -29,7 +29,7 @@ HIDDEN_WEIGHT = 0.1
 
 
 class ElasticDistillation(Objective):
-    """Each width of the supernet learns the teacher's logits and hidden states."""
+    """Each width of the supernet learns the teacher's logits and hidden states, without dropout, as it is served."""
 
     cls_only = False
 
