@@ -151,13 +151,14 @@ class FixedTime(Schedule):
     seconds: float
     rate_factor: float
     most_batches: float = math.inf
+    clock: Callable[[], float] = time.monotonic
 
     def steps(self, losses: Sequence[float], snapshot: Snapshot) -> Iterator[Step]:
-        start, count = time.monotonic(), self.options.gradient_accumulation_steps * process_count()
+        start, count = self.clock(), self.options.gradient_accumulation_steps * process_count()
         rate_at = learning_rates(replace(self.options, warmup_steps=0), _TICKS)
         with progress((), self.title, _TICKS) as bar:
             for done in itertools.count():
-                tick = int(_TICKS * max((time.monotonic() - start) / self.seconds, done * count / self.most_batches))
+                tick = int(_TICKS * max((self.clock() - start) / self.seconds, done * count / self.most_batches))
                 if tick >= _TICKS:
                     return
                 bar.update(tick - bar.n)
