@@ -1,4 +1,4 @@
-"""Where each row leaves a cascade, and what that should save."""
+"""A cascade's exit rule: the stage at which each row exits, and what that should save."""
 
 from __future__ import annotations
 
@@ -20,34 +20,34 @@ def confidence(logits: np.ndarray, temperature: float) -> np.ndarray:
 
 
 def row_confidences(
-    rows: Sequence[np.ndarray], ids: Sequence[Any], temperature: float, unread: Sequence[int] = ()
+    rows: Sequence[np.ndarray], ids: Sequence[Any], temperature: float, ignored_ids: Sequence[int] = ()
 ) -> np.ndarray:
     """Return the confidence of each row, given its logits and its token ids without padding.
 
-    A tagger's is the mean over its tokens, of which the `unread` count as sure. What a row gains from a later stage
-    goes with the sum of its doubts, and what it costs there with its length.
+    A tagger's is the mean over its tokens, in which `ignored_ids` count as 1. What a row gains from a later stage
+    grows with the sum of its tokens' uncertainties, and what it costs there with its length.
     """
-    sure = confidence(np.vstack(rows), temperature)
+    confidences = confidence(np.vstack(rows), temperature)
     if rows[0].ndim == 1:
-        return sure
+        return confidences
     lengths = np.array([*map(len, rows)])
-    doubts = np.where(np.isin(np.concatenate(ids), unread), np.float32(0), 1 - sure)
-    return 1 - np.add.reduceat(doubts, np.cumsum(lengths) - lengths) / lengths.astype(np.float32)
+    uncertainty = np.where(np.isin(np.concatenate(ids), ignored_ids), np.float32(0), 1 - confidences)
+    return 1 - np.add.reduceat(uncertainty, np.cumsum(lengths) - lengths) / lengths.astype(np.float32)
 
 
-def exits(confidences: Sequence[np.ndarray], threshold: float) -> np.ndarray:
+def exit_stages(confidences: Sequence[np.ndarray], threshold: float) -> np.ndarray:
     """Return the first stage at which each row is strictly above `threshold`, or else the stage after all these."""
-    sure = [values > np.float32(threshold) for values in confidences]
-    return np.argmax([*sure, np.ones_like(sure[0])], axis=0)
+    confident = [values > np.float32(threshold) for values in confidences]
+    return np.argmax([*confident, np.ones_like(confident[0])], axis=0)
 
 
-def by_exit(arrays: Sequence[np.ndarray], places: np.ndarray) -> np.ndarray:
-    """Return each row from the array of the stage that it left at."""
-    return np.stack(arrays)[places, np.arange(len(places))]
+def by_exit(arrays: Sequence[np.ndarray], exits: np.ndarray) -> np.ndarray:
+    """Return each row from the array of the stage that it exits at."""
+    return np.stack(arrays)[exits, np.arange(len(exits))]
 
 
 def expected_acceleration(cumulative: Sequence[float], counts: Sequence[int] | np.ndarray, baseline: float) -> float:
-    """Return the baseline's cost over the mean cost of a row, given what leaving at each stage has cost."""
+    """Return the baseline's cost over the mean cost of a row, given what exiting at each stage has cost."""
     return float(baseline / np.average(cumulative, weights=counts))
 
 
@@ -59,9 +59,9 @@ class Route:
     temperatures: tuple[float, ...]  # that each stage's logits are divided by for its confidence; the last one's is 1
     threshold: float
     mode: str = "cascade"
-    unread: tuple[int, ...] = ()  # the ids of tokens whose tags are no part of an answer
+    ignored_ids: tuple[int, ...] = ()  # of tokens whose tags are no part of a prediction
     rescalings: Rescalings = ()  # what takes each stage's logits to the original's scale
-    longest: int | None = None  # the most tokens of a row that may leave early
+    max_length: int | None = None  # the most tokens of a row that may exit early
 
     @property
     def used(self) -> Sequence[int]:
@@ -75,30 +75,32 @@ class Route:
         rule = {"confidence_threshold": self.threshold} if self.mode == "cascade" else {}
         return {"infer_mode": self.mode, **rule, "temperatures": list(self.temperatures)}
 
-    def places(self, confidences: Sequence[np.ndarray]) -> np.ndarray:
-        """Return where each row leaves, given its confidence at each early stage."""
+    def exits(self, confidences: Sequence[np.ndarray]) -> np.ndarray:
+        """Return the stage at which each row exits, given its confidence at each early stage."""
         if self.mode != "cascade":
             return np.full(len(confidences[0]), self.used[0])
-        return exits(confidences, self.threshold)
+        return exit_stages(confidences, self.threshold)
 
-    def answer(self, logits: Sequence[np.ndarray], inputs: Arrays) -> np.ndarray:
+    def _routed(self, logits: Sequence[np.ndarray], inputs: Arrays) -> np.ndarray:
+        """Return each row's logits from the stage at which it exits, given those of every stage."""
+
         def unpadded(rows: np.ndarray) -> list[np.ndarray]:
             return [row[real > 0] for row, real in zip(rows, inputs["attention_mask"], strict=True)]
 
         ids = unpadded(inputs["input_ids"])
         confidences = [
-            row_confidences(unpadded(part) if part.ndim > 2 else [*part], ids, by, self.unread)
-            for part, by in zip(logits[:-1], self.temperatures, strict=False)
+            row_confidences(unpadded(part) if part.ndim > 2 else [*part], ids, temperature, self.ignored_ids)
+            for part, temperature in zip(logits[:-1], self.temperatures, strict=False)
         ]
-        short = np.array([*map(len, ids)]) <= (self.longest or np.inf)
-        places = self.places([values * short for values in confidences])
-        return by_exit(rescaled(logits, self.rescalings or (None,) * len(logits)), places)
+        short = np.array([*map(len, ids)]) <= (self.max_length or np.inf)
+        exits = self.exits([values * short for values in confidences])
+        return by_exit(rescaled(logits, self.rescalings or (None,) * len(logits)), exits)
 
     def reference(self, opened: Callable[[Path], Runner]) -> Runner:
         """Return what the cascade should give, worked out the slow way: every stage runs on every row."""
         runners = [*map(opened, self.paths)]
 
         def run(inputs: Arrays) -> list[np.ndarray]:
-            return [self.answer([runner(inputs)[0] for runner in runners], inputs)]
+            return [self._routed([runner(inputs)[0] for runner in runners], inputs)]
 
         return run

@@ -1,1 +1,1 @@
-"""Cascades: complete classifiers of rising size, of which a row meets only as many as it needs."""
+"""Cascades: complete classifiers of rising size. A row exits at the first that is confident enough."""

@@ -1,4 +1,4 @@
-"""A cascade of saved stages: its file, its entry among the candidates, and its part of the report."""
+"""A cascade of saved stages: its file, its candidate, and its section of the report."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from slimline.candidates.candidate import Candidate
 from slimline.candidates.route import Route, expected_acceleration
 from slimline.candidates.store import CandidateStore
 from slimline.cascade.graph import cascade_graph
-from slimline.cascade.measurement import measure_sweep, single_rows
-from slimline.cascade.sweep import Point, Sweep, log_loss
+from slimline.cascade.measurement import measure_latencies, measure_sweep
+from slimline.cascade.sweep import OperatingPoint, Sweep, log_loss
 from slimline.evaluation.rescaling import VALUES_A_KNOT, Rescaling, fit_rescalings
 from slimline.evaluation.scorer import Evaluation
 from slimline.export.exporter import Saved
@@ -30,7 +30,7 @@ from slimline.runtime.timing import Speed
 CASCADE_LOSES = "the cascade is not within the floor, so best/ is a single model"
 TIMED_POINTS = 5
 TIMED_TOKENS = 4000, 24_000  # the least and the most
-PASSES = {True: 400, False: 200}
+ELEMENTWISE_COST = {True: 400, False: 200}
 """For each value of a token's state, a sublayer's norms, sums and scales take as long as so many multiplications.
 
 The key says whether those are in INT8. They were timed on AVX2.
@@ -55,7 +55,10 @@ def stage_costs(stages: Sequence[Stage], *, head_reads_cls: bool = True) -> tupl
         config, details = stage.config, stage.candidate.details
         shares = details.get("tokens", [1] * len(config.heads))[: config.cls_only_from(head_reads_cls)]
         passes = 1 + 2 * sum(shares)  # the embeddings make one
-        return details["flops"] / 2 + passes * config.hidden_size * PASSES[stage.candidate.rounding_noise is not None]
+        return (
+            details["flops"] / 2
+            + passes * config.hidden_size * ELEMENTWISE_COST[stage.candidate.rounding_noise is not None]
+        )
 
     return [round(operations(stage)) for stage in stages], "operations"
 
@@ -65,31 +68,39 @@ class Cascade:
     store: CandidateStore
     stages: Sequence[Stage]
     sweep: Sweep
-    point: Point
-    mode: str = "cascade"
-    with_exits: bool = True
+    point: OperatingPoint
+
+    @property
+    def options(self) -> CascadeOptions | None:
+        """The cascade command's options, or None in `auto`."""
+        return self.store.options if isinstance(self.store.options, CascadeOptions) else None
+
+    @property
+    def mode(self) -> str:
+        return self.options.infer_mode if self.options else "cascade"
+
+    @property
+    def with_exits(self) -> bool:
+        return self.options.require_exit_distribution if self.options else True
 
     @functools.cached_property
     def route(self) -> Route:
-        """A threshold that the run chose was tested on dev, so no longer row than dev's leaves by it."""
-        paths, options = tuple(stage.candidate.path for stage in self.stages), self.store.data.options
-        route = Route(paths, self.sweep.temperatures, self.point.threshold, self.mode, self.sweep.unread)
-        places, given = (
-            route.places(self.sweep.confidences),
-            isinstance(options, CascadeOptions) and options.fixed_route,
-        )
-        rescalings = tuple(self._rescaling(stage, places == index) for index, stage in enumerate(self.stages))
-        longest = None if given else max(map(length, self.store.scorer.features))
-        return replace(route, rescalings=rescalings, longest=longest)
+        """A threshold that the run chose was tested on dev, so a row that is longer than dev's never exits early."""
+        paths = tuple(stage.candidate.path for stage in self.stages)
+        route = Route(paths, self.sweep.temperatures, self.point.threshold, self.mode, self.sweep.ignored_ids)
+        exits = route.exits(self.sweep.confidences)
+        rescalings = tuple(self._rescaling(stage, exits == index) for index, stage in enumerate(self.stages))
+        max_length = None if self.options and self.options.fixed_route else max(map(length, self.store.scorer.features))
+        return replace(route, rescalings=rescalings, max_length=max_length)
 
-    def _rescaling(self, stage: Stage, answered: np.ndarray) -> Rescaling | None:
-        """Fit a stage's logits to the original's on the dev rows that it answers or, if those are few, on all."""
-        rows = np.flatnonzero(answered | (answered.sum() < VALUES_A_KNOT))
+    def _rescaling(self, stage: Stage, exited: np.ndarray) -> Rescaling | None:
+        """Fit a stage's logits to the original's on the dev rows that exit there or, if those are few, on all."""
+        rows = np.flatnonzero(exited | (exited.sum() < VALUES_A_KNOT))
         parts = stage.evaluation.logits, self.store.expected_logits, self.store.scorer.features
         found, expected, features = ([part[row] for row in rows] for part in parts)
         return fit_rescalings(found, expected, features, self.store.data.task.outputs)[0]  # type: ignore[arg-type]
 
-    def enter(self, prefix: Path) -> Evaluation:
+    def save(self, prefix: Path) -> Evaluation:
         """Save the cascade, check it against its stages' own files, and score it."""
         store, route = self.store, self.route
         folder, threads = store.folder.path, store.data.options.thread_count
@@ -113,7 +124,7 @@ class Cascade:
         route, sweep, count = self.route, self.sweep, len(self.stages)
         costs, unit = stage_costs(self.stages, head_reads_cls=self.store.data.task.head.reads == "first")
         paid = [costs[index] if self.mode == "big" else sum(costs[: index + 1]) for index in range(count)]
-        counts = np.bincount(route.places(sweep.confidences), minlength=count)
+        counts = np.bincount(route.exits(sweep.confidences), minlength=count)
         acceleration = expected_acceleration(paid, counts, costs[-1])
         points = sorted({p.threshold: p for p in (*sweep.points, self.point)}.values(), key=lambda p: -p.threshold)
         return {
@@ -133,37 +144,37 @@ class Cascade:
             **({"eval_exit_distribution": counts.tolist()} if self.with_exits else {}),
             "eval_expected_acceleration": acceleration,
             "eval_expected_saving": 1 - 1 / acceleration,
-            "eval_loss": log_loss(sweep.choices(evaluation), sweep.labels),
+            "eval_loss": log_loss(sweep.logits_of(evaluation), sweep.labels),
             **{f"eval_{metric}": score for metric, score in evaluation.scores.items()},
             "sweep": [
                 {
                     "threshold": point.threshold,
                     "score": sweep.score(point, self.stages[-1].evaluation),
-                    "early_exits": float(np.mean(point.places < count - 1)),
+                    "early_exits": float(np.mean(point.exits < count - 1)),
                     "expected_acceleration": expected_acceleration(
-                        np.cumsum(costs).tolist(), np.bincount(point.places, minlength=count), costs[-1]
+                        np.cumsum(costs).tolist(), np.bincount(point.exits, minlength=count), costs[-1]
                     ),
                 }
                 for point in points
             ],
         }
 
-    def measured(
+    def with_timings(
         self, section: dict[str, Any], candidate: Candidate, original: Candidate, last: Speed, seconds: float
     ) -> dict[str, Any]:
-        """Return `section` with the speeds on a clock, in about `seconds`, given the speed of the `last` stage."""
-        pace = last.throughput * self.store.scorer.mean_length
-        tokens = int(np.clip(seconds * pace / (TIMED_POINTS + 2), *TIMED_TOKENS))
+        """Return `section` with measured speeds, taking about `seconds`, given the speed of the `last` stage."""
+        tokens_per_second = last.throughput * self.store.scorer.mean_length
+        tokens = int(np.clip(seconds * tokens_per_second / (TIMED_POINTS + 2), *TIMED_TOKENS))
         rows = section["sweep"]
         timed = {rows[index]["threshold"] for index in np.linspace(0, len(rows) - 1, TIMED_POINTS).astype(int)}
         with self.store.stopwatch("timing"):
             gain, gains = measure_sweep(self.store, self.route, candidate, timed - {self.point.threshold}, tokens)
             models = {"original": original, "last_stage": self.stages[-1].candidate, "cascade": candidate}
-            singles = single_rows(self.store, models, tokens // 4)
+            latencies = measure_latencies(self.store, models, tokens // 4)
         if self.mode == "cascade":
             gains[self.point.threshold] = gain
             if gain < 1:
                 path = self.stages[-1].candidate.path
-                warn(f"so few rows leave early that the cascade is slower than its last stage, {path}, alone")
+                warn(f"so few rows exit early that the cascade is slower than its last stage, {path}, alone")
         sweep = [row | {"measured_acceleration": gains.get(row["threshold"])} for row in rows]
-        return section | {"measured_acceleration": gain, "batch_1_ms": singles, "sweep": sweep}
+        return section | {"measured_acceleration": gain, "batch_1_ms": latencies, "sweep": sweep}

@@ -28,7 +28,7 @@ HARD = "hard"
 _SCORED_ROWS, _BATCH_SIZE = 4096, 64
 
 
-def regulariser(confidence: Tensor, hard: np.ndarray, margin: float, random: np.random.Generator) -> Tensor | float:
+def regularizer(confidence: Tensor, hard: np.ndarray, margin: float, random: np.random.Generator) -> Tensor | float:
     """Return the mean by which an easy row fails to be `margin` more confident than a hard one drawn at random."""
     easy_rows, hard_rows = np.flatnonzero(~hard), np.flatnonzero(hard)
     if not (len(easy_rows) and len(hard_rows)):
@@ -38,14 +38,14 @@ def regulariser(confidence: Tensor, hard: np.ndarray, margin: float, random: np.
     return functional.relu(margin - (easier - harder)).mean()
 
 
-def regularised(data: TaskData, hard: np.ndarray, weight: float, margin: float) -> TaskData:
+def regularized(data: TaskData, hard: np.ndarray, weight: float, margin: float) -> TaskData:
     """Return the data with the regulariser in its loss. `hard` has a flag for each training row."""
     task = data.task
 
     def loss(logits: Sequence[Tensor], batch: Batch) -> Tensor:
         random = np.random.default_rng([data.options.seed, batch.inputs["input_ids"].sum()])  # a resumed run's too
         confidence = functional.softmax(logits[0]).max(axis=-1)
-        return task_loss(task, logits, batch) + weight * regulariser(confidence, batch.targets[HARD], margin, random)
+        return task_loss(task, logits, batch) + weight * regularizer(confidence, batch.targets[HARD], margin, random)
 
     def encode(rows: Sequence[Row]) -> list[Feature]:
         return [replace(f, targets={**f.targets, HARD: rows[f.example][HARD]}) for f in task.evaluator.encode(rows)]
@@ -61,11 +61,11 @@ def with_training_rows(data: TaskData, split: Split) -> TaskData:
 
 
 def derive_difficulty(
-    fresh: Callable[[int], Model], data: TaskData, journal: Journal, folds: int, runs: int
+    new_model: Callable[[int], Model], data: TaskData, journal: Journal, folds: int, runs: int
 ) -> np.ndarray:
     """Return whether each training row is hard: some model that was trained without it gets it wrong.
 
-    `fresh` gives the model to train, for a seed.
+    `new_model` gives the model to train, for a seed.
     """
     hard = np.zeros(len(data.task.splits.train), bool)
     for run in range(runs):
@@ -74,29 +74,31 @@ def derive_difficulty(
             number = run * folds + fold + 1
             title, seed = f"difficulty {number}/{runs * folds}", (data.options.seed + number) % 2**32
             hard |= journal.once(
-                title, functools.partial(_mistakes, fresh, seed, data, journal, fold_of == fold, title)
+                title, functools.partial(_mistakes, new_model, seed, data, journal, fold_of == fold, title)
             )
     return hard
 
 
 def _mistakes(
-    fresh: Callable[[int], Model], seed: int, data: TaskData, journal: Journal, held: np.ndarray, title: str
+    new_model: Callable[[int], Model], seed: int, data: TaskData, journal: Journal, held_out: np.ndarray, title: str
 ) -> np.ndarray:
-    """Return which of the rows that are `held` out a model gets wrong, when it is trained on the others."""
-    split, name, wrong = data.task.splits.train, data.task.outputs[0].name, np.zeros_like(held)
-    model, rest = fresh(seed), with_training_rows(data, split.subset(np.flatnonzero(~held).tolist()))
+    """Return which of the `held_out` rows a model gets wrong, when it is trained on the others."""
+    split, name, wrong = data.task.splits.train, data.task.outputs[0].name, np.zeros_like(held_out)
+    model, rest = new_model(seed), with_training_rows(data, split.subset(np.flatnonzero(~held_out).tolist()))
     rest = replace(rest, options=replace(data.options, seed=seed, dataloader_drop_last=False))
     train(TaskLoss(model, rest), FixedSteps(title, rest, journal))
-    for rows in np.split(np.flatnonzero(held), range(_SCORED_ROWS, held.sum(), _SCORED_ROWS)):
+    for rows in np.split(np.flatnonzero(held_out), range(_SCORED_ROWS, held_out.sum(), _SCORED_ROWS)):
         features = data.task.evaluator.encode(split.take(rows))
-        answers = [logits.argmax() for (logits,) in data.signature.run(model, features, _BATCH_SIZE)]
+        predictions = [logits.argmax() for (logits,) in data.signature.run(model, features, _BATCH_SIZE)]
         labels = np.array([feature.targets[name] for feature in features])
-        wrong[rows] = (labels != answers) & (labels != IGNORED)
+        wrong[rows] = (labels != predictions) & (labels != IGNORED)
     return wrong
 
 
 @dataclass(frozen=True)
 class _Marked:
+    """Training rows, each with its `HARD` field."""
+
     rows: Any
     hard: np.ndarray
 

@@ -29,16 +29,16 @@ def cascade_graph(route: Route, folder: Path, *, with_exits: bool = True, tunabl
         )
     models = [onnx.load(folder / path) for path in route.paths]
     inputs = {given.name: given for model in models for given in model.graph.input}
-    answer, graph = models[-1].graph.output[0], Builder("cascade")
+    output, graph = models[-1].graph.output[0], Builder("cascade")
     stages = {index: onnx.compose.add_prefix_graph(models[index].graph, _prefix(index)) for index in route.used}
-    graph.constants += _share_tables([*stages.values()])
+    graph.constants += _share_embeddings([*stages.values()])
     threshold = THRESHOLD_INPUT if tunable else graph.constant(np.float32(route.threshold))
-    logits, places = _Writer(route, stages, threshold).write(graph, route.used, {name: name for name in inputs})
-    graph.copy(logits, answer.name)
-    graph.copy(places, EXIT_OUTPUT)
+    logits, exits = _Writer(route, stages, threshold).write(graph, route.used, {name: name for name in inputs})
+    graph.copy(logits, output.name)
+    graph.copy(exits, EXIT_OUTPUT)
     if tunable:
         inputs[THRESHOLD_INPUT] = helper.make_tensor_value_info(THRESHOLD_INPUT, TensorProto.FLOAT, [])
-    outputs = [answer, helper.make_tensor_value_info(EXIT_OUTPUT, TensorProto.INT64, ["batch"])]
+    outputs = [output, helper.make_tensor_value_info(EXIT_OUTPUT, TensorProto.INT64, ["batch"])]
     return helper.make_model(
         helper.make_graph(graph.nodes, "slimline", [*inputs.values()], outputs[: 1 + with_exits], graph.constants),
         opset_imports=models[-1].opset_import,
@@ -62,45 +62,45 @@ class _Writer:
         logits = raw = stage.output[0].name
         if self.route.rescalings and (rescaling := self.route.rescalings[index]):
             logits = write_rescaling(rescaling, graph, raw)
-        places = graph("Expand", np.int64(index), graph("Shape", inputs["input_ids"], end=1))
+        exits = graph("Expand", np.int64(index), graph("Shape", inputs["input_ids"], end=1))
         if not later:
-            return logits, places
+            return logits, exits
         softened = graph("Softmax", graph("Div", raw, np.float32(self.route.temperatures[index])), axis=-1)
         confidence = graph("ReduceMax", softened, axes=[-1], keepdims=0)
-        if tags := len(stage.output[0].type.tensor_type.shape.dim) > 2:
-            confidence = _mean_over_tokens(graph, confidence, inputs, self.route.unread)
-        decided = graph("Greater", confidence, self.threshold)
-        if self.route.longest:
+        if is_tagger := len(stage.output[0].type.tensor_type.shape.dim) > 2:
+            confidence = _mean_over_tokens(graph, confidence, inputs, self.route.ignored_ids)
+        confident = graph("Greater", confidence, self.threshold)
+        if self.route.max_length:
             lengths = graph("ReduceSum", graph("Cast", inputs["attention_mask"], to=TensorProto.INT64), [1], keepdims=0)
-            decided = graph("And", decided, graph("LessOrEqual", lengths, np.int64(self.route.longest)))
-        rows = graph("Reshape", graph("NonZero", graph("Not", decided)), [-1])
-        onward, settled = Builder(f"after_{index}"), Builder(f"settled_{index}")
-        found = self.write(onward, later, _narrowed(onward, inputs, rows))
-        if tags:  # back to the length of the whole batch
+            confident = graph("And", confident, graph("LessOrEqual", lengths, np.int64(self.route.max_length)))
+        rows = graph("Reshape", graph("NonZero", graph("Not", confident)), [-1])
+        onward, all_exited = Builder(f"after_{index}"), Builder(f"exited_{index}")
+        found = self.write(onward, later, _select_rows(onward, inputs, rows))
+        if is_tagger:  # back to the length of the whole batch
             missing = onward("Sub", *(onward("Shape", part, start=1, end=2) for part in (logits, found[0])))
             found = onward("Pad", found[0], onward("Concat", [0] * 4, missing, [0], axis=0)), found[1]
-        slots = onward("Unsqueeze", rows, [1])
-        merged = [onward("ScatterND", old, slots, new) for old, new in zip((logits, places), found, strict=True)]
-        kept = [settled("Identity", values) for values in (logits, places)]
-        results = f"route_{index}/logits", f"route_{index}/places"
-        branches = {"then_branch": _branch(onward, merged), "else_branch": _branch(settled, kept)}
+        indices = onward("Unsqueeze", rows, [1])
+        merged = [onward("ScatterND", old, indices, new) for old, new in zip((logits, exits), found, strict=True)]
+        kept = [all_exited("Identity", values) for values in (logits, exits)]
+        results = f"route_{index}/logits", f"route_{index}/exits"
+        branches = {"then_branch": _branch(onward, merged), "else_branch": _branch(all_exited, kept)}
         any_left = graph("Greater", graph("Size", rows), np.int64(0))
         graph.nodes.append(helper.make_node("If", [any_left], results, f"route_{index}", **branches))
         return results
 
 
-def _mean_over_tokens(graph: Builder, confidence: str, inputs: Mapping[str, str], unread: Sequence[int]) -> str:
+def _mean_over_tokens(graph: Builder, confidence: str, inputs: Mapping[str, str], ignored_ids: Sequence[int]) -> str:
     """Write `row_confidences` for a tagger, from the `confidence` at each position."""
-    counted = ~np.isin(np.arange(max(unread, default=0) + 2), unread)  # the last stands for all higher ids
+    counted = ~np.isin(np.arange(max(ignored_ids, default=0) + 2), ignored_ids)  # the last stands for all higher ids
     ids = graph("Min", graph("Cast", inputs["input_ids"], to=TensorProto.INT64), np.int64(len(counted) - 1))
     real = graph("Cast", inputs["attention_mask"], to=TensorProto.FLOAT)
     weights = graph("Mul", graph("Cast", graph("Gather", counted, ids), to=TensorProto.FLOAT), real)
-    doubts = graph("Mul", graph("Sub", np.float32(1), confidence), weights)
-    total, length = (graph("ReduceSum", values, [1], keepdims=0) for values in (doubts, real))
+    uncertainty = graph("Mul", graph("Sub", np.float32(1), confidence), weights)
+    total, length = (graph("ReduceSum", values, [1], keepdims=0) for values in (uncertainty, real))
     return graph("Sub", np.float32(1), graph("Div", total, length))
 
 
-def _narrowed(graph: Builder, inputs: Mapping[str, str], rows: str) -> dict[str, str]:
+def _select_rows(graph: Builder, inputs: Mapping[str, str], rows: str) -> dict[str, str]:
     """Return the inputs of just these rows, without the columns that only the others filled."""
     taken = {name: graph("Gather", values, rows) for name, values in inputs.items()}
     mask = graph("Cast", taken["attention_mask"], to=TensorProto.FLOAT)
@@ -115,16 +115,16 @@ def _branch(graph: Builder, results: Sequence[str]) -> onnx.GraphProto:
     return helper.make_graph(graph.nodes, graph.scope, [], outputs, graph.constants)
 
 
-def _share_tables(stages: Sequence[onnx.GraphProto]) -> list[TensorProto]:
-    """Take the lookup tables out of the stages, and return one of each. Stages made from one model have the same."""
+def _share_embeddings(stages: Sequence[onnx.GraphProto]) -> list[TensorProto]:
+    """Take the embedding matrices out of the stages, and return one of each. Stages of one model have the same."""
     shared: dict[tuple, TensorProto] = {}
     for stage in stages:
         looked_up, renamed = {node.input[0] for node in stage.node if node.op_type == "Gather"}, {}
         for position in reversed(range(len(stage.initializer))):
-            if (table := stage.initializer[position]).name in looked_up:
-                values = onnx.numpy_helper.to_array(table)
+            if (matrix := stage.initializer[position]).name in looked_up:
+                values = onnx.numpy_helper.to_array(matrix)
                 key = values.shape, values.dtype, hashlib.sha256(values.tobytes()).digest()
-                renamed[table.name] = shared.setdefault(key, onnx.numpy_helper.from_array(values, table.name)).name
+                renamed[matrix.name] = shared.setdefault(key, onnx.numpy_helper.from_array(values, matrix.name)).name
                 del stage.initializer[position]
         for node in stage.node:
             node.input[:] = [renamed.get(name, name) for name in node.input]

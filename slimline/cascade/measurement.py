@@ -1,4 +1,4 @@
-"""A cascade on the clock. Its time depends on the text, so more text comes before more rounds."""
+"""Timing a cascade. Its time depends on the text, so more text comes before more rounds."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from slimline.cascade.graph import THRESHOLD_INPUT, cascade_graph
 from slimline.runtime.session import OnnxRunner
 from slimline.runtime.timing import row_times, sample_workload, time_models
 
-LEAST_ROWS = 20
+MIN_ROWS = 20
 
 
 def measure_sweep(
@@ -39,10 +39,12 @@ def measure_sweep(
     return gains["saved"], {float(name): gains[name] for name in runners}
 
 
-def single_rows(store: CandidateStore, models: Mapping[str, Candidate], tokens: int) -> dict[str, dict[str, float]]:
+def measure_latencies(
+    store: CandidateStore, models: Mapping[str, Candidate], tokens: int
+) -> dict[str, dict[str, float]]:
     """Return each model's mean and 95th percentile at batch 1, in milliseconds."""
     data, scorer = store.data, store.scorer
-    count = min(len(scorer.features), max(LEAST_ROWS, round(tokens / scorer.mean_length)))
+    count = min(len(scorer.features), max(MIN_ROWS, round(tokens / scorer.mean_length)))
     rows = np.random.default_rng(data.options.seed).choice(len(scorer.features), count, replace=False)
     runners = {name: OnnxRunner(store.folder.path / c.path, data.options.thread_count) for name, c in models.items()}
     times = row_times(runners, [data.signature.collate([scorer.features[row]]) for row in rows])

@@ -61,7 +61,7 @@ def open_stages(data: TaskData, last: Source) -> tuple[NamedStage, ...]:
             _check_head(source, head.labels)
         depth = len(source.encoder_config.heads)
         if layers not in (None, depth):
-            _check_cut(source, layers)
+            _check_layers(source, layers)
         stages.append(
             NamedStage(source, layers or depth, options.do_train or not trained or layers not in (None, depth))
         )
@@ -99,12 +99,12 @@ def _check_head(source: Source, labels: Sequence[str]) -> None:
         )
 
 
-def _check_cut(source: Source, layers: int | None) -> None:
+def _check_layers(source: Source, layers: int | None) -> None:
     config = source.encoder_config
     if layers and layers > len(config.heads):
         raise InputError(f"{source.name} has {len(config.heads)} layers, not {layers}; lower --cascade_model_layers")
     if config.gates or config.first_layers:
         raise InputError(
-            f"{source.name} drops tokens, so its layers cannot be cut; "
+            f"{source.name} has token pruning, so none of its layers can be removed; "
             f"give it all {len(config.heads)} in --cascade_model_layers"
         )

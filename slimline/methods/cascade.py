@@ -1,4 +1,4 @@
-"""A whole run on stages that the user names: train those that need it, save each, choose the threshold, hand over."""
+"""A cascade of stages that the user names: train those that need it, save each, and choose the threshold."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from compression_core.terminal import say, warn
 from slimline.candidates.candidate import choose, within
 from slimline.candidates.store import CandidateStore
 from slimline.cascade.assembly import CASCADE_LOSES, Cascade, Stage
-from slimline.cascade.difficulty import HARD, derive_difficulty, regularised, with_training_rows
+from slimline.cascade.difficulty import HARD, derive_difficulty, regularized, with_training_rows
 from slimline.cascade.stages import NamedStage
-from slimline.cascade.sweep import Point, Sweep
+from slimline.cascade.sweep import OperatingPoint, Sweep
 from slimline.data.task_data import TaskData
 from slimline.methods.fine_tuning import fine_tune
 from slimline.methods.ptq import ptq
@@ -34,63 +34,66 @@ from slimline.validation.warnings import warn_of_a_doubtful_baseline
 SWEEP_SECONDS = 40
 
 
-def cascade_named_stages(store: CandidateStore, members: Sequence[NamedStage]) -> dict[str, Any]:
+def cascade_named_stages(store: CandidateStore, named: Sequence[NamedStage]) -> dict[str, Any]:
     """Write the cascade and its report, and return that. The original is the last stage, once trained, in float."""
     data, scorer, options = store.data, store.scorer, store.options
     assert isinstance(options, CascadeOptions)
-    makers, stages = [StageMaker(member, options, store) for member in members], dict[int, Stage]()
-    if any(member.trains for member in members):
+    makers, stages = [StageMaker(stage, options, store) for stage in named], dict[int, Stage]()
+    if any(stage.trains for stage in named):
         for maker in makers:
             maker.store.try_export(maker.load(options.seed))
-    for index in reversed(range(len(members))):
+    for index in reversed(range(len(named))):
         stages[index] = makers[index].make(index, store)
-    warn_of_a_doubtful_baseline(data, store.original.score, members[-1].trains)
-    *early, last = ordered = [stages[index] for index in range(len(members))]
+    warn_of_a_doubtful_baseline(data, store.original.score, named[-1].trains)
+    *early, last = ordered = [stages[index] for index in range(len(named))]
     store.candidates = [stage.candidate for stage in ordered]
     sweep = Sweep(scorer, store.original.evaluation, [stage.evaluation for stage in early], options.seed)
-    point = _choose(sweep, last, store, options)
-    cascade = Cascade(store, ordered, sweep, point, options.infer_mode, options.require_exit_distribution)
-    evaluation = cascade.enter(Path(CASCADE_FOLDER, "model"))
+    point = _choose_threshold(sweep, last, store, options)
+    cascade = Cascade(store, ordered, sweep, point)
+    evaluation = cascade.save(Path(CASCADE_FOLDER, "model"))
     selected = store.candidates[-1]
-    selector = Selector(store, members[-1].source.tokenizer)
+    selector = Selector(store, named[-1].source.tokenizer)
     speeds = selector.time(store.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
     if not within(selector.floor, selected):
         return selector.hand_over(speeds, choose(store.candidates, speeds, selector.floor), shortfall=CASCADE_LOSES)
-    section = cascade.describe(evaluation) | makers[0].notes
-    selector.sections["cascade"] = cascade.measured(
+    section = cascade.describe(evaluation) | makers[0].report_fields
+    selector.sections["cascade"] = cascade.with_timings(
         section, selected, store.original, speeds[last.candidate.name], SWEEP_SECONDS
     )
     return selector.hand_over(speeds, selected)
 
 
-def _choose(sweep: Sweep, last: Stage, store: CandidateStore, options: CascadeOptions) -> Point:
+def _choose_threshold(sweep: Sweep, last: Stage, store: CandidateStore, options: CascadeOptions) -> OperatingPoint:
     """Return the user's threshold, or the lowest that is within the floor on dev and should be on new data."""
     if options.confidence_threshold is not None:
         return sweep.at(options.confidence_threshold)
     original, allowed = store.original.score, options.max_metric_drop + 1e-9
     lost = max(original - last.evaluation.score, 0)
-    safe = [p for p in sweep.points if max(lost + p.risk, original - sweep.score(p, last.evaluation)) <= allowed]
-    return next((p for p in safe[::-1] if not store.lost_classes(sweep.tallies(p, last.evaluation))), sweep.points[0])
+    for point in reversed(sweep.points):
+        drop = max(lost + point.expected_drop, original - sweep.score(point, last.evaluation))
+        if drop <= allowed and not store.lost_classes(sweep.tallies(point, last.evaluation)):
+            return point
+    return sweep.points[0]
 
 
 class StageMaker:
-    """Makes one stage. Its model is fed only the inputs that it takes, so it has a store of its own."""
+    """Makes one stage. Its model is fed only the inputs that it takes, so it has a candidate store of its own."""
 
-    def __init__(self, member: NamedStage, options: CascadeOptions, shared: CandidateStore) -> None:
-        signature, scorer = replace(shared.data.signature, inputs=member.source.input_names), copy.copy(shared.scorer)
-        self.member, self.options, self.notes = member, options, dict[str, Any]()
+    def __init__(self, stage: NamedStage, options: CascadeOptions, shared: CandidateStore) -> None:
+        signature, scorer = replace(shared.data.signature, inputs=stage.source.input_names), copy.copy(shared.scorer)
+        self.stage, self.options, self.report_fields = stage, options, dict[str, Any]()
         self.data, scorer.signature = replace(shared.data, signature=signature), signature
         self.store = CandidateStore(shared.context, self.data, scorer)
 
     def load(self, seed: int) -> Model:
-        return first_layers(load_model(self.member.source, self.data.task.head, seed), self.member.layers)
+        return first_layers(load_model(self.stage.source, self.data.task.head, seed), self.stage.layers)
 
     def make(self, index: int, shared: CandidateStore) -> Stage:
         """Return the saved stage. The first to be made also becomes the original."""
         store, options, base = self.store, self.options, Path(stage_folder(index))
         model = self.load(options.seed)
-        if self.member.trains:
-            say(f"{base}: training {self.member.layers} layers of {self.member.source.name}")
+        if self.stage.trains:
+            say(f"{base}: training {self.stage.layers} layers of {self.stage.source.name}")
             data = self.training_data(first=index == 0)
             (model,) = store.checkpoints(
                 "fine_tuning", model, [base], lambda: [fine_tune(model, data, store.scorer, store.journal)]
@@ -124,15 +127,15 @@ class StageMaker:
             hard = np.fromiter(column_values(train.rows, HARD), bool)
         elif len(train) < options.difficulty_folds:
             raise InputError(
-                f"{len(train)} training rows make no {options.difficulty_folds} folds; give --dar_weight 0"
+                f"{len(train)} training rows make no {options.difficulty_folds} folds; leave out --dar_weight"
             )
         else:
             with self.store.stopwatch("difficulty"):
                 hard = derive_difficulty(
                     self.load, data, self.store.journal, options.difficulty_folds, options.difficulty_runs
                 )
-        self.notes = {"difficulty": {"from": "column" if given else "folds", "hard": float(hard.mean())}}
+        self.report_fields = {"difficulty": {"from": "column" if given else "folds", "hard": float(hard.mean())}}
         say(f"{hard.sum():,} of the {len(hard):,} training rows are hard, by {'the file' if given else 'folds'}")
         if hard.all() or not hard.any():
             warn(f"every training row is {'hard' if hard[0] else 'easy'}, so the regulariser has nothing to compare")
-        return regularised(data, hard, options.dar_weight, options.confidence_margin)
+        return regularized(data, hard, options.dar_weight, options.confidence_margin)

@@ -1,1 +1,1 @@
-"""`auto`: the search for the fastest model within the floor and the time."""
+"""`auto`: the search for the fastest model that meets the floor, within a time budget. Start at `auto.py`."""

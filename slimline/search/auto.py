@@ -1,4 +1,14 @@
-"""The search: quantise, then cut, refit and distil in rounds, for as long as the time and the floor allow."""
+"""The search: quantise the model, then prune and distil it in rounds, for as long as the budget and the floor allow.
+
+1. Quantise the unpruned model, falling back towards float until it meets the floor.
+2. Take a sensitivity profile, which predicts the speed and the divergence of each way to prune (`sensitivity.py`).
+3. Prune to the fastest config that should meet the floor, correct the predictions by the result, and repeat.
+4. Distil a model that just misses the floor, or prune past the floor by what distillation should recover.
+
+Each model is a trial (`trials.py`). The search steers by divergence from the original, since dev scores are too noisy
+(`expected_drop.py`), and starts no step that it lacks the time for (`budget.py`). With `--target_speedup` it prunes
+until a model is fast enough, and distils that. A *gain* is a speed-up over the model that was pruned.
+"""
 
 from __future__ import annotations
 
@@ -13,325 +23,329 @@ from slimline.candidates.store import CandidateStore
 from slimline.data.augmentation import AugmentedText
 from slimline.export.exporter import ModelExporter
 from slimline.methods.ptq import tolerated_error
-from slimline.search.clock import Clock, fitting_size
+from slimline.search.budget import Budget, pruning_work
 from slimline.search.distillation import STEP_TOKENS, distil
 from slimline.search.sensitivity import PruningConfig, SensitivityProfile
+from slimline.search.timer import Timer
 from slimline.search.trials import Trial, Trials
 from slimline.selection.selector import Selector
 
-FIRST_GAIN = 1.6
-"""The speed gain of the first cut when one point may be lost. It shows how much this model can bear."""
-
-LEAST_GAIN, MOST_GAIN = 1.05, 1.8  # of one cut over the best so far
-AIM, NEAR = 0.85, 0.5  # shares of the largest divergence that should meet the floor
-BOLD, BOLD_TIME = 3, 0.15  # a bold cut's divergence over that one, and the most that it takes of the time left
-FATIGUE = 0.7  # how much a spell of distillation should gain, beside the one before
+FIRST_GAIN = 1.6  # of the first pruned model, when one point may be lost; it shows how sensitive the model is
+MIN_GAIN, MAX_GAIN = 1.05, 1.8  # of a pruned model over the fastest one so far that meets the floor
+AIM = 0.85  # the share of the allowed divergence that pruning aims at
+NEAR_FLOOR = 0.5  # the share of it beyond which a model counts as near the floor
+DIMINISHING_RETURNS = 0.7  # what a distillation round should recover, beside the round before
 SLACK = 0.02  # the share of the budget for steps that run longer than they did before, and for exiting
 NO_TIME = "no time was left for another model"
-_LEARNT = "root", "logit_error", "export_seconds", "last_checks", "cuts_of", "distilled", "saliency_factor", "learning"
+_SAVED = "unpruned", "logit_error", "export_seconds", "final_seconds", "saliency_factor", "recovery_rate"
 
 
 @dataclass(frozen=True)
-class _Survey:
-    """The study of a trial's model, and the cuts of it that have been made."""
+class Profiled:
+    """A trial that can be pruned, because its sensitivity profile is at hand."""
 
-    study: SensitivityProfile
-    source: Trial
-    tried: list[tuple[PruningConfig, Trial]]
+    trial: Trial
+    profile: SensitivityProfile
 
 
 class Search:
+    """A method that returns a bool tells whether it made a model. One that returns a str says why the search ends."""
+
+    unpruned: Trial  # quantised as far as the floor allows; the teacher, and what pruning starts from
+
     def __init__(self, store: CandidateStore, selector: Selector, model: Model) -> None:
-        self.store, self.data, self.options = store, store.data, store.data.options
-        self.trials, self.stopwatch = Trials(store, selector, model), store.stopwatch
+        self.store, self.data, self.options, self.stopwatch = store, store.data, store.data.options, store.stopwatch
+        self.timer = Timer(selector)
+        self.budget = Budget(self.timer, self.options.budget_seconds)
+        self.trials = Trials(selector, self.timer, model)
         self.text = AugmentedText(store.data, model.source.tokenizer)
-        self.clock = Clock(self.stopwatch.started, self.options.budget_seconds)
-        self.logit_error: float | None = tolerated_error(self.options)
-        splits, seconds = self.data.task.splits, self.stopwatch.seconds
-        self.clock.rates["entry"] = seconds["export"] + seconds["scoring"]
-        # At the end the winner is exported in full, and it and the original are scored on the test file.
-        self.export_seconds = seconds["export"]
-        self.last_checks = 2 * seconds["export"] + 1.4 * len(splits.test or ()) / len(splits.dev) * seconds["scoring"]
-        self.last_checks += SLACK * self.clock.budget
-        self.handed: Trial | None = None
-        self.survey: _Survey | None = None
-        self.cuts_of: dict[Trial, list[tuple[PruningConfig, Trial]]] = {}
-        self.distilled: dict[Trial, Trial] = {}  # each with the trial that it was distilled from
-        # A cut's real divergence over the theory's, which sees only its own sample, and each token's error by itself.
+        self.logit_error: float | None = tolerated_error(self.options)  # that quantisation may add; None is float
+        # At the end the best model is exported in full, and it and the original are scored on the test file.
+        splits, self.export_seconds = self.data.task.splits, self.timer.spent_on("export")
+        test_seconds = 1.4 * len(splits.test or ()) / len(splits.dev) * self.timer.spent_on("scoring")
+        self.final_seconds = 2 * self.export_seconds + test_seconds + SLACK * self.budget.total
+        self.written: Trial | None = None  # the model in best/
+        self.profiled: Profiled | None = None  # only the latest, since a profile takes much memory
+        # Measured divergence over the profile's saliency, which sees only its own sample and each token by itself.
         self.saliency_factor = 3.0
-        self.learning = 0.18  # distilling on n × 100,000 tokens divides the divergence by 1 + learning × √n
+        self.recovery_rate = 0.18  # distilling on n × 100,000 tokens divides the divergence by 1 + this × √n
 
     def run(self, exporter: ModelExporter) -> dict[str, Any]:
-        """Search from the exporter's model, and return the report. An interrupt hands over the best model so far."""
+        """Search from the exporter's model, and return the report. An interrupt leaves the best model so far."""
         try:
-            obstacle = self.start(exporter)
-            return self.finish(obstacle or self.go_on())
+            return self._finish(self._start(exporter) or self._search())
         except KeyboardInterrupt:
-            return self.stop()
+            say("interrupted; writing the best model so far")
+            self.store.journal.unfinished = True
+            return self._write_best(self.trials.best(), "the search was interrupted", final=False)
 
-    def start(self, exporter: ModelExporter) -> str:
-        """Quantise the unpruned model. Return why the search should go no further, if it should not."""
-        if not self._resume() and (obstacle := self._quantise(exporter)):
-            return obstacle
-        if self.trials.limit <= 0 and not self.options.target_speedup:
-            return "the floor left nothing to spare for pruning"
-        self._get_ready(exporter)
+    def _start(self, exporter: ModelExporter) -> str:
+        """Resume, or quantise the unpruned model. Return "" if pruning may follow."""
+        if not self._resume() and (reason := self._quantize_unpruned(exporter)):
+            return reason
+        if self.trials.max_divergence <= 0 and not self.options.target_speedup:
+            return "the floor left no room for pruning"
+        self._prepare_for_pruning(exporter)
         return ""
 
-    def _quantise(self, exporter: ModelExporter) -> str:
-        if self.clock.left < 1.5 * self.clock.rates["entry"]:
+    def _search(self) -> str:
+        return self._search_for_target() if self.options.target_speedup else self._search_within_floor()
+
+    def _finish(self, reason: str) -> dict[str, Any]:
+        self.profiled = None
+        best = self.trials.finalize(min(self.budget.left - self.final_seconds, 0.05 * self.budget.total))
+        return self._write_best(best, reason, final=True)
+
+    # Quantising
+
+    def _quantize_unpruned(self, exporter: ModelExporter) -> str:
+        """Try static scales, dynamic ones, a third of the logit error, and then float, until one meets the floor."""
+        if self.budget.left < 1.5 * self.budget.trial_seconds:
             return "scoring the original left no time to compress; give a longer --time_budget"
         static = self.options.activation_quantize_type != "abs_max"
         while True:
-            spec, error = self.trials.spec_for(exporter, self.logit_error, static=static)
-            with self.clock.timing("entry"):
-                self.root = self._enter(exporter, spec, error, "float graph" if error is None else "quantised")
-            if self.options.target_speedup or self.trials.meets(self.root):
+            spec, error = self.trials.quantize(exporter, self.logit_error, static=static)
+            with self.budget.measuring("trial"):
+                made_by = "float graph" if error is None else "quantised"
+                self.unpruned = self._announce(self.trials.add(exporter, spec, error, made_by))
+            if self.options.target_speedup or self.trials.meets_goal(self.unpruned):
                 return ""
             if error is None:
                 return "even the unpruned float model was not within the floor"
-            if self.clock.spare < 0:
+            if self.budget.available < 0:
                 return "INT8 lost too much, and there was no time for another try"
-            hopeful, static = self.trials.limit > self.root.divergence / 9, False
-            if not (hopeful and spec.has_static_scales):
-                self.logit_error = error / 3 if hopeful and self.logit_error == tolerated_error(self.options) else None
+            static = False
+            if self.unpruned.divergence / 9 >= self.trials.max_divergence:  # a third of the error leaves a ninth
+                self.logit_error = None
+            elif not spec.has_static_scales:
+                self.logit_error = error / 3 if self.logit_error == tolerated_error(self.options) else None
 
-    def _get_ready(self, exporter: ModelExporter) -> None:
-        self.teacher_graph = exporter.writer.optimized(self.root.spec or QuantizationSpec(), with_states=True)
-        self.clock.set_pace(1 / (self.trials.base.throughput * self.store.scorer.mean_length))
-        self._note()
+    def _prepare_for_pruning(self, exporter: ModelExporter) -> None:
+        self.teacher = exporter.writer.optimized(self.unpruned.spec or QuantizationSpec(), with_states=True)
+        self.budget.estimate_rates(1 / (self.trials.original_speed.throughput * self.store.scorer.mean_length))
+        self._save_state()
 
-    def _note(self) -> None:
-        """Keep all that the search has learnt. A study is too large, and is made again."""
-        ours, trials = {name: getattr(self, name) for name in _LEARNT}, self.trials
-        self.store.journal.keep("search", [(ours, self.clock.rates, trials.all, trials.base, trials.round_seconds)])
+    # The fastest model within the floor
 
-    def _resume(self) -> bool:
-        trials, noted = self.trials, self.store.journal.recall("search")
-        if noted is None:
-            trials.take_over([])
+    def _search_within_floor(self) -> str:
+        """Pruning alone comes first. Distillation takes much of the time that is left, and may recover nothing."""
+        while self._prune_to_floor():
+            pass
+        while (
+            self._prune_unless_near_floor()
+            or self._distil_nearest_miss()
+            or self._prune_to_floor(before_distillation=True)
+            or self._distil_fastest_passing()
+        ):
+            pass
+        return self._out_of_time_or("no further pruning was likely to meet the floor")
+
+    def _fastest_passing(self) -> Trial:
+        """Return the fastest model that meets the floor, in its distilled form if that meets it too."""
+        passing = [trial for trial in self.trials.all if self.trials.meets_goal(trial)]
+        superseded = [trial.distilled_from for trial in passing]
+        latest = [trial for trial in passing if trial not in superseded]
+        return max(latest, key=lambda trial: trial.speedup, default=self.unpruned)
+
+    def _prune_unless_near_floor(self) -> bool:
+        """Each new trial changes the expected drops, so a model that passed before may no longer do so."""
+        passing = self._fastest_passing()
+        near_floor = passing.pruned and passing.divergence > NEAR_FLOOR * self.trials.max_divergence
+        return not near_floor and self._prune_to_floor()
+
+    def _prune_to_floor(self, *, before_distillation: bool = False) -> bool:
+        """Prune to the fastest config that should meet the floor, if that is a new one and there is time.
+
+        `before_distillation`, it may miss the floor by as much as distillation should then recover.
+        """
+        passing = self._fastest_passing()
+        if not (source := self._profile(passing if passing.distilled_from else self.unpruned)):
             return False
-        ours, self.clock.rates, earlier, trials.base, trials.round_seconds = next(noted)
-        vars(self).update(ours)
-        trials.take_over(earlier)
-        say(f"the search goes on from {len(earlier)} model(s)")
-        self._take_stock(trials.best())
+        earlier, allowed = self.trials.pruned_from(source.trial), self.trials.max_divergence
+        if source.trial is self.unpruned and not earlier:
+            gain = min(FIRST_GAIN ** math.sqrt(self.options.max_metric_drop), MAX_GAIN)
+            self._prune(source, self._config_for(source, gain))
+            return True
+        if before_distillation:
+            allowed *= self._expected_recovery(passing, self._pruning_seconds(source) + self.budget.trial_seconds)
+        # The new gain lies between the highest that has passed and the lowest above it, which has failed.
+        passed = max((trial.gain for trial in earlier if self.trials.meets_goal(trial)), default=1.0)
+        failed = min((trial.gain for trial in earlier if trial.gain > passed), default=math.inf)
+        gain = min(self._gain_at(source, AIM * allowed), MAX_GAIN * passed, failed / MIN_GAIN**2)
+        config = self._config_for(source, max(gain, MIN_GAIN * passed))
+        may_pass = source.trial.divergence + config.expected_divergence(self.saliency_factor) < 1.2 * allowed
+        if not (may_pass and MIN_GAIN * passed <= config.gain < failed):
+            return False
+        self._prune(source, config)
         return True
 
-    def go_on(self) -> str:
-        """Return why the search ended."""
-        return self._towards_the_target() if self.options.target_speedup else self._towards_the_floor()
-
-    def _cut_roughly(self) -> None:
-        """Make plain cuts until one is fast enough or is near the floor, or a bold one has passed it."""
-        if self.options.target_speedup:
-            self._cut_for_the_target()
-            return
-        while self._come_near():
-            if self._cut_boldly(BOLD, BOLD_TIME) and not self.trials.meets(self.trials.all[-1]):
-                return
-
-    def _cut_boldly(self, excess: float, time_share: float = 1) -> bool:
-        """Aim at `excess` times the floor's divergence, if no cut has missed yet and that share of the time will do.
-
-        A few fragile dev rows change under any cut, so gentle cuts alone can make the floor seem far too near.
-        """
-        survey = self._study(self.root)
-        if not (survey and survey.tried and all(self.trials.meets(trial) for _, trial in survey.tried)):
+    def _distil_nearest_miss(self) -> bool:
+        """Distil the faster model that is nearest to the floor, if that should be enough for it to pass."""
+        misses = [t for t in self.trials.faster_misses(self._fastest_passing()) if t.pruned and self._may_distil(t)]
+        if not misses:
             return False
-        gain = survey.study.max_gain(excess * self.trials.limit - self.root.divergence, self.saliency_factor)
-        quick = self._refit_seconds(survey) + self.clock.rates["entry"] < time_share * self.clock.left
-        if worthwhile := quick and gain > LEAST_GAIN * max(cut.gain for cut, _ in survey.tried):
-            self._make(survey, survey.study.least_divergent(gain, self.saliency_factor))
-        return worthwhile
+        nearest = min(misses, key=lambda trial: trial.divergence)
+        recoverable = nearest.divergence < self.trials.max_divergence * self._expected_recovery(nearest)
+        return recoverable and self._distil(nearest)
 
-    def finish(self, reason: str) -> dict[str, Any]:
-        self.survey = None
-        best = self.trials.settle(min(self.clock.left - self.last_checks, 0.05 * self.clock.budget))
-        return self._hand_over(best, reason, final=True)
+    def _distil_fastest_passing(self) -> bool:
+        """Lowering its divergence makes room to prune it further."""
+        passing = self._fastest_passing()
+        return passing.pruned and self._distil(passing)
 
-    def stop(self) -> dict[str, Any]:
-        say("interrupted; writing the best model so far")
-        self.store.journal.unfinished = True
-        return self._hand_over(self.trials.best(), "the search was interrupted", final=False)
+    # The best model at a target speed
 
-    def _towards_the_floor(self) -> str:
-        """Plain cuts find the floor first. Distillation takes much of the time that is left, and may win nothing."""
-        while self._cut_for_the_floor(past=False):
-            pass
-        while self._come_near() or self._mend_a_miss() or self._cut_for_the_floor(past=True) or self._distil_the_safe():
-            pass
-        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "no further cut was likely to meet the floor"
-
-    def _safe(self) -> Trial:
-        """Return the fastest model that meets the floor, in its distilled form if that meets it too."""
-        bettered = [source for made, source in self.distilled.items() if self.trials.meets(made)]
-        sound = [trial for trial in self.trials.all if self.trials.meets(trial) and trial not in bettered]
-        return max(sound, key=lambda trial: trial.speedup, default=self.root)
-
-    def _come_near(self) -> bool:
-        """Make a plain cut, unless a safe one is near the floor. Any new model can show that one to be unsafe."""
-        safe = self._safe()
-        near = safe.pruned and safe.divergence > NEAR * self.trials.limit
-        return not near and self._cut_for_the_floor(past=False)
-
-    def _mend_a_miss(self) -> bool:
-        """Distil the faster model that is nearest to the floor, if that should be enough for it."""
-        trials, least = self.trials, self._safe().speedup
-        misses = [t for t in trials.all if t.pruned and t.speedup > least and not trials.meets(t)]
-        near = min((t for t in misses if not self._is_spent(t)), key=lambda t: t.divergence, default=None)
-        return near is not None and near.divergence < trials.limit * self._recovery(near) and self._spell(near)
-
-    def _is_spent(self, trial: Trial) -> bool:
-        """Tell whether distilling a model would be a repeat, or would follow a spell that gained nothing."""
-        return trial in self.distilled.values() or (trial in self.distilled and not self.learning)
-
-    def _distil_the_safe(self) -> bool:
-        return (safe := self._safe()).pruned and self._spell(safe)
-
-    def _cut_for_the_floor(self, *, past: bool) -> bool:
-        """Make the next cut, if there is time for one and it may meet the floor.
-
-        It may go `past` the floor by as much as distillation should win back.
-        """
-        safe = self._safe()
-        if not (survey := self._study(safe if safe in self.distilled else self.root)):
-            return False
-        study, source, limit = survey.study, survey.source, self.trials.limit
-        if source is self.root and not survey.tried:
-            gain = min(FIRST_GAIN ** math.sqrt(self.options.max_metric_drop), MOST_GAIN)
-            self._make(survey, study.least_divergent(gain, self.saliency_factor))
-            return True
-        gained = max((cut.gain for cut, trial in survey.tried if self.trials.meets(trial)), default=1.0)
-        missed = min((cut.gain for cut, _ in survey.tried if cut.gain > gained), default=math.inf)
-        room = limit * (self._recovery(safe, self._refit_seconds(survey) + self.clock.rates["entry"]) if past else 1)
-        reach = study.max_gain(AIM * room - source.divergence, self.saliency_factor)
-        cut = study.least_divergent(
-            max(LEAST_GAIN * gained, min(reach, MOST_GAIN * gained, missed / LEAST_GAIN**2)), self.saliency_factor
-        )
-        hopeful = source.divergence + cut.expected_divergence(self.saliency_factor) < 1.2 * room
-        if fresh := hopeful and LEAST_GAIN * gained <= cut.gain < missed:
-            self._make(survey, cut)
-        return fresh
-
-    def _towards_the_target(self) -> str:
-        if self.trials.meets(self.root):
+    def _search_for_target(self) -> str:
+        if self.trials.meets_goal(self.unpruned):
             return "the unpruned model was fast enough"
-        if obstacle := self._cut_for_the_target():
-            return obstacle
-        while self._spell(self.trials.all[-1]):
+        if reason := self._prune_to_target():
+            return reason
+        while self._distil(self.trials.all[-1]):
             pass
-        return NO_TIME if self.clock.spare < self.clock.budget / 4 else "distillation had stopped helping"
+        return self._out_of_time_or("distillation had stopped helping")
 
-    def _cut_for_the_target(self) -> str:
-        """Make ever deeper cuts until one is fast enough. Return why none was, if none was."""
+    def _prune_to_target(self) -> str:
+        """Prune ever more until a model is fast enough, and then return ""."""
         target = self.options.target_speedup or 1
-        while not self.trials.meets(last := self.trials.all[-1]):
-            if not (survey := self._study(self.root)):
+        while not self.trials.meets_goal(latest := self.trials.all[-1]):
+            if not (source := self._profile(self.unpruned)):
                 return NO_TIME
-            gain = survey.tried[-1][0].gain if survey.tried else 1
-            cut = survey.study.least_divergent(1.05 * gain * target / last.speedup, self.saliency_factor)
-            if cut.gain < 1.01 * gain:
-                return "nothing was left to cut"
-            self._make(survey, cut)
+            earlier = self.trials.pruned_from(source.trial)
+            gain = earlier[-1].gain if earlier else 1
+            config = self._config_for(source, 1.05 * gain * target / latest.speedup)
+            if config.gain < 1.01 * gain:
+                return "nothing was left to prune"
+            self._prune(source, config)
         return ""
 
-    def _study(self, trial: Trial) -> _Survey | None:
-        """Return a survey of `trial`, or the last one if time is short, or None if there is no time for a cut."""
-        if self.survey is None or (self.survey.source is not trial and trial.pruned):
-            model, share = self.trials.model_of(trial), self._share(trial)
-            if tokens := self.clock.study_tokens(model.config, share, needed=self.survey is None):
-                self.survey = None  # its memory goes first
-                graph, sample = self.store.folder.path / trial.candidate.path, self.text.sample(tokens, 16)
-                with self.stopwatch("prune"), self.clock.timing("study", fitting_size(tokens, model.config, share)):
-                    study = SensitivityProfile(model, graph, self.data, sample, self.store.scorer, self.trials.limit)
-                self.survey = _Survey(study, trial, self.cuts_of.setdefault(trial, []))
-            elif self.survey is not None:
+    # Pruning and distilling one model
+
+    def _profile(self, trial: Trial) -> Profiled | None:
+        """Return the model to prune next, with its sensitivity profile, or None if there is no time to prune it.
+
+        That is `trial`, but a profile that is at hand is never replaced by the unpruned model's.
+        """
+        if self.profiled is None or (self.profiled.trial is not trial and trial.pruned):
+            model, cost = self.trials.model_of(trial), self._cost(trial)
+            if not (tokens := self.budget.profile_tokens(model.config, cost, first=self.profiled is None)):
                 return None
-        return self.survey if self.survey and self._refit_seconds(self.survey) <= self.clock.spare else None
+            self.profiled = None  # free its memory first
+            sample = self.text.sample(tokens, 16)
+            with self.stopwatch("prune"), self.budget.measuring("profile", pruning_work(tokens, model.config, cost)):
+                times = self.timer.time_shares(trial.candidate, model.config)
+                profile = SensitivityProfile(model, times, self.data, sample, self.trials.max_divergence)
+            self.profiled = Profiled(trial, profile)
+        return self.profiled if self._pruning_seconds(self.profiled) <= self.budget.available else None
 
-    def _make(self, survey: _Survey, cut: PruningConfig) -> None:
-        """Make a cut, and learn from how it turns out."""
-        source = survey.source
-        with self.stopwatch("prune"), self.clock.timing("refit", self._refit_size(survey)):
-            model = survey.study.prune(cut)
-        trial = self.try_model(model, f"pruned from {source.candidate.name}")
-        survey.tried.append((cut, trial))
-        if cut.saliency:
-            added = trial.divergence - source.divergence - cut.cls_divergence
-            self.saliency_factor = max(added / cut.saliency, self.saliency_factor / 10)
-        self._note()
+    def _config_for(self, source: Profiled, gain: float) -> PruningConfig:
+        return source.profile.least_divergent(gain, self.saliency_factor)
 
-    def _recovery(self, trial: Trial, delay: float = 0) -> float:
-        """Return what distilling a model like `trial` for all the time that is left should divide its divergence by."""
-        if not self.clock.spell(self._share(trial), delay):
-            return 1.0
-        tokens = self.clock.distilled_tokens(self.clock.spare - delay, self._share(trial))
-        return min(1 + self.learning * math.sqrt(tokens / 1e5), 2.5)
+    def _gain_at(self, source: Profiled, divergence: float) -> float:
+        """Return the highest gain at which the pruned model should be within `divergence` of the original."""
+        return source.profile.max_gain(divergence - source.trial.divergence, self.saliency_factor)
 
-    def _spell(self, trial: Trial) -> bool:
-        """Distil for a spell, and learn from how it turns out, unless it would be too short, a repeat or of no use."""
-        seconds, share = self.clock.spell(self._share(trial)), self._share(trial)
-        if self._is_spent(trial) or not seconds:
+    def _prune(self, source: Profiled, config: PruningConfig) -> None:
+        """Prune, reconstruct and try a model, and correct the saliency factor by its measured divergence."""
+        with self.stopwatch("prune"), self.budget.measuring("prune", self._pruning_work(source)):
+            model = source.profile.prune(config)
+        trial = self._try(model, f"pruned from {source.trial.candidate.name}")
+        trial.pruned_from, trial.gain = source.trial, config.gain
+        if config.saliency:
+            added = trial.divergence - source.trial.divergence - config.cls_divergence
+            self.saliency_factor = max(added / config.saliency, self.saliency_factor / 10)
+        self._save_state()
+
+    def _may_distil(self, trial: Trial) -> bool:
+        """No model is distilled twice, and a distilled one goes on only if the last round recovered something."""
+        if any(other.distilled_from is trial for other in self.trials.all):
             return False
-        made = self.distil(trial, seconds)
-        self.distilled[made] = trial
-        recovered = max(trial.divergence / max(made.divergence, 1e-12) - 1, 0)
-        self.learning = FATIGUE * recovered / math.sqrt(self.clock.distilled_tokens(seconds, share) / 1e5)
-        self._note()
+        return trial.distilled_from is None or self.recovery_rate > 0
+
+    def _distil(self, trial: Trial) -> bool:
+        """Distil a model for one round, try the result, and correct the recovery rate by its measured divergence."""
+        cost = self._cost(trial)
+        seconds = self.budget.distillation_seconds(cost)
+        if not (seconds and self._may_distil(trial)):
+            return False
+        with self.stopwatch("distillation"):
+            student = self.trials.model_of(trial) if trial.pruned else self.trials.unpruned_model.copy()
+            distil(student, self.data, self.teacher, self.text.batches(STEP_TOKENS), seconds, self.timer.elapsed)
+        distilled = self._try(student, f"{trial.candidate.name}, distilled for {seconds:.0f} s")
+        distilled.distilled_from = trial
+        recovered = max(trial.divergence / max(distilled.divergence, 1e-12) - 1, 0)
+        tokens = self.budget.distillation_tokens(seconds, cost)
+        self.recovery_rate = DIMINISHING_RETURNS * recovered / math.sqrt(tokens / 1e5)
+        self._save_state()
         return True
 
-    def distil(self, trial: Trial, seconds: float) -> Trial:
-        with self.stopwatch("distillation"):
-            batches = self.text.batches(STEP_TOKENS)
-            student = self.trials.model_of(trial) if trial.pruned else self.trials.unpruned.copy()
-            distil(student, self.data, self.teacher_graph, batches, seconds)
-        return self.try_model(student, f"{trial.candidate.name}, distilled for {seconds:.0f} s")
-
-    def try_model(self, model: Model, how: str) -> Trial:
-        with self.clock.timing("entry"):
+    def _try(self, model: Model, made_by: str) -> Trial:
+        """Quantise a model as the unpruned one was, and add it to the trials."""
+        with self.budget.measuring("trial"):
             exporter = self.store.exporter(model)
-            return self._enter(exporter, *self.trials.spec_for(exporter, self.logit_error, self.root.spec), how)
+            spec, error = self.trials.quantize(exporter, self.logit_error, self.unpruned.spec)
+            return self._announce(self.trials.add(exporter, spec, error, made_by))
 
-    def _enter(
-        self, exporter: ModelExporter, spec: QuantizationSpec, error: float | None, how: str, *, aside: bool = False
-    ) -> Trial:
-        trial = self.trials.enter(exporter, spec, error, how, aside=aside)
-        self._take_stock(trial)
+    # Estimates
+
+    def _cost(self, trial: Trial) -> float:
+        """Return a model's inference time over the unpruned model's."""
+        return min(self.unpruned.speedup / trial.speedup, 1)
+
+    def _pruning_work(self, source: Profiled) -> float:
+        return pruning_work(source.profile.tokens, source.profile.model.config, self._cost(source.trial))
+
+    def _pruning_seconds(self, source: Profiled) -> float:
+        return self.budget.rates["prune"] * self._pruning_work(source)
+
+    def _expected_recovery(self, trial: Trial, delay: float = 0) -> float:
+        """Return what distilling a model like `trial`, from `delay` seconds on, should divide its divergence by."""
+        if not self.budget.distillation_seconds(self._cost(trial), delay):
+            return 1.0
+        tokens = self.budget.distillation_tokens(self.budget.available - delay, self._cost(trial))
+        return min(1 + self.recovery_rate * math.sqrt(tokens / 1e5), 2.5)
+
+    # Reporting and resuming
+
+    def _announce(self, trial: Trial) -> Trial:
+        """Say how a new trial did, keep `best/` up to date, and return the trial."""
+        say(self.trials.describe(trial))
+        self.budget.for_finishing = self.trials.round_seconds + self.final_seconds
+        if (best := self.trials.best()) is not self.written:
+            self._write_best(best, "the search was still running", final=False)
+            say(f"best/ is now {self.trials.title(best)}; {max(self.budget.left, 0):.0f} s are left")
         return trial
 
-    def _take_stock(self, new: Trial) -> None:
-        say(f"{new.candidate.name}: {new.speedup:.2f}x as fast, and {self.trials.expected_drop(new):.2f} expected drop")
-        self.clock.closing = self.trials.round_seconds + self.last_checks
-        if (best := self.trials.best()) is not self.handed:
-            self._hand_over(best, "the search was still running", final=False)
-            say(f"best/ is now {best.candidate.name}; {max(self.clock.left, 0):.0f} s are left")
+    def _out_of_time_or(self, reason: str) -> str:
+        return NO_TIME if self.budget.available < self.budget.total / 4 else reason
 
-    def _hand_over(self, best: Trial, reason: str, *, final: bool) -> dict[str, Any]:
-        trials = self.trials
-        outcome = f"After {self.clock.spent:.0f} s of {self.clock.budget:.0f}, {reason}."
-        faster = [trial for trial in trials.all if trial.speedup > best.speedup and not trials.meets(trial)]
-        faster = [trial for trial in faster if not trial.aside]
-        if faster and not self.options.target_speedup:
-            near = min(faster, key=lambda trial: trial.divergence)
-            outcome += (
-                f" The nearest faster model, {near.candidate.name} at {near.speedup:.2f}x, loses"
-                f" {trials.selector.original.score - near.candidate.score:.2f} on dev and may lose"
-                f" {trials.expected_drop(near):.2f} on new data."
-            )
-            if lost := near.candidate.lost_classes:
+    def _write_best(self, best: Trial, reason: str, *, final: bool) -> dict[str, Any]:
+        """Write `best/` and the reports, which give `reason` for going no further. Return the report."""
+        outcome = f"After {self.timer.elapsed():.0f} s of {self.budget.total:.0f}, {reason}."
+        misses = [trial for trial in self.trials.faster_misses(best) if not trial.for_cascade]
+        if misses and not self.options.target_speedup:
+            nearest = min(misses, key=lambda trial: trial.divergence)
+            outcome += f" The nearest faster model is {self.trials.describe(nearest)}."
+            if lost := nearest.candidate.lost_classes:
                 outcome += f" It loses too much of {', '.join(lost)}."
-        summary = {"budget_seconds": self.clock.budget, "seconds": round(self.clock.spent, 1), "outcome": outcome}
-        report = trials.hand_over(best, summary, final=final)
-        self.handed = best
+        summary = {"budget_seconds": self.budget.total, "seconds": round(self.timer.elapsed(), 1), "outcome": outcome}
+        report = self.trials.write_best(best, summary, final=final)
+        self.written = best
         return report
 
-    def _share(self, trial: Trial) -> float:
-        """Return about how much work a model is, beside the unpruned one."""
-        return min(self.root.speedup / trial.speedup, 1)
+    def _save_state(self) -> None:
+        """Save what a resumed search needs. A sensitivity profile is too large, and is taken again."""
+        own, trials = {name: getattr(self, name) for name in _SAVED}, self.trials
+        state = own, self.budget.rates, trials.all, trials.original_speed, trials.round_seconds
+        self.store.journal.keep("search", [state])
 
-    def _refit_size(self, survey: _Survey) -> float:
-        return fitting_size(survey.study.tokens, survey.study.model.config, self._share(survey.source))
-
-    def _refit_seconds(self, survey: _Survey) -> float:
-        return self.clock.rates["refit"] * self._refit_size(survey)
+    def _resume(self) -> bool:
+        trials, saved = self.trials, self.store.journal.recall("search")
+        if saved is None:
+            trials.restore([])
+            return False
+        own, self.budget.rates, finished, trials.original_speed, trials.round_seconds = next(saved)
+        vars(self).update(own)
+        trials.restore(finished)
+        say(f"the search goes on from {len(finished)} model(s)")
+        self._announce(trials.best())
+        return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from paddle import Tensor
 
@@ -17,8 +17,8 @@ from slimline.training.loop import Objective, train
 from slimline.training.schedules import FixedTime
 
 STEP_TOKENS = 1000
-# Reconstruction leaves little to gain, and the logits' gradient is noisy. At the whole learning rate, or with the hidden
-# states weighted as lightly as in DynaBERT, a round of distillation can undo more than it makes up for.
+# Reconstruction leaves little to gain, and the logits' gradient is noisy. At the whole learning rate, or with the
+# hidden states weighted as lightly as in DynaBERT, a round of distillation can undo more than it makes up for.
 RATE_FACTOR, HIDDEN_WEIGHT = 0.4, 18.0
 
 
@@ -43,7 +43,14 @@ class Distillation(Objective):
         return [self.weight * loss]
 
 
-def distil(model: Model, data: TaskData, teacher: OnnxGraph, batches: Iterator[Batch], seconds: float) -> None:
-    """Train the model in place for `seconds`."""
-    schedule = FixedTime("distillation", data.options, batches, seconds, RATE_FACTOR)
+def distil(
+    model: Model,
+    data: TaskData,
+    teacher: OnnxGraph,
+    batches: Iterator[Batch],
+    seconds: float,
+    clock: Callable[[], float],
+) -> None:
+    """Train the model in place for `seconds` of the `clock`."""
+    schedule = FixedTime("distillation", data.options, batches, seconds, RATE_FACTOR, clock=clock)
     train(Distillation(model, data, teacher, HIDDEN_WEIGHT, 1.0), schedule)

@@ -1,7 +1,7 @@
-"""What the models tried so far say about new data.
+"""Estimating a model's drop in score on new data, from its divergence from the original.
 
-A dev score has luck in it, and the luckiest of many models would break the floor on other text. Their divergence
-from the original has far less. So one line through all of them turns a divergence into an expected drop.
+A dev score is noisy, and the luckiest of many models would break the floor on other text. Divergence is far less
+noisy. So a line through the origin is fitted to all the models so far, and turns divergence into an expected drop.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from slimline.evaluation.scorer import Evaluation, Scorer
 
-CAUTION = 0.5
+MARGIN = 0.5
 """How many standard errors are added to each measured drop."""
 
-FAR = 3  # times the drop that is allowed; a line no longer holds so far out
-_EXACT = 1e-14  # a divergence that is only the noise of float arithmetic
+OUTLIER = 3  # times the allowed drop; the line no longer holds so far out
+_FLOAT_NOISE = 1e-14  # a divergence below this counts as none
 
 
 @dataclass(frozen=True)
@@ -25,31 +25,33 @@ class Observation:
 
     divergence: float
     drop: float
-    doubt: float  # the standard error of the drop
+    standard_error: float  # of the drop
 
 
-def sight(
+def observe(
     scorer: Scorer, original: Evaluation, found: Evaluation, divergence: float, rows: int, seed: int
 ) -> Observation:
+    """Return a model's drop with its bootstrap standard error, which is at least the worth of one row."""
     drop, one_row = original.score - found.score, 100 / rows
     if interval := scorer.resampled_drops(original, found, seed):
-        doubt = (interval[1] - interval[0]) / 3.92
-    else:  # the user's own score has no rows to resample; about three answers change for each that is lost
-        doubt = math.sqrt(3 * abs(drop) * one_row)
-    return Observation(divergence if divergence > _EXACT else 0.0, drop, max(doubt, one_row))
+        standard_error = (interval[1] - interval[0]) / 3.92  # the width of a 95% interval
+    else:  # the user's own score has no rows to resample; about three predictions change for each that is lost
+        standard_error = math.sqrt(3 * abs(drop) * one_row)
+    return Observation(divergence if divergence > _FLOAT_NOISE else 0.0, drop, max(standard_error, one_row))
 
 
 def points_per_divergence(observations: Sequence[Observation], allowed: float = math.inf) -> float:
     """Return the line's slope. A model that loses far more than is `allowed` may steepen it, but not flatten it."""
-    return max(_slope(observations), _slope([s for s in observations if s.drop <= FAR * max(allowed, 1)]))
+    inliers = [each for each in observations if each.drop <= OUTLIER * max(allowed, 1)]
+    return max(_slope(observations), _slope(inliers))
 
 
 def _slope(observations: Sequence[Observation]) -> float:
-    """The models' luck is much the same, so their doubts do not average out."""
-    weighed = [
-        (math.sqrt(observation.divergence), observation) for observation in observations if observation.divergence
-    ]
-    if not weighed:
-        return 0.0
-    drop, doubt = (sum(weight * getattr(s, name) for weight, s in weighed) for name in ("drop", "doubt"))
-    return (max(drop, 0) + CAUTION * doubt) / sum(weight * s.divergence for weight, s in weighed)
+    """All models are scored on the same rows, so their errors are correlated, and are added up and not averaged out."""
+    drop = error = divergence = 0.0
+    for each in observations:
+        weight = math.sqrt(each.divergence)
+        drop += weight * each.drop
+        error += weight * each.standard_error
+        divergence += weight * each.divergence
+    return (max(drop, 0) + MARGIN * error) / divergence if divergence else 0.0

@@ -1,12 +1,12 @@
-"""A cascade's first stage: a sliver of every layer, reconstructed, and then trained for a given time.
+"""A cascade's first stage: every layer pruned to a few units, reconstructed, and then trained for a given time.
 
-For its time, a model that is thin throughout keeps more of what the original knows than its lowest layers do.
+At the same speed, a model that is thin throughout keeps more of what the original knows than its lowest layers do.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -23,10 +23,10 @@ from slimline.search.distillation import STEP_TOKENS, Distillation
 from slimline.training.loop import train
 from slimline.training.schedules import FixedTime
 
-FLOPS = 0.08  # its share of the original's
-WORK = 0.15  # and about its share of the time, since the norms and sums stay
+FIRST_STAGE_FLOPS = 0.08  # as a share of the original's
+FIRST_STAGE_COST = 0.15  # about its share of the inference time, since the norms and residual sums stay
 RATE_FACTOR = 2.0
-LABELLED_EPOCHS, MOST_EPOCHS, LEAST_STEPS = 2, 10, 200
+LABELLED_EPOCHS, MAX_EPOCHS, MIN_STEPS = 2, 10, 200
 DISTIL_EVERY = 4  # steps, while there are labels to learn from
 _POOL_ROWS = 1500
 
@@ -36,10 +36,12 @@ def prune_first_stage(pruner: Pruner) -> Model:
     config, flops = pruner.model.config, replace(pruner.flops, mean_length=min(pruner.flops.mean_length, 4))
     costs = {sublayer: flops.of_unit(sublayer, config) for sublayer in pruner.orders}
     least = 3 * max(costs.values())  # without a head or two, nothing reaches the [CLS] token
-    return pruner.prune(allocate(pruner.orders, costs, max(FLOPS * flops.total(config), least)))
+    return pruner.prune(allocate(pruner.orders, costs, max(FIRST_STAGE_FLOPS * flops.total(config), least)))
 
 
-def train_first_stage(model: Model, data: TaskData, teacher: OnnxGraph, text: AugmentedText, seconds: float) -> None:
+def train_first_stage(
+    model: Model, data: TaskData, teacher: OnnxGraph, text: AugmentedText, seconds: float, clock: Callable[[], float]
+) -> None:
     """Train the model in place for at most `seconds`, on the teacher's logits for augmented text and on the labels.
 
     The teacher costs as much as the student does, and on unchanged training rows it would only repeat their labels.
@@ -54,8 +56,8 @@ def train_first_stage(model: Model, data: TaskData, teacher: OnnxGraph, text: Au
             yield batch
             yield from itertools.islice(with_labels, DISTIL_EVERY - 1)
 
-    most = max(MOST_EPOCHS * epoch_steps, LEAST_STEPS)
-    schedule = FixedTime("distillation", data.options, batches(), seconds, RATE_FACTOR, most)
+    most = max(MAX_EPOCHS * epoch_steps, MIN_STEPS)
+    schedule = FixedTime("distillation", data.options, batches(), seconds, RATE_FACTOR, most, clock)
     train(Distillation(model, data, teacher, 0.0, 1 / TEMPERATURE), schedule)
 
 

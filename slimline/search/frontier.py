@@ -16,7 +16,7 @@ from compression_core.pruning.token_pruning import SHARES
 @dataclass(frozen=True)
 class FrontierPoint:
     sizes: Mapping[Sublayer, int]
-    token_shares: Mapping[int, float]  # that the gate before each of these layers keeps
+    token_shares: Mapping[int, float]  # of the tokens, that token pruning keeps before each of these layers
     time: float
     saliency: float
 
@@ -29,16 +29,16 @@ class Frontier:
     unit_times: Mapping[Sublayer, float]
     layer_times: np.ndarray  # of the norms and sums, which stay whatever is pruned
     current_shares: np.ndarray  # of the tokens, that each layer has now
-    gate_saliencies: Mapping[int, np.ndarray]  # by layer, for each of `SHARES`
+    token_saliencies: Mapping[int, np.ndarray]  # of pruning tokens before a layer, down to each of `SHARES`
 
     def best(self, price: float) -> FrontierPoint:
-        """Fewer tokens make units cheaper, and the other way round, so the two are chosen in turns."""
+        """Minimise saliency + `price` × time. Fewer tokens make units cheaper and vice versa, so the two alternate."""
         kept = dict(enumerate(self.current_shares))
         for _ in range(3):
             times = defaultdict(float, enumerate(self.layer_times))
             for sublayer in self.orders:
                 times[sublayer.layer] += self.unit_times[sublayer] * self._size(sublayer, kept, price)[0]
-            saliency, shares = self._gates([price * times[layer] for layer in kept], price * self.layer_times)
+            saliency, shares = self._token_pruning([price * times[layer] for layer in kept], price * self.layer_times)
             kept = {layer: min((s for at, s in shares.items() if at <= layer), default=1.0) for layer in kept}
         sizes, time = {}, sum(kept[layer] * self.layer_times[layer] for layer in (*kept, *shares))
         for sublayer in self.orders:
@@ -48,22 +48,22 @@ class Frontier:
         return FrontierPoint(sizes, shares, time, saliency)
 
     def _size(self, sublayer: Sublayer, kept: Mapping[int, float], price: float) -> tuple[int, float]:
-        """Return a sublayer's best size, given the share of the tokens that each layer keeps, and what that removes."""
+        """Return a sublayer's best size, given the share of the tokens that each layer keeps, and its saliency."""
         order, unit_price = self.orders[sublayer], price * kept.get(sublayer.layer, 1) * self.unit_times[sublayer]
         index = np.argmin(order.saliencies + unit_price * order.sizes)
         return int(order.sizes[index]), order.saliencies[index]
 
-    def _gates(self, costs: Sequence[float], gate_costs: np.ndarray) -> tuple[float, dict[int, float]]:
-        """Return the saliency and the shares of the best gates, by dynamic programming over the share that is left."""
+    def _token_pruning(self, costs: Sequence[float], pruning_costs: np.ndarray) -> tuple[float, dict[int, float]]:
+        """Return the best token pruning's saliency and shares, by dynamic programming over the share that is left."""
         totals = np.where(SHARES == 1, 0.0, np.inf)
         paths: list[tuple[float, dict[int, float]]] = [(0.0, {})] * len(SHARES)
         for layer, cost in enumerate(costs):
-            if (dropped := self.gate_saliencies.get(layer)) is not None:
+            if (dropped := self.token_saliencies.get(layer)) is not None:
                 for to in range(len(SHARES) - 1, 0, -1):
-                    offers = totals[:to] + dropped[to] - dropped[:to] + gate_costs[layer] * SHARES[to]
-                    if offers[start := int(np.argmin(offers))] < totals[to]:
+                    arrivals = totals[:to] + dropped[to] - dropped[:to] + pruning_costs[layer] * SHARES[to]
+                    if arrivals[start := int(np.argmin(arrivals))] < totals[to]:
                         saliency, shares = paths[start]
-                        totals[to] = offers[start]
+                        totals[to] = arrivals[start]
                         paths[to] = saliency + dropped[to] - dropped[start], {**shares, layer: float(SHARES[to])}
             totals[max(1.05 * self.current_shares[layer], SHARES[-1]) < SHARES] = np.inf  # no token comes back
             totals += cost * SHARES

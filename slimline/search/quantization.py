@@ -38,7 +38,7 @@ def first_spec(exporter: Exporter, data: TaskData, logit_error: float, *, static
 
 
 def spec_like(exporter: Exporter, data: TaskData, like: QuantizationSpec) -> Quantized:
-    """Return a spec in which those matmuls fall back that do in `like`, the spec of a related model."""
+    """Return a spec with new scales, in which the same matmuls fall back as in `like`, a related model's spec."""
     spec = _static_spec(exporter.quantizable, data, capped=like.has_static_scales)
     scales = {
         name: scale if like.inputs[name].is_static else like.inputs[name]

@@ -2,42 +2,37 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
-from pathlib import Path
 
 import numpy as np
 
 from compression_core.batches import length
 from compression_core.models.model import Model
 from compression_core.pruning.pruner import Pruner
-from compression_core.pruning.sublayers import Sublayer, sublayers
+from compression_core.pruning.sublayers import Sublayer
 from compression_core.pruning.surgery import with_cls_layers
 from compression_core.task import Feature
 from slimline.data.task_data import TaskData
 from slimline.evaluation.divergence import divergence, divergence_per_saliency
-from slimline.evaluation.scorer import Scorer
-from slimline.export.onnx_encoder import sublayer_scope
 from slimline.methods.prune import pruning_batches
-from slimline.runtime.profile import kernel_times
-from slimline.runtime.timing import sample_workload
 from slimline.search.frontier import Frontier
+from slimline.search.timer import TimeShares
 
-PRICES = np.geomspace(1e-7, 30, 240)  # of the model's whole time, in divergence
-PROBE_TOKENS, PROFILE_TOKENS = 2000, 2000
-UNREPAIRED = 0.5
+PRICES = np.geomspace(1e-7, 30, 240)  # Lagrange multipliers: the divergence that the model's whole time is worth
+PROBE_TOKENS = 2000  # on which the divergence of [CLS]-only layers is measured
+AFTER_RECONSTRUCTION = 0.5
 """The share of the divergence from layers that update only [CLS] that is left after reconstruction."""
 
 
 @dataclass(frozen=True)
 class PruningConfig:
-    sizes: Mapping[Sublayer, int]
-    cls_layers: int
-    token_shares: Mapping[int, float]  # that the gate before each of these layers keeps
+    sizes: Mapping[Sublayer, int]  # the heads or neurons that each sublayer keeps
+    cls_layers: int  # how many of the last layers update only the [CLS] token
+    token_shares: Mapping[int, float]  # of the tokens, that token pruning keeps before each of these layers
     gain: float  # its speed over that of the model that it is made from
-    saliency: float  # the divergence that its sizes and gates add, by the pruner's estimate
+    saliency: float  # the divergence that pruning its units and tokens adds, by the pruner's estimate
     cls_divergence: float  # the divergence that its new [CLS]-only layers add
 
     def expected_divergence(self, saliency_factor: float) -> float:
@@ -45,18 +40,18 @@ class PruningConfig:
 
 
 class SensitivityProfile:
-    """A model, measured for the saliency of each of its parts and for the time that each takes in `graph`."""
+    """A model, measured for the saliency of each of its parts and for the time that each takes."""
 
     def __init__(
-        self, model: Model, graph: Path, data: TaskData, sample: Sequence[Feature], dev: Scorer, limit: float
+        self, model: Model, times: TimeShares, data: TaskData, sample: Sequence[Feature], max_divergence: float
     ) -> None:
-        """More [CLS]-only layers are tried for as long as they add less divergence than `limit`."""
+        """More [CLS]-only layers are tried for as long as they add at most `max_divergence`."""
         config, outputs = model.config, data.task.outputs
-        self._times, self._layer_times = _time_shares(model, graph, data, dev)
+        self._times, self._layer_times = times.units, times.layers
         self.model, self.tokens = model, sum(map(length, sample))
         self.pruner = Pruner(model, outputs, pruning_batches(data, sample))
         importance = self.pruner.token_importance
-        self._gate_saliencies = {layer: importance.saliencies(layer) for layer in importance.gate_layers()}
+        self._token_saliencies = {layer: importance.saliencies(layer) for layer in importance.gate_layers()}
         probe = sample[: ceil(PROBE_TOKENS * len(sample) / self.tokens)]
         logits, layers = data.signature.run(model, probe, 16), len(config.heads)
         self._scale = divergence_per_saliency(logits, probe, outputs) * len(probe) / len(sample)
@@ -64,9 +59,9 @@ class SensitivityProfile:
         counts = range(layers - config.cls_only_from(True) + 1, layers - max(config.gates, default=0))
         for count in counts if model.head_reads_cls else ():
             found = data.signature.run(with_cls_layers(model, count), probe, 16)
-            if (moved := UNREPAIRED * divergence(found, logits, probe, outputs)) > limit:
+            if (diverged := AFTER_RECONSTRUCTION * divergence(found, logits, probe, outputs)) > max_divergence:
                 break
-            self.configs += self._configs_with(count, moved)
+            self.configs += self._configs_with(count, diverged)
 
     def least_divergent(self, gain: float, saliency_factor: float) -> PruningConfig:
         """Return the best config with at least that gain, or else the fastest."""
@@ -93,7 +88,7 @@ class SensitivityProfile:
             {s: times[s] / s.count(config) / (shares[s.layer] if s.layer < end else 1) for s in orders},
             self._layer_times[:end] / shares,
             shares,
-            {layer: saliencies for layer, saliencies in self._gate_saliencies.items() if layer < end},
+            {layer: saliencies for layer, saliencies in self._token_saliencies.items() if layer < end},
         )
         newly_cls = sum(time for sublayer, time in times.items() if end <= sublayer.layer < before)
         rest = 1 - sum(times[sublayer] for sublayer in orders) - self._layer_times[:end].sum()
@@ -101,18 +96,3 @@ class SensitivityProfile:
         for point in (frontier.best(price / self._scale) for price in PRICES):
             gain, saliency = 1 / max(rest + point.time, 0.01), self._scale * point.saliency
             yield PruningConfig(point.sizes, cls_layers, point.token_shares, gain, saliency, cls_divergence)
-
-
-def _time_shares(model: Model, graph: Path, data: TaskData, dev: Scorer) -> tuple[dict[Sublayer, float], np.ndarray]:
-    """Return the shares of the served graph's time that go to each sublayer's units, and to each layer's rest."""
-    size = min(data.options.serve_batch_size, ceil(PROFILE_TOKENS / 2 / dev.mean_length))
-    batches = sample_workload(data.signature, dev.features, size, PROFILE_TOKENS).batches
-    with tempfile.TemporaryDirectory() as scratch:
-        kernels = kernel_times(graph, batches, data.options.thread_count, Path(scratch))
-    total = sum(spent for *_, spent in kernels)
-
-    def share(scope: str) -> float:
-        return max(sum(spent for node, _, spent in kernels if node.startswith(f"{scope}/")) / total, 1e-6)
-
-    units = {s: share(sublayer_scope(f"layers.{s.layer}", s.is_attention)) for s in sublayers(model.config)}
-    return units, np.array([share(f"layers.{layer}") for layer in range(len(model.config.heads))])
