@@ -1,35 +1,37 @@
-"""Training by the clock, which is where `auto` needs the most memory."""
+"""Distillation for a given time, which is where `auto` needs the most memory."""
 
 import gc
-import weakref
+import itertools
+from dataclasses import replace
 
 import numpy as np
-from compression_core.search import distillation
-from jobs import dev_batch, make_data
+import paddle
+from jobs import dev_batch, dev_features, logits_of, make_data
 from tiny import tiny_model
 
-from compression_core.models.model import weights_of
-from slimline.training.optimizer import Optimizer
+from compression_core.quantization.spec import QuantizationSpec
+from slimline.export.exporter import ModelExporter
+from slimline.search.distillation import distil
 
 
-def test_training_keeps_neither_a_second_model_nor_its_moments(tmp_path, monkeypatch):
-    model, held = tiny_model(tmp_path), []
-    data, before = make_data(model), weights_of(model.network)
+def optimizers():
+    return sum(issubclass(type(each), paddle.optimizer.Optimizer) for each in gc.get_objects())
 
-    def watched(*given):
-        optimiser = Optimizer(*given)
-        held.append(weakref.ref(optimiser._adam))
-        return optimiser
 
-    def losses(student, batch):
-        return [student.forward(batch.inputs)[0].square().mean()]
+def test_the_student_nears_the_teacher_and_no_optimizer_is_left_in_memory(tmp_path):
+    teacher, student = tiny_model(tmp_path), tiny_model(tmp_path, seed=1)
+    data = make_data(teacher, learning_rate=0.01)
+    graph = ModelExporter(teacher, data, dev_features(data)).writer.optimized(QuantizationSpec(), with_states=True)
+    batches = itertools.repeat(replace(dev_batch(data, slice(16)), targets={}))
 
-    monkeypatch.setattr(distillation, "Optimizer", watched)
+    def error():
+        return np.abs(logits_of(data, student) - logits_of(data, teacher)).mean()
+
+    error_before, optimizers_before = error(), optimizers()
     gc.disable()  # a chance collection would hide the leak
     try:
-        trained = distillation.train_by_the_clock(model, data, iter([dev_batch(data)] * 3), losses, 1e6, 1.0, 3)
-        assert [adam() for adam in held] == [None]
+        distil(student, data, graph, batches, 12, itertools.count().__next__)
+        assert optimizers() <= optimizers_before
     finally:
         gc.enable()
-    assert trained is model
-    assert any(not np.array_equal(values, before[name]) for name, values in weights_of(model.network).items())
+    assert error() < 0.9 * error_before

@@ -1,3 +1,5 @@
+"""Which trial goes to `best/`."""
+
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,24 +11,26 @@ from slimline.search.expected_drop import Observation
 from slimline.search.trials import Trial, Trials
 
 
-def winner(**models):
+def best_of(**models):
     """Each model is (speed-up, bytes, divergence), and is well within the floor."""
     original, options = SimpleNamespace(score=90), SimpleNamespace(max_metric_drop=1, target_speedup=None)
-    stages = SimpleNamespace(original=original, data=SimpleNamespace(options=options))
-    trials = Trials(stages, SimpleNamespace(original=original, floor=89), None)
-    trials.base = Speed(10, 100)
+    store = SimpleNamespace(original=original, data=SimpleNamespace(options=options))
+    trials = Trials(SimpleNamespace(store=store, original=original, floor=89), None, None)
+    trials.original_speed = Speed(10, 100)
     for name, (speedup, size, divergence) in models.items():
         candidate = Candidate(name, Path(name), size, original)
-        trials.all.append(Trial(candidate, Observation(divergence, 0, 0.1), name, Speed(1 / speedup, speedup)))
+        trials.all.append(
+            Trial(candidate, Observation(divergence, 0, 0.1), name, relative_speed=Speed(1 / speedup, speedup))
+        )
     return trials.best().candidate.name
 
 
-@pytest.mark.parametrize(("divergence", "expected"), [(0.016, "cut"), (0.014, "distilled")])
+@pytest.mark.parametrize(("divergence", "expected"), [(0.016, "pruned"), (0.014, "distilled")])
 @pytest.mark.parametrize("more_bytes", [-100, 100])
-def test_a_few_bytes_do_not_choose_between_a_cut_and_its_distilled_twin(more_bytes, divergence, expected):
-    assert winner(cut=(3, 50_000_000, 0.015), distilled=(2.95, 50_000_000 + more_bytes, divergence)) == expected
+def test_a_few_bytes_do_not_choose_between_a_pruned_model_and_its_distilled_twin(more_bytes, divergence, expected):
+    assert best_of(pruned=(3, 50_000_000, 0.015), distilled=(2.95, 50_000_000 + more_bytes, divergence)) == expected
 
 
 def test_a_model_that_is_really_faster_or_smaller_wins_though_it_diverges_more():
-    assert winner(close=(3, 50_000_000, 0.01), faster=(3.3, 50_000_000, 0.02)) == "faster"
-    assert winner(close=(3, 50_000_000, 0.01), smaller=(3, 49_000_000, 0.02)) == "smaller"
+    assert best_of(close=(3, 50_000_000, 0.01), faster=(3.3, 50_000_000, 0.02)) == "faster"
+    assert best_of(close=(3, 50_000_000, 0.01), smaller=(3, 49_000_000, 0.02)) == "smaller"

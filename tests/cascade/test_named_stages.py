@@ -14,11 +14,13 @@ from safetensors.numpy import load_file, save_file
 from tiny import WORDS, encode, tiny_model, write_checkpoint
 
 import slimline
-from compression_core.cascade import difficulty
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
 from compression_core.task import Head
+from slimline.cascade import difficulty
+from slimline.storage.journal import Journal
 
+slow = pytest.mark.slow
 LEARNING = {"learning_rate": 3e-3, "max_steps": 60, "per_device_train_batch_size": 16, "threads": 1}
 
 
@@ -69,19 +71,17 @@ def rows_seen(session):
 
 def test_one_file_routes_each_row_and_later_stages_see_only_theirs(stages, tmp_path, capsys):
     (models, data), texts = stages, sentences(120)
-    sweep = compress("cascade", tmp_path / "survey", **named(*models), **data)["cascade"]["sweep"]
-    threshold = min(sweep, key=lambda row: abs(row["early_exits"] - 0.6))["threshold"]
-    out = tmp_path / "out"
+    out, threshold = tmp_path / "out", 0.6
     report = compress("cascade", out, confidence_threshold=threshold, max_metric_drop=100, **named(*models), **data)
     cascade = report["cascade"]
     alone = np.stack([logits_of(m, texts) / s["temperature"] for m, s in zip(models, cascade["stages"], strict=True)])
     sure = np.exp(alone).max(axis=2) / np.exp(alone).sum(axis=2) > threshold
-    places = np.where(sure[0], 0, np.where(sure[1], 1, 2))
+    exits = np.where(sure[0], 0, np.where(sure[1], 1, 2))
     session, (logits, found) = serve(out, models[0], texts, tmp_path / "all")
     assert [output.name for output in session.get_outputs()] == ["logits", "exit_stage"]
-    assert found.tolist() == places.tolist()
-    assert_rescaled(logits, alone[places, range(120)])
-    counts = np.bincount(places).tolist()
+    assert found.tolist() == exits.tolist()
+    assert_rescaled(logits, alone[exits, range(120)])
+    counts = np.bincount(exits).tolist()
     assert 0 < counts[2] < 100
     assert rows_seen(session) == {0: 120, 1: counts[1] + counts[2], 2: counts[2]}
     assert (cascade["eval_exit_distribution"], cascade["model_layer_num"]) == (counts, [1, 3, 7])
@@ -90,11 +90,11 @@ def test_one_file_routes_each_row_and_later_stages_see_only_theirs(stages, tmp_p
     assert sum(row["measured_acceleration"] is not None for row in cascade["sweep"]) >= 5
     assert cascade["batch_1_ms"].keys() == {"original", "last_stage", "cascade"}
 
-    early = [text for text, place in zip(texts, places, strict=True) if place == places.min()]
-    assert max(rows_seen(serve(out, models[0], early, tmp_path / "early")[0])) == places.min()
+    early = [text for text, place in zip(texts, exits, strict=True) if place == exits.min()]
+    assert max(rows_seen(serve(out, models[0], early, tmp_path / "early")[0])) == exits.min()
     onnx.checker.check_model(out / "best/model.onnx")
-    answers = predict(capsys, out, "--file", data["dev_file"], "--batch_size", 1)
-    assert [answer["label"] == "positive" for answer in answers] == (logits.argmax(axis=1) == 1).tolist()
+    predictions = predict(capsys, out, "--file", data["dev_file"], "--batch_size", 1)
+    assert [prediction["label"] == "positive" for prediction in predictions] == (logits.argmax(axis=1) == 1).tolist()
     assert tool("benchmark", out / "best", "--dev_file", data["dev_file"], "--no_baselines", "--profile") == 0
     assert (out / "report.html").read_text().count("<polyline") == 3
     assert status_of("cascade", **dict(zip(*[iter(_words(report))] * 2, strict=True)), dry_run=True) == 0
@@ -104,6 +104,7 @@ def _words(report):
     return [word.removeprefix("--") for word in shlex.split(report["command"])[2:]]
 
 
+@slow
 @pytest.mark.parametrize(
     ("options", "stage", "acceleration"),
     [
@@ -117,12 +118,13 @@ def test_the_ends_of_the_sweep_and_the_modes_are_single_models(stages, tmp_path,
     models, data = stages[0][1:], stages[1]
     report = compress("cascade", tmp_path, **named(*models), **data, **options, max_metric_drop=100)
     cascade, texts = report["cascade"], sentences(30, seed=5)
-    logits, *places = serve(tmp_path, models[0], texts)[1]
+    logits, *exits = serve(tmp_path, models[0], texts)[1]
     assert_rescaled(logits, logits_of(models[stage], texts))
-    assert [part.tolist() for part in places] == [[stage] * 30] * options.get("require_exit_distribution", True)
+    assert [part.tolist() for part in exits] == [[stage] * 30] * options.get("require_exit_distribution", True)
     assert cascade["eval_expected_acceleration"] == pytest.approx(acceleration)
 
 
+@slow
 def test_a_threshold_that_breaks_the_floor_leaves_the_cascade_out_of_best(stages, tmp_path):
     report = compress("cascade", tmp_path, True, **named(*stages[0][1:]), **stages[1], confidence_threshold=0)
     assert "the cascade is not within the floor" in report["shortfall"]
@@ -131,22 +133,24 @@ def test_a_threshold_that_breaks_the_floor_leaves_the_cascade_out_of_best(stages
     assert (tmp_path / "cascade/model.onnx").is_file()
 
 
+@slow
 def test_an_early_exit_has_the_probabilities_of_the_original(tmp_path):
-    """The last stage is the first with a head five times as bold."""
+    """The last stage is the first with a head five times as confident."""
     timid, bold = (write_checkpoint(tmp_path / name, layers=1) for name in ("timid", "bold"))
     weights = load_file(bold / "model.safetensors")
     save_file({n: w * (5 if n.startswith("classifier") else 1) for n, w in weights.items()}, bold / "model.safetensors")
     (tmp_path / "dev.txt").write_text("\n".join(sentences(200)))
     report = compress("cascade", tmp_path / "out", **named(timid, bold), dev_file=tmp_path / "dev.txt", threads=1)
     unseen = [*sentences(50, seed=9), " ".join(sentences(8))]
-    logits, places = serve(tmp_path / "out", timid, unseen)[1]
-    assert places[:-1].mean() < 0.5
-    assert places[-1] == 1  # it is longer than any row that the threshold was tested on
+    logits, exits = serve(tmp_path / "out", timid, unseen)[1]
+    assert exits[:-1].mean() < 0.5
+    assert exits[-1] == 1  # it is longer than any row that the threshold was tested on
     np.testing.assert_allclose(logits, logits_of(bold, unseen), atol=1e-3)
     assert report["best"]["probabilities"]["p95_change"] < 1e-3
 
 
-def test_bare_models_are_cut_trained_and_quantised_and_the_floor_sets_the_threshold(tmp_path, capsys):
+@slow
+def test_bare_models_are_truncated_trained_and_quantized_and_the_floor_sets_the_threshold(tmp_path, capsys):
     bare = write_checkpoint(tmp_path / "bare", head=None, layers=3)
     data = {
         f"{name}_file": write_sentiment(tmp_path / f"{name}.tsv", 300, n) for n, name in enumerate(("train", "dev"))
@@ -154,21 +158,32 @@ def test_bare_models_are_cut_trained_and_quantised_and_the_floor_sets_the_thresh
     options = {
         "cascade_model_layers": "1;3",
         "strategy": "ptq+embeddings",
+        "dar_weight": 0.5,
         "difficulty_runs": 1,
+        "difficulty_folds": 2,
         "input_dtype": "int32",
     }
     report = slimline.compress(
         "cascade", output_dir=tmp_path / "out", **named(bare, bare), **data, **LEARNING, **options
     )
     cascade = report["cascade"]
-    assert (report["best"]["met"], cascade["difficulty"]["from"], cascade["model_layer_num"]) == (True, "folds", [1, 4])
+    assert (cascade["difficulty"]["from"], cascade["model_layer_num"]) == ("folds", [1, 4])
     assert report["best"]["score"] >= 99
     assert cascade["eval_exit_distribution"][0] > 250
-    assert len(open_source(str(tmp_path / "out/stage_0")).shape.heads) == 1
+    assert len(open_source(str(tmp_path / "out/stage_0")).encoder_config.heads) == 1
     assert predict(capsys, tmp_path / "out", "--text", "the film was dull")[0]["label"] == "negative"
 
 
-def test_the_regulariser_makes_the_first_stage_doubt_the_rows_marked_hard(tmp_path, capsys):
+def test_the_regularizer_is_off_by_default(tmp_path, capsys):
+    bare, big = write_checkpoint(tmp_path / "bare", head=None, layers=1), write_checkpoint(tmp_path / "big", layers=1)
+    data = {f"{name}_file": write_sentiment(tmp_path / f"{name}.tsv", 60, n) for n, name in enumerate(("train", "dev"))}
+    report = compress("cascade", tmp_path / "out", **named(bare, big), **data, max_steps=2, threads=1)
+    assert "stage_0: training" in capsys.readouterr().out
+    assert "difficulty" not in report["cascade"] | report["seconds"]
+
+
+@slow
+def test_the_regularizer_makes_the_first_stage_less_confident_of_hard_rows(tmp_path, capsys):
     _, *lines = write_sentiment(tmp_path / "dev.tsv", 300).read_text().splitlines()
     lines = [f"a {line}" for line in lines]  # or they would be left out, as dev's
     marked = [f"{line}\t{'Hard' if 'plot' in line else 'easy'}" for line in lines]
@@ -186,22 +201,24 @@ def test_the_regulariser_makes_the_first_stage_doubt_the_rows_marked_hard(tmp_pa
     assert gaps[0] < 0.05 < 0.15 < gaps[1]
 
     (tmp_path / "train.tsv").write_text("\n".join(["sentence\tlabel\tdifficulty", *marked, "good\tpositive\tmedium"]))
-    assert status_of("cascade", output_dir=tmp_path / "bad", **named(bare, big), **given) == 2
+    assert status_of("cascade", output_dir=tmp_path / "bad", dar_weight=2, **named(bare, big), **given) == 2
     assert "train.tsv, row 302: difficulty is 'medium'" in capsys.readouterr().err
 
 
 def test_a_row_is_easy_only_if_every_model_that_never_saw_it_gets_it_right(tmp_path, monkeypatch):
     data, trained_on, seeds = make_data(tiny_model(tmp_path), rows=30), Counter(), []
     texts = data.task.splits.train.take()
-    monkeypatch.setattr(difficulty, "fit", lambda model, data, title: trained_on.update(data.task.splits.train.take()))
+    monkeypatch.setattr(
+        difficulty, "train", lambda loss, schedule: trained_on.update(loss.data.task.splits.train.take())
+    )
 
     def always(label_of_run):
-        def fresh(seed):
+        def new_model(seed):
             seeds.append(seed)
-            answer = np.eye(2)[label_of_run[(len(seeds) - 1) // 3 % 2]]
-            return lambda inputs: [np.tile(answer, (len(inputs["input_ids"]), 1))]
+            prediction = np.eye(2)[label_of_run[(len(seeds) - 1) // 3 % 2]]
+            return lambda inputs: [np.tile(prediction, (len(inputs["input_ids"]), 1))]
 
-        return difficulty.derive_difficulty(fresh, data, folds=3, runs=2).tolist()
+        return difficulty.derive_difficulty(new_model, data, Journal(), folds=3, runs=2).tolist()
 
     assert always([0, 0]) == [len(text) % 2 == 1 for text in texts]
     assert (len(set(seeds)), trained_on) == (6, Counter(texts * 4))

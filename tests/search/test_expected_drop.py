@@ -10,7 +10,7 @@ from slimline.search.expected_drop import Observation, points_per_divergence
 SHAPES = {"class": (3,), "multi_label": (3,), "regression": (1,), "token": (7, 3), "position": (7,)}
 
 
-def moved(found, expected, kind, read=None):
+def diverged(found, expected, kind, read=None):
     features = [Feature(0, {"input_ids": [1] * 7}, read=read)] * len(found)
     return divergence([(row,) for row in found], [(row,) for row in expected], features, [Output("a", kind)])
 
@@ -20,22 +20,22 @@ def test_divergence_is_zero_for_the_same_logits_and_grows_with_the_square_of_noi
     logits, noise = np.random.default_rng(0).standard_normal((2, 400, *SHAPES[kind]))
 
     def at(size):
-        return moved(logits + size * noise, logits, kind)
+        return diverged(logits + size * noise, logits, kind)
 
     assert at(0) == pytest.approx(0, abs=1e-12)
     assert at(0.2) / at(0.1) == pytest.approx(4, rel=0.1)
 
 
-def test_logits_that_are_only_less_bold_do_not_diverge():
+def test_logits_that_are_only_less_confident_do_not_diverge():
     logits = np.random.default_rng(0).standard_normal((50, 3))
-    assert moved(logits / 1.5, logits, "class") == pytest.approx(0, abs=1e-9)
+    assert diverged(logits / 1.5, logits, "class") == pytest.approx(0, abs=1e-9)
 
 
 def test_only_the_positions_that_are_read_count_and_each_is_bounded():
     sure = np.tile([60.0, 0], (1, 7, 1))
     flipped = np.concatenate([sure[:, :1, ::-1], sure[:, 1:]], axis=1)
-    assert moved(flipped, sure, "token", read=[1, 2]) == pytest.approx(0, abs=1e-9)
-    assert moved(flipped, sure, "token", read=[0, 1]) == pytest.approx(1)
+    assert diverged(flipped, sure, "token", read=[1, 2]) == pytest.approx(0, abs=1e-9)
+    assert diverged(flipped, sure, "token", read=[0, 1]) == pytest.approx(1)
 
 
 def test_a_lucky_score_does_not_hide_a_large_divergence():
@@ -44,7 +44,7 @@ def test_a_lucky_score_does_not_hide_a_large_divergence():
     assert points_per_divergence([*others, lucky]) * lucky.divergence > 1.5
 
 
-def test_a_gain_on_dev_is_no_licence_and_doubt_counts_against_a_model():
+def test_a_gain_on_dev_is_no_licence_and_the_standard_error_counts_against_a_model():
     assert points_per_divergence([Observation(0.02, -1.0, 0.4)]) > 0
     assert points_per_divergence([Observation(0.02, 0.5, 2.0)]) > points_per_divergence([Observation(0.02, 0.5, 0.1)])
     assert points_per_divergence([Observation(0, 0, 0.1)]) == 0
