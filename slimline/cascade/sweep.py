@@ -61,6 +61,7 @@ class Sweep:
     ) -> None:
         self.scorer, self.early, self.ignored_ids = scorer, early, ignored_ids
         features, output = scorer.features, scorer.signature.outputs[0]
+        # For each feature, the positions that have a prediction and, if dev has labels, a label.
         self._read = [read_positions(f) if output.per_position else np.ones(1, bool) for f in features]
         if labelled := all(output.name in feature.targets for feature in features):
             targets = [np.atleast_1d(feature.targets[output.name]) for feature in features]
@@ -77,13 +78,13 @@ class Sweep:
             for evaluation, temperature in zip(early, self.temperatures, strict=False)
         ]
 
+        # For each model, the features on which it disagrees with the original.
         differing = (part.argmax(axis=1) != logits[-1].argmax(axis=1) for part in logits)
         self._changes = [np.bincount(self.feature_of, part, len(features)) > 0 for part in differing]
         self._points_per_change = 100 / len(features)  # of the score
         if output.per_position and self._changes[0].any():  # the fewer the entities, the more each counts
-            self._points_per_change = (100 - scorer.agreement(early[0].answers, original.answers)) / self._changes[
-                0
-            ].sum()
+            disagreement = 100 - scorer.agreement(early[0].answers, original.answers)
+            self._points_per_change = disagreement / self._changes[0].sum()
 
         # For the real labels and then for each sample of them, every model's tallies.
         references = self._sampled_references(original, logits, seed) if labelled else [original.answers]
@@ -100,7 +101,7 @@ class Sweep:
         return np.vstack([row for (row,) in evaluation.logits])[np.concatenate(self._read)]
 
     def at(self, threshold: float) -> OperatingPoint:
-        """The expected drop never falls with the threshold, so that a run of lucky rows cannot lower the threshold."""
+        """A lower threshold never has a lower expected drop, so that a run of lucky rows cannot favour it."""
         exits = exit_stages(self.confidences, threshold)
         rows = self._by_row(exits)
         measured, *sampled = (self._score(parts[-1]) - self._score(by_exit(parts, rows)) for parts in self._tallies)

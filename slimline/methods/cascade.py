@@ -79,21 +79,21 @@ def _choose_threshold(sweep: Sweep, last: Stage, store: CandidateStore, options:
 class StageMaker:
     """Makes one stage. Its model is fed only the inputs that it takes, so it has a candidate store of its own."""
 
-    def __init__(self, stage: NamedStage, options: CascadeOptions, shared: CandidateStore) -> None:
-        signature, scorer = replace(shared.data.signature, inputs=stage.source.input_names), copy.copy(shared.scorer)
-        self.stage, self.options, self.report_fields = stage, options, dict[str, Any]()
+    def __init__(self, named: NamedStage, options: CascadeOptions, shared: CandidateStore) -> None:
+        signature, scorer = replace(shared.data.signature, inputs=named.source.input_names), copy.copy(shared.scorer)
+        self.named, self.options, self.report_fields = named, options, dict[str, Any]()
         self.data, scorer.signature = replace(shared.data, signature=signature), signature
         self.store = CandidateStore(shared.context, self.data, scorer)
 
     def load(self, seed: int) -> Model:
-        return first_layers(load_model(self.stage.source, self.data.task.head, seed), self.stage.layers)
+        return first_layers(load_model(self.named.source, self.data.task.head, seed), self.named.layers)
 
     def make(self, index: int, shared: CandidateStore) -> Stage:
         """Return the saved stage. The first to be made also becomes the original."""
         store, options, base = self.store, self.options, Path(stage_folder(index))
         model = self.load(options.seed)
-        if self.stage.trains:
-            say(f"{base}: training {self.stage.layers} layers of {self.stage.source.name}")
+        if self.named.trains:
+            say(f"{base}: training {self.named.layers} layers of {self.named.source.name}")
             data = self.training_data(first=index == 0)
             (model,) = store.checkpoints(
                 "fine_tuning", model, [base], lambda: [fine_tune(model, data, store.scorer, store.journal)]

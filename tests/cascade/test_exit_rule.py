@@ -101,10 +101,8 @@ def test_a_threshold_chosen_by_its_expected_drop_holds_on_new_rows_better_than_o
         sweep = Sweep(scorer, original, [early], 0)
         assert (sweep.points[0].exits.min(), sweep.points[0].expected_drop, sweep.points[-1].exits.max()) == (1, 0, 0)
         by_score = [point for point in sweep.points if sweep.score(point, original) >= original.score - 1]
-        for rule, points in (
-            ("expected", [point for point in by_score if point.expected_drop <= 1]),
-            ("score", by_score),
-        ):
+        by_expected_drop = [point for point in by_score if point.expected_drop <= 1]
+        for rule, points in (("expected", by_expected_drop), ("score", by_score)):
             leaves = confidence(logits, sweep.temperatures[0]) > points[-1].threshold
             lost[rule].append(big.score - 100 * np.where(leaves, small.tallies, big.tallies).mean())
     assert 0.5 < np.mean(lost["expected"]) < 1 < np.mean(lost["score"])

@@ -41,9 +41,8 @@ def test_capping_a_neuron_that_fires_on_a_few_tokens_makes_a_static_scale_fine_a
 
     def error(factors):
         rounded = ranges_of(tokens).min_max_scale(factors).fake_quantize(tokens * factors)
-        return np.square(
-            rounded @ quantize_tensor(weight / factors[:, None], 63, 0).dequantize() - tokens @ weight
-        ).mean()
+        rounded_weight = quantize_tensor(weight / factors[:, None], 63, 0).dequantize()
+        return np.square(rounded @ rounded_weight - tokens @ weight).mean()
 
     found = capping_factors({LOUD: ranges_of(tokens), "layers.0.ffn_out": ranges_of(calm)})
     assert list(found) == [LOUD]

@@ -22,7 +22,8 @@ def test_best_is_valid_while_it_runs_and_after_ctrl_c(trained, tmp_path, capsys)
             run.send_signal(signal.SIGSTOP)
             seen = json.loads((tmp_path / "report.json").read_text())["best"]
             assert (tmp_path / "best/model.onnx").stat().st_size == seen["size_bytes"]
-            assert any(line.startswith("auto/2/") for line in continued(run))  # so a model was profiled and pruned
+            run.send_signal(signal.SIGCONT)
+            assert any(line.startswith("auto/2/") for line in run.stdout)  # so a model was profiled and pruned
             run.send_signal(signal.SIGINT)
             run.communicate(timeout=120)
         finally:
@@ -31,11 +32,6 @@ def test_best_is_valid_while_it_runs_and_after_ctrl_c(trained, tmp_path, capsys)
     assert run.returncode == (3 if report["shortfall"] else 0)  # a tiny model may be slower in INT8
     assert "interrupted" in report["search"]["outcome"]
     assert predict(capsys, tmp_path, "--text", "the film was dull")[0]["label"] == "negative"
-
-
-def continued(run):
-    run.send_signal(signal.SIGCONT)
-    return run.stdout
 
 
 def test_a_resumed_search_has_only_the_time_that_was_left(trained, tmp_path, monkeypatch):

@@ -19,9 +19,8 @@ def best_of(**models):
     trials.original_speed = Speed(10, 100)
     for name, (speedup, size, divergence) in models.items():
         candidate = Candidate(name, Path(name), size, original)
-        trials.all.append(
-            Trial(candidate, Observation(divergence, 0, 0.1), name, relative_speed=Speed(1 / speedup, speedup))
-        )
+        observation, speed = Observation(divergence, 0, 0.1), Speed(1 / speedup, speedup)
+        trials.all.append(Trial(candidate, observation, name, relative_speed=speed))
     return trials.best().candidate.name
 
 
