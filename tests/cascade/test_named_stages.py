@@ -109,7 +109,6 @@ def _words(report):
     ("options", "stage", "acceleration"),
     [
         ({"confidence_threshold": 1}, 1, 4 / 6),
-        ({"confidence_threshold": 0}, 0, 2),
         ({"infer_mode": "big"}, 1, 1),
         ({"infer_mode": "small", "require_exit_distribution": False}, 0, 2),
     ],

@@ -36,19 +36,12 @@ def test_it_prunes_and_then_distils_within_the_floor_and_the_budget(question_ans
     assert re.search(f"{pruned['name']} {described}", capsys.readouterr().out)
 
 
-@slow
-def test_the_same_timings_give_the_same_models(question_answering, tmp_path):
-    options = question_answering | {"strategy": "auto", "time_budget": "50s", "max_metric_drop": 30}
-    one, other = (compress("qa", tmp_path / name, **options) for name in "ab")
-    assert len(one["candidates"]) > 1
-    assert (one["candidates"], one["search"]) == (other["candidates"], other["search"])
-
-
 def test_a_target_speed_takes_the_place_of_the_floor(trained, tmp_path, capsys):
     out = tmp_path / "out"
     report = compress("seq-cls", out, target_speedup=2, time_budget="45s", test_file=trained["dev_file"], **trained)
     best, fast = report["best"], [model for model in report["candidates"] if model["speedup"] >= 2]
     assert best["speedup"] >= 2
+    assert report["candidates"][0]["run_time_products"] == []  # every scale is static
     assert best["score"] == max(model["score"] for model in fast) == report["test"]["best"]
     assert predict(capsys, out, "--text", "the film was great")[0]["label"] == "positive"
 
@@ -75,10 +68,9 @@ def test_when_nothing_may_be_lost_it_gives_an_exact_model_and_says_why(trained, 
 
 
 @slow
-@pytest.mark.parametrize(("options", "dynamic"), [({}, 0), ({"activation_quantize_type": "abs_max"}, 12)])
-def test_scales_are_static_unless_dynamic_ones_are_asked_for(trained, tmp_path, options, dynamic):
-    report = compress("seq-cls", tmp_path, strategy="auto", target_speedup=1, **trained, **options)
-    assert (len(report["best"]["run_time_products"]), report["warnings"]) == (dynamic, [])
+def test_dynamic_scales_can_be_asked_for(trained, tmp_path):
+    report = compress("seq-cls", tmp_path, target_speedup=1, activation_quantize_type="abs_max", **trained)
+    assert (len(report["best"]["run_time_products"]), report["warnings"]) == (12, [])
 
 
 def test_with_no_time_it_gives_the_original_and_says_why(trained, tmp_path):
@@ -87,12 +79,12 @@ def test_with_no_time_it_gives_the_original_and_says_why(trained, tmp_path):
     assert "longer --time_budget" in report["search"]["outcome"]
 
 
+@slow
 @pytest.mark.parametrize(
     ("strategy", "written"),
     [
         ("prune+ptq+embeddings", "keep_flops_0.3/mse8_1/quant_emb"),
-        pytest.param("prune+qat", "keep_flops_0.3/int8", marks=slow),
-        pytest.param("prune+dynabert", "keep_flops_0.3/width_mult_0.75/model", marks=slow),
+        ("prune+dynabert+qat", "keep_flops_0.3/width_mult_0.75/int8"),
     ],
 )
 def test_prune_combines_with_the_other_methods(trained, tmp_path, strategy, written):

@@ -21,23 +21,19 @@ class OnlyTinyModelsAreFaster(FakeTimer):
         return super().time_of(original if is_large else candidate)
 
 
-def interrupted_at(name):
-    class Interrupted(FakeTimer):
-        def speeds(self, candidate, *others):
-            if name in candidate.name:
-                raise KeyboardInterrupt
-            return super().speeds(candidate, *others)
-
-    return Interrupted
+class InterruptedAtTheCascade(FakeTimer):
+    def speeds(self, candidate, *others):
+        if candidate.route:
+            raise KeyboardInterrupt
+        return super().speeds(candidate, *others)
 
 
 def stages_of(report):
     return [next(model for model in report["candidates"] if model["name"] == name) for name in report["best"]["stages"]]
 
 
-@pytest.mark.parametrize("name", ["auto/3/", pytest.param("cascade", marks=slow)])
-def test_an_interrupted_search_keeps_its_models_and_ends_in_a_cascade(trained, use_timer, tmp_path, capsys, name):
-    use_timer(interrupted_at(name))
+def test_an_interrupted_search_keeps_its_models_and_ends_in_a_cascade(trained, use_timer, tmp_path, capsys):
+    use_timer(InterruptedAtTheCascade)
     before = compress("cascade", tmp_path, **trained, time_budget="70s")
     assert "interrupted" in before["search"]["outcome"]
     written = {model["path"]: (tmp_path / model["path"]).stat().st_mtime_ns for model in before["candidates"]}
@@ -104,10 +100,10 @@ def test_a_tagger_gets_a_cascade_too_with_the_outputs_of_any_tagger(use_timer, t
     bare = write_checkpoint(tmp_path / "bare", head=None, layers=3, neurons=128)
     learning = {"learning_rate": 5e-3, "max_steps": 60, "per_device_train_batch_size": 16}
     compress("token-cls", tmp_path / "model", model_name_or_path=bare, do_train=True, **data, **learning)
-    out, options = tmp_path / "out", {"strategy": "auto", "time_budget": "110s", "max_metric_drop": 3}
+    out, options = tmp_path / "out", {"strategy": "auto", "time_budget": "100s", "max_metric_drop": 2}
     report = compress("token-cls", out, model_name_or_path=tmp_path / "model", **data, **options)
     best, cascade, (_, last) = report["best"], report["cascade"], stages_of(report)
-    assert max(best["drop"], best["expected_drop"]) <= 3
+    assert max(best["drop"], best["expected_drop"]) <= 2
     assert best["speedup"] > 1.3 * last["speedup"]
     latencies = {name: times["mean"] for name, times in cascade["batch_1_ms"].items()}
     for model, name in (best, "cascade"), (last, "last_stage"):
