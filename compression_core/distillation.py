@@ -36,7 +36,7 @@ def distillation_loss(
 ) -> Tensor:
     """Run the student, and return its loss against the teacher's logits and hidden states.
 
-    `teacher_states` are [real tokens, hidden] each, and end with the last layer's. Their mean squared errors are summed.
+    `teacher_states` are [real tokens, hidden] each, and end with the last layer's. Their mean squared errors add up.
     """
     with student.tracing() as trace:
         logits = student.forward(batch.inputs)

@@ -40,11 +40,6 @@ class Stopwatch:
         """The run's wall time so far, with its earlier attempts and without its downloads."""
         return working_time() - self._origin
 
-    @property
-    def started(self) -> float:
-        """What `time.monotonic` was, `elapsed` seconds ago."""
-        return time.monotonic() - self.elapsed
-
     def resume_from(self, elapsed: float, seconds: Mapping[str, float]) -> None:
         """Add the time of an earlier attempt at the same run."""
         self._origin -= elapsed

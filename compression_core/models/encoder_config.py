@@ -20,7 +20,7 @@ class EncoderConfig:
     final_norm: bool = False
     dropout: float = 0.1
     attention_dropout: float = 0.1
-    # So many of the last layers update only the [CLS] token. It attends to the tokens as they entered the first of them.
+    # So many of the last layers update only [CLS], which attends to the tokens as they entered the first of them.
     first_layers: int = 0
     gates: tuple[int, ...] = ()  # token pruning: the layers before which a gate drops tokens; none follows those above
     # Routed FFNs, which only stored checkpoints have: so many of a layer's neurons serve the tokens that its router
