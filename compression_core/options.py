@@ -50,7 +50,7 @@ class Options:
     do_train: bool = option(False, "fine-tune on the labels first")
     do_eval: bool = option(False, "score the model; by itself, do nothing else")
     do_export: bool = option(False, "write the float model, ready to serve, to export_model_dir")
-    do_compress: bool = option(False, "compress; implied by any compression option, and by no --do_ option")
+    do_compress: bool = option(False, "compress; the default with any compression option, or with no --do_ option")
     export_model_dir: str = option("./best_models", "where --do_export writes")
 
     train_file: str | tuple[str, ...] | None = option(None, "training examples: one or more files, or glob patterns")

@@ -110,6 +110,8 @@ def make_options(kind: type[AnyOptions], values: Mapping[str, Any]) -> AnyOption
     implied = [strategy for strategy, names in _IMPLIED_STRATEGIES.items() if converted.keys() & names]
     if implied and kind.strategy == Options.strategy:  # a command with a default of its own keeps it
         converted.setdefault("strategy", implied[0])
+        if implied[0] == CLASSIC_STRATEGY and "keep_flops" in converted and values.get("strategy") is None:
+            converted["strategy"] = f"prune+{CLASSIC_STRATEGY}"
     return kind(**converted)
 
 

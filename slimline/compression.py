@@ -34,7 +34,7 @@ from slimline.vocabulary.cut import Cut
 
 
 class Compression:
-    """Making one loads the weights or the graph, so that a refusal leaves an earlier run's files alone."""
+    """A run's model and its scorer. They load before the folder is opened, so a refusal leaves its files alone."""
 
     graph: GraphExporter | None = None
     model: Model | None = None
@@ -44,8 +44,8 @@ class Compression:
         self.scorer = request.custom_scorer or Scorer.of(request.data)
         if self.options.input_infer_model_path:
             self.graph = open_exported(request.source, self.data, self.scorer.features)
-        elif request.stages:
-            for stage in request.stages:
+        elif request.cascade_stages:
+            for stage in request.cascade_stages:
                 self._load(stage.source)  # each is loaded again when its turn comes
         elif cut:
             self._load(request.source)  # the run loads the cut one
@@ -69,10 +69,10 @@ class Compression:
         """Do what the options ask, write `best/` and the reports, and return the report."""
         request, options, model = self.request, self.options, self.model
         store, uncut, vocabulary = CandidateStore(context, self.data, self.scorer), None, None
-        if process_count() > 1 and (request.stages or self.graph):
-            warn("named stages and exported graphs do not share their work, so the other processes only wait")
-        if request.stages:
-            return cascade_named_stages(store, request.stages)
+        if process_count() > 1 and (request.cascade_stages or self.graph):
+            warn("named stages and exported graphs run in one process, so the others only wait")
+        if request.cascade_stages:
+            return cascade_named_stages(store, request.cascade_stages)
         if self.cut:
             model, store, uncut, vocabulary = cut_vocabulary(store, self.cut)
         distributed.share_training_for(store.data.task)
@@ -99,7 +99,7 @@ class Compression:
 
 def _fine_tuned(store: CandidateStore, model: Model) -> Model:
     store.try_export(model)
-    (result,) = store.checkpoints(
+    (result,) = store.run_or_restore(
         "fine_tuning", model, [Path()], lambda: [fine_tune(model, store.data, store.scorer, store.journal)]
     )
     return result

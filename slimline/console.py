@@ -30,6 +30,15 @@ class _Terminal:
 _terminal = _Terminal()
 
 
+def _print(text: str, stream: TextIO) -> None:
+    """A run goes on when its reader, such as `head`, has left."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _Messages(logging.Handler):
     """Shows each message clear of any progress bar."""
 
@@ -37,9 +46,9 @@ class _Messages(logging.Handler):
         errors = _terminal.err or sys.stderr
         with tqdm.external_write_mode(file=errors):
             if record.levelno < logging.WARNING:
-                print(record.getMessage(), file=_terminal.out or sys.stdout, flush=True)
+                _print(record.getMessage(), _terminal.out or sys.stdout)
             else:
-                print(f"warning: {record.getMessage()}", file=errors, flush=True)
+                _print(f"warning: {record.getMessage()}", errors)
 
 
 _MESSAGES = _Messages()
@@ -85,7 +94,7 @@ class _Lines:
 
     def write(self, text: str) -> None:
         if text.strip():
-            print(text.strip(), file=self.stream, flush=True)
+            _print(text.strip(), self.stream)
 
     def flush(self) -> None:
         self.stream.flush()

@@ -81,9 +81,9 @@ def run(request: Request) -> Report:
     check_data(data, request.fine_tunes)
     check_teacher(request.source, options)
     warn_of_idle_options(options, request.fine_tunes)
-    warn_of_an_idle_regulariser(options, bool(request.stages) and request.stages[0].trains)
+    warn_of_an_idle_regulariser(options, bool(request.cascade_stages) and request.cascade_stages[0].trains)
     cut = plan_cut_for(data, request.source) if options.prune_embeddings else None
-    cascade = [{"name": s.source.name, "layers": s.layers, "trains": s.trains} for s in request.stages]
+    cascade = [{"name": s.source.name, "layers": s.layers, "trains": s.trains} for s in request.cascade_stages]
     plan = describe_plan(data, request.source, request.fine_tunes, cut, cascade)
     show_plan(plan, in_full=options.dry_run)
 
@@ -100,13 +100,13 @@ def run(request: Request) -> Report:
     from slimline.compression import Compression  # these import Paddle
     from slimline.framework import copying_kernels, on_device
     from slimline.training import distributed
-    from slimline.training.loop import serve
+    from slimline.training.loop import worker_loop
 
     with on_device("cpu"), copying_kernels():
         compression = Compression(request, cut)
         with distributed.process_group(folder.fingerprint) as group:
             if process_rank():
-                return serve(group, compression.worker_model(), data)
+                return worker_loop(group, compression.worker_model(), data)
             if not (report := folder.finished_report):
                 with folder.open() as context:
                     report = compression.run(context)

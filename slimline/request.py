@@ -33,7 +33,7 @@ class Request:
     stopwatch: Stopwatch
     warnings: list[str]  # receives every warning of the run
     fine_tunes: bool = False
-    stages: Sequence[NamedStage] = ()  # of a cascade, if the user names them
+    cascade_stages: Sequence[NamedStage] = ()  # if the user names them
     task_folder: Path | None = None  # an unfinished run does not resume once the code in it has changed
     # Only a PaddleNLP trainer sets these.
     live_model: Model | None = None
@@ -46,7 +46,7 @@ class Request:
         if prefix := options.input_infer_model_path:
             models = graph_digest(Path(prefix).expanduser()) + self.source.fingerprint(with_weights=False)
         else:
-            models = "".join(stage.source.fingerprint() for stage in self.stages) or self.source.fingerprint()
+            models = "".join(stage.source.fingerprint() for stage in self.cascade_stages) or self.source.fingerprint()
         settings = effective_options(options.changed), options.compresses, self.data.task.settings
         described = [*settings, models + self.rows_digest, process_count()]
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import pytest
 from jobs import ROOT, write_sentiment
-from runs import QUICK_GRID, SCRIPTS, compress, in_new_process, predict, status_of, tool
+from runs import QUICK_GRID, SCRIPTS, compress, flags, in_new_process, predict, status_of, tool
 from tiny import write_checkpoint
 
 from compression_core.errors import CheckError
@@ -327,3 +327,26 @@ def test_a_loss_on_the_test_file_is_warned_of_beside_an_idle_speed_target(given,
         "seq-cls", tmp_path / "out", strategy="embeddings", target_speedup=2, test_file=test_file, **given
     )
     assert any("the selected model loses 5.00 points" in warning for warning in report["warnings"])
+
+
+def test_a_run_goes_on_when_its_reader_has_left(tmp_path):
+    options = {
+        "model_name_or_path": write_checkpoint(tmp_path / "model"),
+        "strategy": "embeddings",
+        "output_dir": "out",
+    }
+    command = [sys.executable, SCRIPTS["seq-cls"], *flags(**options, dev_file=write_sentiment(tmp_path / "d.tsv", 20))]
+    process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    process.stdout.close()
+    assert process.wait() in (0, 3)
+    assert (tmp_path / "out/best/model.onnx").exists()
+
+
+def test_a_wrong_ending_of_the_served_graph_stops_the_run(tmp_path, monkeypatch, capsys):
+    options = {"model_name_or_path": write_checkpoint(tmp_path / "model"), "strategy": "embeddings"}
+    negated = {"logits": lambda graph, logits: graph("Neg", logits)}
+    monkeypatch.setattr("slimline.selection.selector.endings_of", lambda *_: negated)
+    dev, out = write_sentiment(tmp_path / "d.tsv", 20), tmp_path / "out"
+    assert status_of("seq-cls", **options, dev_file=dev, output_dir=out) == 1
+    assert "change its logits" in capsys.readouterr().err
+    assert not (out / "best").exists()

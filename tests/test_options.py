@@ -31,6 +31,7 @@ def test_spaces_and_plus_signs_in_any_order_give_one_plan():
         ("--batch_size_list 4", "dynabert+ptq"),
         ("--batch_num_list 1", "dynabert+ptq"),
         ("--keep_flops 0.3", "prune+ptq"),
+        ("--keep_flops 0.5 --width_mult_list 1/2", "prune+dynabert+ptq"),
         ("--input_infer_model_path a/model --algo_list mse", "ptq"),
         ("--algo_list mse --strategy qat", "qat"),
     ],

@@ -22,7 +22,7 @@ class EncoderConfig:
     attention_dropout: float = 0.1
     # So many of the last layers update only [CLS], which attends to the tokens as they entered the first of them.
     first_layers: int = 0
-    gates: tuple[int, ...] = ()  # token pruning: the layers before which a gate drops tokens; none follows those above
+    gates: tuple[int, ...] = ()  # token pruning: the layers before which a gate drops tokens, all below those layers
     # Routed FFNs, which only stored checkpoints have: so many of a layer's neurons serve the tokens that its router
     # picks, and the rest serve the others. 0 is a plain FFN.
     forks: tuple[int, ...] = ()

@@ -19,7 +19,7 @@ from compression_core.pruning.surgery import keep_units, with_cls_layers, with_g
 from compression_core.pruning.token_pruning import TokenImportance
 from compression_core.task import Output
 
-NEURON_MULTIPLE = 64  # of what the integer kernels work in
+NEURON_MULTIPLE = 64  # FFN sizes are multiples of this, which the integer kernels run fastest
 
 
 def prune(model: Model, batches: Iterable[Batch], keep_flops: float, outputs: Sequence[Output] = ()) -> Model:

@@ -65,7 +65,7 @@ def at_width(model: Model, width: Fraction, full: EncoderConfig | None = None) -
     return keep_units(model, [*map(np.arange, config.heads)], [*map(np.arange, config.neurons)])
 
 
-def first_layers(model: Model, count: int) -> Model:
+def keep_first_layers(model: Model, count: int) -> Model:
     """Return the model with only its first `count` layers."""
     config = model.config
     if count == len(config.heads):

@@ -1,4 +1,7 @@
-"""Post-training quantisation (PTQ) in one call: smooth, round the weights, and calibrate."""
+"""Post-training quantisation (PTQ) in one call: smooth, round the weights, and calibrate.
+
+A run takes the same steps in `slimline/methods/ptq.py`, with its grid of calibrations and its fallbacks.
+"""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ class Candidate:
     logit_error: float = 0.0  # relative to the original's logits on dev
     details: Mapping[str, Any] = field(default_factory=dict)
     # Equal for candidates that run the same kernels on the same shapes, and so are equally fast.
-    work: Hashable = field(default_factory=object)
+    timing_key: Hashable = field(default_factory=object)
     rounding_noise: float | None = None  # how far two runtimes may differ, where activations are rounded
     route: Route | None = None  # of a cascade
     rescalings: Rescalings = ()  # that its logits get in `best/`, and had when they were scored
@@ -84,7 +84,7 @@ def time_candidates(
     them. Many are first timed in groups, each interleaved with the original, and the fastest are then timed
     together for longer. Times are rescaled by the original's to that last run.
     """
-    timed = {c.work: c for c in sorted(candidates, key=lambda candidate: -candidate.size_bytes)}
+    timed = {c.timing_key: c for c in sorted(candidates, key=lambda candidate: -candidate.size_bytes)}
     baseline = OnnxRunner(folder / original.path, threads)
     ratios = {original.name: Speed(1.0, 1.0)}
 
@@ -92,8 +92,8 @@ def time_candidates(
         runners = {timed[work].name: OnnxRunner(folder / timed[work].path, threads) for work in works}
         speeds = time_models({original.name: baseline} | runners, workload, rounds, _ENOUGH_SECONDS)
         base = speeds[original.name]
-        for candidate in (candidate for candidate in candidates if candidate.work in works):
-            ratios[candidate.name] = speeds[timed[candidate.work].name] / base
+        for candidate in (candidate for candidate in candidates if candidate.timing_key in works):
+            ratios[candidate.name] = speeds[timed[candidate.timing_key].name] / base
         return base
 
     shortlist = list(timed)
@@ -102,6 +102,6 @@ def time_candidates(
             time_together(shortlist[start : start + _TIMED_TOGETHER], rounds=1)
         shortlist = []
         for _ in range(_TIMED_TOGETHER):  # the best, then the best of the rest, and so on
-            shortlist.append(choose([c for c in candidates if c.work not in shortlist], ratios, floor).work)
+            shortlist.append(choose([c for c in candidates if c.timing_key not in shortlist], ratios, floor).timing_key)
     base = time_together(shortlist, rounds)
     return {name: ratio * base for name, ratio in ratios.items()}

@@ -58,7 +58,7 @@ class CandidateStore:
             reloaded = restore_checkpoint(model, staged) if live else load_model(open_source(str(staged)), model.head)
             self.parity.check(f"the checkpoint in {self.folder.path / base}", reloaded, self.parity.run(model))
 
-    def checkpoints(
+    def run_or_restore(
         self, method: str, like: Model, bases: Sequence[Path], make: Callable[[], list[Model]]
     ) -> Iterator[Model]:
         """Yield the model for each of `bases`. Unless an earlier attempt did, first `make` and save them."""
@@ -106,10 +106,10 @@ class CandidateStore:
         return evaluation
 
     def add_file(
-        self, prefix: Path, write: Callable[[Path], Saved], details: Mapping[str, Any], work: Hashable
+        self, prefix: Path, write: Callable[[Path], Saved], details: Mapping[str, Any], timing_key: Hashable
     ) -> Evaluation:
         """Add the model that `write` saves under a prefix. Return its evaluation, with the logits that it gave."""
-        candidate, evaluation = self._save(str(prefix), prefix, write, details, work, compare=True)
+        candidate, evaluation = self._save(str(prefix), prefix, write, details, timing_key, compare=True)
         self._show(candidate)
         self.candidates.append(candidate)
         return evaluation
@@ -124,7 +124,7 @@ class CandidateStore:
 
     def unoptimised(self, name: str) -> Candidate:
         """Return `original` as a candidate. After a cut of the vocabulary it has to prove itself like any other."""
-        candidate = replace(self.original, name=name, work=UNOPTIMISED)
+        candidate = replace(self.original, name=name, timing_key=UNOPTIMISED)
         return self._compared(candidate) if self.uncut else candidate
 
     @property
@@ -143,7 +143,7 @@ class CandidateStore:
         prefix: Path,
         write: Callable[[Path], Saved],
         details: Mapping[str, Any],
-        work: Hashable,
+        timing_key: Hashable,
         *,
         compare: bool = False,
     ) -> tuple[Candidate, Evaluation]:
@@ -158,7 +158,9 @@ class CandidateStore:
         with self.stopwatch("scoring"):
             evaluation = self.scorer(saved.runner, batch_size)
             joined = self.joined(saved.runner, batch_size) if self.joined else None
-            candidate = Candidate(name, path, size, evaluation, 0.0, details, work, saved.rounding_noise, joined=joined)
+            candidate = Candidate(
+                name, path, size, evaluation, 0.0, details, timing_key, saved.rounding_noise, joined=joined
+            )
             if compare:
                 candidate = self._compared(candidate, saved.runner)
         return candidate, replace(candidate.evaluation, logits=evaluation.logits)

@@ -66,13 +66,14 @@ class TaskData:
 
     def targets_vary(self) -> bool:
         """Tell whether the training rows hold two different targets for some output, or any that we cannot read."""
-        seen: dict[str, set[float]] = {output.name: set() for output in self.task.outputs}
-        for feature in self._features("variety"):
+        labelled = [o for o in self.task.outputs if o.kind.per_token or not o.per_position]  # a position is no class
+        seen: dict[str, set[float]] = {output.name: set() for output in labelled}
+        for feature in self._features("variety") if seen else ():
             for name, values in seen.items():
                 values |= {*np.ravel(feature.targets.get(name, (0, 1))).tolist()} - {IGNORED}
                 if len(values) > 1:
                     return True
-        return False
+        return not seen
 
     def endless_features(self) -> Iterator[Feature]:
         """Yield all the training features in random order, again and again."""

@@ -15,7 +15,7 @@ from compression_core.data.store import column_values
 from compression_core.errors import InputError
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
-from compression_core.pruning.surgery import first_layers
+from compression_core.pruning.surgery import keep_first_layers
 from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say, warn
 from slimline.candidates.candidate import choose, within
@@ -55,12 +55,12 @@ def cascade_named_stages(store: CandidateStore, named: Sequence[NamedStage]) -> 
     selector = Selector(store, named[-1].source.tokenizer)
     speeds = selector.time(store.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
     if not within(selector.floor, selected):
-        return selector.hand_over(speeds, choose(store.candidates, speeds, selector.floor), shortfall=CASCADE_LOSES)
+        return selector.write_results(speeds, choose(store.candidates, speeds, selector.floor), shortfall=CASCADE_LOSES)
     section = cascade.describe(evaluation) | makers[0].report_fields
     selector.sections["cascade"] = cascade.with_timings(
         section, selected, store.original, speeds[last.candidate.name], SWEEP_SECONDS
     )
-    return selector.hand_over(speeds, selected)
+    return selector.write_results(speeds, selected)
 
 
 def _choose_threshold(sweep: Sweep, last: Stage, store: CandidateStore, options: CascadeOptions) -> OperatingPoint:
@@ -86,7 +86,7 @@ class StageMaker:
         self.store = CandidateStore(shared.context, self.data, scorer)
 
     def load(self, seed: int) -> Model:
-        return first_layers(load_model(self.named.source, self.data.task.head, seed), self.named.layers)
+        return keep_first_layers(load_model(self.named.source, self.data.task.head, seed), self.named.layers)
 
     def make(self, index: int, shared: CandidateStore) -> Stage:
         """Return the saved stage. The first to be made also becomes the original."""
@@ -95,7 +95,7 @@ class StageMaker:
         if self.named.trains:
             say(f"{base}: training {self.named.layers} layers of {self.named.source.name}")
             data = self.training_data(first=index == 0)
-            (model,) = store.checkpoints(
+            (model,) = store.run_or_restore(
                 "fine_tuning", model, [base], lambda: [fine_tune(model, data, store.scorer, store.journal)]
             )
         exporter = store.exporter(model)

@@ -1,4 +1,4 @@
-"""`dynabert`: order the units by importance, then distil the original into several widths at once."""
+"""`dynabert`: order the units by importance, then distil the model into several widths at once."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ class ElasticDistillation(Objective):
 
         with paddle.no_grad(), evaluation_mode(self.teacher.network), self.teacher.tracing() as trace:
             logits = [values.numpy() for values in self.teacher.forward(batch.inputs)]
-        states, batch = [values.numpy() for values in trace.states], replace(batch, unread=None)
+        states = [values.numpy() for values in trace.states]
+        batch = replace(batch, unread=None)  # as in the paper, every real position counts, read by the task or not
         for width in self.data.options.widths:
             with elastic(self.model, width, self.teacher.config):
                 outputs = self.data.task.outputs

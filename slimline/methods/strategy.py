@@ -28,24 +28,24 @@ def run_strategy(store: CandidateStore, exporter: Exporter) -> None:
             _ptq(store, exporter, base, with_grid=False)
         return
 
-    _add_fallback(store, exporter, base)
+    _quantize_unpruned(store, exporter, base)
     if "prune" in methods:
         model, base = exporter.model, Path(options.prune_folder)
-        (pruned,) = store.checkpoints("prune", model, [base], lambda: [prune_on_training_text(model, store.data)])
+        (pruned,) = store.run_or_restore("prune", model, [base], lambda: [prune_on_training_text(model, store.data)])
         exporter = _add_float(store, pruned, base)
         if "dynabert" not in methods:
             _quantize(store, exporter, base)
             return
-        _add_fallback(store, exporter, base)
+        _quantize_unpruned(store, exporter, base)
     teacher, folders = exporter.model, [base / width_folder(width) for width in options.widths]
-    students = store.checkpoints(
+    students = store.run_or_restore(
         "dynabert", teacher, folders, lambda: dynabert(teacher, store.data, store.scorer, store.journal)
     )
     for folder in folders:
         _quantize(store, _add_float(store, next(students), folder), folder)
 
 
-def _add_fallback(store: CandidateStore, exporter: Exporter, base: Path) -> None:
+def _quantize_unpruned(store: CandidateStore, exporter: Exporter, base: Path) -> None:
     """Quantise a model that is about to be pruned, in case every pruned one loses too much. It needs no grid."""
     if {"ptq", "qat"} & {*store.options.stages}:
         _ptq(store, exporter, base, with_grid=False)

@@ -17,10 +17,10 @@ from slimline.search.timer import Timer
 
 MIN_DISTILLATION_STEPS = 15  # fewer only unsettle the weights
 PROFILE_BYTES = 1e9  # the most that a profile's activation cache may take
-# Until a step has been timed: its time for a token, over the original's inference time in ONNX Runtime.
+# A step's time for a token, over the original's inference time. The first two give way to measured ones.
 _RELATIVE_RATES = {"profile": 4.8, "prune": 1.8, "distil": 4.5}
 _SOLVER_TOKENS = 1.5  # the linear algebra of pruning takes as long as this many tokens for each neuron of a layer
-_TEACHER_COST = 0.15  # of the teacher's forward pass, beside a training step of a student of its own size
+_TEACHER_COST = 0.15  # of the teacher's forward pass, relative to a training step of a student of its own size
 
 
 def pruning_work(tokens: int, config: EncoderConfig, cost: float) -> float:
@@ -29,7 +29,7 @@ def pruning_work(tokens: int, config: EncoderConfig, cost: float) -> float:
 
 
 class Budget:
-    """A step's time is estimated as its work times the rate that was last measured for that step."""
+    """A step's time is estimated as its work times that step's rate."""
 
     def __init__(self, timer: Timer, total: float) -> None:
         self.timer, self.total = timer, total

@@ -166,7 +166,7 @@ class Trials:
     # Timing
 
     def _time(self, trial: Trial, seconds: float, baseline: Trial | None = None) -> None:
-        """Time `trial` against `baseline`, or the original, for about `seconds` but for one round at least.
+        """Time `trial` against `baseline`, or the original, for about `seconds`, and at least one round.
 
         With token pruning or a cascade the time depends on the text, so more text comes before more rounds.
         """
@@ -305,7 +305,7 @@ class Trials:
         self.store.candidates = [*map(described, self.all)]
         self.selector.sections["search"] = summary
         shortfall = CASCADE_LOSES if self.requested_cascade not in (None, best) else ""
-        return self.selector.hand_over(self._speeds(), described(best), shortfall=shortfall, final=final)
+        return self.selector.write_results(self._speeds(), described(best), shortfall=shortfall, final=final)
 
     def _speeds(self) -> dict[str, Speed]:
         speeds = {trial.candidate.name: trial.relative_speed * self.original_speed for trial in self.all}

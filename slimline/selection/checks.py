@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from compression_core.batches import Runner, length
+from compression_core.errors import CheckError
 from compression_core.terminal import warn
 from slimline.candidates.candidate import Candidate
 from slimline.data.task_data import TaskData
+from slimline.evaluation.logits import read_rows
+from slimline.evaluation.rescaling import Rescalings, rescaled
 from slimline.evaluation.scorer import Scorer
 from slimline.export.parity import FLOAT_NOISE, Parity
 from slimline.runtime.session import OnnxRunner
 from slimline.storage.layout import BEST
 
-SAMPLE_TOKENS = 3000
+SAMPLE_TOKENS, CHECKED_FEATURES = 3000, 8
 
 
 def check_selected(
@@ -39,6 +45,17 @@ def check_selected(
         return found
     predictions = [data.task.evaluator.decode(sample.take(), features, logits) for logits in (together, in_paddle)]
     return found | {"runtime_agreement": scorer.agreement(*predictions)}
+
+
+def check_endings(data: TaskData, scorer: Scorer, served: Path, source: Path, rescalings: Rescalings) -> None:
+    """Check that the graph in `best/` gives the logits that were scored: those of its `source`, rescaled."""
+    features, outputs = scorer.features[:: math.ceil(len(scorer.features) / CHECKED_FEATURES)], data.task.outputs
+    found, raw = (data.signature.run(OnnxRunner(p, data.options.thread_count), features, 8) for p in (served, source))
+    expected = [rescaled(row, rescalings or (None,) * len(outputs)) for row in raw]
+    for index, output in enumerate(outputs):
+        ours, theirs = (np.concatenate(read_rows(logits, features, index, output)) for logits in (found, expected))
+        if not np.allclose(ours, theirs, rtol=1e-2, atol=1e-2):
+            raise CheckError(f"the last nodes of {BEST}/model.onnx change its {output.name}, so it was not written")
 
 
 def score_test_file(

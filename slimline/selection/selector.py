@@ -24,7 +24,7 @@ from slimline.report.page import render_page
 from slimline.runtime.session import graph_size
 from slimline.runtime.timing import Speed, sample_workload
 from slimline.selection.changes import describe_changes
-from slimline.selection.checks import check_selected, score_test_file
+from slimline.selection.checks import check_endings, check_selected, score_test_file
 from slimline.selection.content import describe_candidate, describe_run
 from slimline.selection.endings import endings_of
 from slimline.storage.layout import BEST, REPORT
@@ -73,7 +73,7 @@ class Selector:
         candidates = self.store.candidates
         speeds = self.time(candidates)
         compresses = self.store.options.compresses and candidates
-        return self.hand_over(speeds, choose(candidates, speeds, self.floor) if compresses else None)
+        return self.write_results(speeds, choose(candidates, speeds, self.floor) if compresses else None)
 
     def time(
         self,
@@ -93,7 +93,7 @@ class Selector:
             speeds[base.name] = self.uncut.on_own_tokens(speeds[base.name], scorer)
         return speeds
 
-    def hand_over(
+    def write_results(
         self, speeds: Mapping[str, Speed], selected: Candidate | None, *, shortfall: str = "", final: bool = True
     ) -> dict[str, Any]:
         """Write `best/` and the reports, and return the report. The original replaces a model below the floor.
@@ -137,6 +137,9 @@ class Selector:
         cascade = {"cascade": selected.route.settings} if selected.route else {}
         with folder.writing(BEST, as_a_whole=True, durably=True) as staged:
             copy_graph(folder.path / selected.path, staged / "model.onnx", endings)
+            if endings:
+                paths = staged / "model.onnx", folder.path / selected.path
+                check_endings(owner.data, owner.scorer, *paths, selected.rescalings)
             write_served(staged, owner.data, tokenizer, **cascade)
             return graph_size(staged / "model.onnx")
 
@@ -150,7 +153,7 @@ class Selector:
         speedup = ours.throughput / theirs.throughput
         if target := options.speed_target:
             return f"no model is {target:g}x as fast, so best/ is the fastest" if speedup < target else ""
-        compressed = any(c.work != UNOPTIMISED and within(self.floor, c) for c in self.store.candidates)
+        compressed = any(c.timing_key != UNOPTIMISED and within(self.floor, c) for c in self.store.candidates)
         if selected.name in (self.original.name, UNCOMPRESSED) or not compressed:
             served = "has only its vocabulary cut" if self.uncut and selected.name != "original" else "is the original"
             return f"no faster model is within the floor, so best/ {served}"

@@ -61,7 +61,7 @@ def train(objective: Objective, schedule: Schedule) -> None:
     _loop(objective, group, schedule.title, checkpoint, schedule)
 
 
-def serve(group: Group, like: Model | None, data: TaskData) -> dict[str, Any]:
+def worker_loop(group: Group, like: Model | None, data: TaskData) -> dict[str, Any]:
     """Take part in each training of the first process, on models `like` this one. Return the run's report."""
     while not isinstance(order := group.broadcast(None), dict):
         kind, options, arguments, title, checkpoint = order

@@ -100,7 +100,7 @@ def test_a_checkpoint_is_restored_into_its_own_class(tmp_path):
     shallow = model.with_encoder(replace(model.config, heads=(2,), neurons=(24,)), weights)
     save_checkpoint(shallow, tmp_path)
     restored = restore_checkpoint(adopt_network(FromScratch(), HEAD), tmp_path)
-    assert restored.config == shallow.shape
+    assert restored.config == shallow.config
     assert_same_logits(restored, shallow.network)
 
 

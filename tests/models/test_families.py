@@ -92,7 +92,7 @@ def test_the_longest_input_fits_the_position_table(tmp_path, family):
 def test_it_converts_to_onnx_with_free_axes(tmp_path, family, head):
     model = tiny.tiny_model(tmp_path, family, head)
     signature = Signature(model.source.input_names, OUTPUTS[head], model.source.pad_token_id)
-    session = onnxruntime.InferenceSession(OnnxWriter(model, signature).plain().serialised())
+    session = onnxruntime.InferenceSession(OnnxWriter(model, signature).baseline().serialised())
     inputs = tiny.encode(model.source, TEXTS)
     real = inputs["attention_mask"] > 0 if OUTPUTS[head][0].per_position else slice(None)
     for found, wanted in zip(session.run(None, inputs), model(inputs), strict=True):
@@ -185,6 +185,7 @@ def test_a_new_head_is_drawn_at_the_configs_scale_and_trains_with_dropout(tmp_pa
     head = {name: array for name, array in weights_of(model.network).items() if "classifier" in name}
     for name, array in head.items():
         assert array.std() == pytest.approx(0.02 if name.endswith("weight") else 0, rel=0.15)
+    paddle.seed(0)
     set_training(model.network, True)
     set_training(getattr(model.network, source.family.backbone_name), False)
     first, second = (model.forward(tiny.encode(source, TEXTS))[0].numpy() for _ in range(2))

@@ -135,7 +135,7 @@ def test_a_file_in_place_of_its_folder(folder):
 
 def test_a_subfolder_is_read_and_a_revision_is_not_for_a_folder(folder):
     tiny.write_checkpoint(folder / "checkpoint-5", layers=1)
-    assert len(open_source(folder, subfolder="checkpoint-5/").shape.heads) == 1
+    assert len(open_source(folder, subfolder="checkpoint-5/").encoder_config.heads) == 1
     for options, message in [
         ({"subfolder": "checkpoint-6"}, "has no folder checkpoint-6"),
         ({"subfolder": "../model"}, "name a folder inside"),
@@ -174,8 +174,8 @@ def test_keys_that_transformers_does_not_read_have_no_effect(tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "distilbert", "distilbert")
     wanted = open_source(edit_config(folder, activation="relu"))
     found = open_source(edit_config(folder, hidden_act="gelu", layer_norm_eps=1e-4, type_vocab_size=2))
-    assert (found.shape, found.input_names) == (wanted.shape, ("input_ids", "attention_mask"))
-    assert found.shape.activation == "relu"
+    assert (found.encoder_config, found.input_names) == (wanted.encoder_config, ("input_ids", "attention_mask"))
+    assert found.encoder_config.activation == "relu"
     folder = tiny.write_checkpoint(tmp_path / "ernie", "ernie")
     assert open_source(edit_config(folder, task_id=1, transformers_version="4.57.6")).config["task_id"] == 0
     assert open_source(edit_config(folder, paddlenlp_version="2.8")).config["task_id"] == 1

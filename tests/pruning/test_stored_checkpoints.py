@@ -12,7 +12,7 @@ from tiny import head_of
 from compression_core.models.checkpoint import save_checkpoint
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
-from compression_core.pruning.surgery import first_layers, keep_units
+from compression_core.pruning.surgery import keep_first_layers, keep_units
 from compression_core.quantization.spec import QuantizationSpec
 from slimline.export.exporter import ModelExporter
 from slimline.methods.prune import prune_on_training_text
@@ -135,4 +135,4 @@ def test_pruning_a_routed_ffn_narrows_its_branches_or_ends_the_routing():
     model, heads = opened(STORED / "routed_ffn"), [range(2)] * 2
     for neurons, forks in ((range(10, 20), (6, 0)), (range(16), ()), (range(16, 20), ()), ([], ())):
         assert keep_units(model, heads, [neurons, range(32)]).config.forks == forks
-    assert first_layers(model, 1).config == replace(model.config, heads=(2,), neurons=(20,), forks=(16,))
+    assert keep_first_layers(model, 1).config == replace(model.config, heads=(2,), neurons=(20,), forks=(16,))

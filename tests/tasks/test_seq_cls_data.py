@@ -120,7 +120,7 @@ def test_forms_of_several_labels(tmp_path, header, cells):
 )
 def test_a_new_head_follows_the_data(tmp_path, column, cells, kind, labels, targets):
     task = on(saved(tmp_path, lines("{text};{label}\n", cells, f"text;{column}\n")), ())
-    assert (task.outputs[0].kind, task.head.labels, labels_of(task)) == (kind, labels, targets)
+    assert (task.outputs[0].kind.name, task.head.labels, labels_of(task)) == (kind, labels, targets)
 
 
 def test_a_column_of_flags_names_the_row_with_another_value(tmp_path):
@@ -225,7 +225,7 @@ def test_public_data_sets_need_no_options(capsys, train, dev, rows, kind, labels
     dev = (task_building.REAL_DATA / train).with_name(dev)
     task = build((), train_file=task_building.REAL_DATA / train, dev_file=dev)
     assert (len(task.splits.train), len(task.splits.dev)) == rows
-    assert (task.outputs[0].kind, len(task.head.labels), task.settings["pair"]) == (kind, labels, pair)
+    assert (task.outputs[0].kind.name, len(task.head.labels), task.settings["pair"]) == (kind, labels, pair)
     assert data.read_split(dev, task.settings).rows.to_list() == task.splits.dev.rows.to_list()
     assert capsys.readouterr().err == ""
 

@@ -34,7 +34,7 @@ def answers(task, logits):
 @pytest.mark.parametrize("stated", [None, MULTI])
 def test_one_output_with_two_classes_is_a_sigmoid(tmp_path, cells, stated):
     task = on(path := labelled(tmp_path, cells), ("toxic",), stated)
-    assert (labels_of(task), task.head.labels, task.outputs[0].kind) == ([1, 0, 1, 0], ("toxic",), "multi_label")
+    assert (labels_of(task), task.head.labels, task.outputs[0].kind.name) == ([1, 0, 1, 0], ("toxic",), "multi_label")
     assert read_split(path, task.settings).take() == task.splits.dev.take()
     evaluator, rows, given = task.evaluator, task.splits.dev.take(), answers(task, [2, -2, -1, -3])
     assert given[:2] == [{"label": "toxic", "score": 0.880797}, {"label": "not toxic", "score": 0.119203}]
@@ -99,7 +99,7 @@ def test_booleans(tmp_path, labels, column, true):
 def test_label_names_in_several_columns(tmp_path, header, options):
     path = write(tmp_path / "a.csv", f"text,{header}\nw x,b,a\nx y,NONE,b\ny z,a,\nz w,N/A,\n")
     task = on(path, (), **options)
-    assert (task.outputs[0].kind, task.head.labels) == ("multi_label", ("a", "b"))
+    assert (task.outputs[0].kind.name, task.head.labels) == ("multi_label", ("a", "b"))
     assert labels_of(task) == labels_of(on(path, ("a", "b"), MULTI, **options)) == [[0, 1], [1], [0], []]
 
 
@@ -175,7 +175,11 @@ def test_a_folder_for_each_class(tmp_path):
 )
 def test_an_unlabelled_row_is_only_text(tmp_path, capsys, cells, kind, mask):
     task = on(path := labelled(tmp_path, cells), ())
-    assert (task.outputs[0].kind, len(task.splits.train), len(task.splits.dev)) == (kind, len(cells), len(cells) - 1)
+    assert (task.outputs[0].kind.name, len(task.splits.train), len(task.splits.dev)) == (
+        kind,
+        len(cells),
+        len(cells) - 1,
+    )
     assert not {"-1", "-100"} & {*task.head.labels}
     assert f"1 of {len(cells)} rows have no label" in capsys.readouterr().out
     np.testing.assert_equal(task.evaluator.encode(task.splits.train.take())[-1].targets["logits"], mask)
