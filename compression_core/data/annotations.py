@@ -35,7 +35,7 @@ def unnested(table: Table) -> Table:
     return replace(table, columns=columns, rows=rows, has_header=True)
 
 
-def verdict(row: Mapping[str, Any]) -> str:
+def decision(row: Mapping[str, Any]) -> str:
     """Return Prodigy's `accept`, `reject` or `ignore`. A row of any other file is accepted."""
     return row["answer"] if row.get("answer") in ("reject", "ignore") else "accept"
 

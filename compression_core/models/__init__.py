@@ -1,1 +1,1 @@
-"""Model families, loading and saving, and the encoder stack that replaces theirs."""
+"""Model families, loading and saving, and our encoder, which runs them all."""

@@ -33,17 +33,17 @@ from compression_core.task import Head
 def adopt_network(
     network: nn.Layer, head: Head, tokenizer: Any = None, input_names: Sequence[str] | None = None
 ) -> Model:
-    """Return a model, in evaluation mode, on a copy of `network` whose stack is ours."""
+    """Return a model, in evaluation mode, on a copy of `network` whose encoder is ours."""
     name = type(network).__name__
-    stacks = [layer for layer in network.sublayers() if isinstance(layer, Encoder | nn.TransformerEncoder)]
-    if len(stacks) != 1:
+    encoders = [layer for layer in network.sublayers() if isinstance(layer, Encoder | nn.TransformerEncoder)]
+    if len(encoders) != 1:
         raise InputError(
-            f"{name} has {len(stacks)} encoder stacks; it needs exactly one paddle.nn.TransformerEncoder, "
+            f"{name} has {len(encoders)} encoders; it needs exactly one paddle.nn.TransformerEncoder, "
             "as PaddleNLP's BERT and ERNIE have; for its XLM-RoBERTa, save the model and pass the folder"
         )
-    stack = stacks[0]
-    ours = copy.deepcopy(stack) if isinstance(stack, Encoder) else _converted(stack, name)
-    copied = copy.deepcopy(network, {id(stack): ours})
+    encoder = encoders[0]
+    ours = copy.deepcopy(encoder) if isinstance(encoder, Encoder) else _converted(encoder, name)
+    copied = copy.deepcopy(network, {id(encoder): ours})
     set_training(copied, False)
     source = _source_of(copied, ours, head, tokenizer)
     make_exportable(copied, source.family)
@@ -51,15 +51,15 @@ def adopt_network(
     return Model(copied, head, replace(source, input_names=names, weights_digest=_digest(copied)))
 
 
-def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
-    """Return our stack with the sizes and the weights of Paddle's."""
-    layers, first = list(stack.layers), stack.layers[0]
+def _converted(encoder: nn.TransformerEncoder, name: str) -> Encoder:
+    """Return our encoder with the sizes and the weights of Paddle's."""
+    layers, first = list(encoder.layers), encoder.layers[0]
     activation = getattr(first.activation, "__name__", str(first.activation)).lstrip("_")
     if activation not in ACTIVATIONS:
         raise InputError(f'{name}: the activation "{activation}" is not supported; use GELU or ReLU')
-    if stack.norm is not None and not isinstance(stack.norm, nn.LayerNorm):
-        raise InputError(f"{name}: the stack ends in a {type(stack.norm).__name__}; use a LayerNorm or none")
-    shape = EncoderConfig(
+    if encoder.norm is not None and not isinstance(encoder.norm, nn.LayerNorm):
+        raise InputError(f"{name}: the encoder ends in a {type(encoder.norm).__name__}; use a LayerNorm or none")
+    config = EncoderConfig(
         hidden_size=first.self_attn.embed_dim,
         head_size=first.self_attn.head_dim,
         heads=tuple(layer.self_attn.num_heads for layer in layers),
@@ -67,42 +67,42 @@ def _converted(stack: nn.TransformerEncoder, name: str) -> Encoder:
         activation=ACTIVATIONS[activation],
         norm_epsilon=first.norm1._epsilon,
         pre_norm=first.normalize_before,
-        final_norm=stack.norm is not None,
+        final_norm=encoder.norm is not None,
         dropout=first.dropout1.p,
         attention_dropout=first.self_attn.dropout,
     )
-    ours, weights = Encoder(shape), weights_of(stack)
-    # A stack that was made without biases gets ours, which are zeros.
+    ours, weights = Encoder(config), weights_of(encoder)
+    # An encoder that was made without biases gets ours, which are zeros.
     biases = {key: tensor.numpy() for key, tensor in ours.state_dict().items() if key.endswith(".bias")}
     if strays := sorted(weights.keys() - ours.state_dict().keys()):
-        raise InputError(f"{name}: its stack has weights that a plain one lacks, such as {strays[0]}")
+        raise InputError(f"{name}: its encoder has weights that a plain one lacks, such as {strays[0]}")
     load_weights(ours, biases | weights)
-    if not _agree(stack, ours):
+    if not _agree(encoder, ours):
         raise InputError(
-            f"{name}: its stack computes something that Paddle's own does not; use plain "
+            f"{name}: its encoder computes something that Paddle's own does not; use plain "
             "TransformerEncoderLayers, all with the same activation and norms"
         )
     return ours
 
 
-def _agree(stack: nn.Layer, ours: Encoder) -> bool:
+def _agree(encoder: nn.Layer, ours: Encoder) -> bool:
     """Return whether both give the same output, as a subclass or an edited layer might not."""
     shape = (1, 4, ours.config.hidden_size)
     probe = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, np.float32))
-    with paddle.no_grad(), evaluation_mode(stack), evaluation_mode(ours):
-        wanted, found = (as_outputs(layer(probe, None))[0].numpy() for layer in (stack, ours))
+    with paddle.no_grad(), evaluation_mode(encoder), evaluation_mode(ours):
+        wanted, found = (as_outputs(layer(probe, None))[0].numpy() for layer in (encoder, ours))
     return bool(np.abs(found - wanted).max() <= 1e-3 * np.abs(wanted).max())
 
 
-def _source_of(network: nn.Layer, stack: Encoder, head: Head, tokenizer: Any) -> Source:
+def _source_of(network: nn.Layer, encoder: Encoder, head: Head, tokenizer: Any) -> Source:
     name = type(network).__name__
-    family, config = _config_of(network, stack)
+    family, config = _config_of(network, encoder)
     config.update(
         head_kind=head.kind if head.build else _built_in_kind(network, family) or name,
         labels=list(head.labels),
         problem_type=head.problem_type,
         head_settings=dict(head.settings),
-        stack=asdict(stack.config),
+        stack=asdict(encoder.config),
     )
     return describe(name, family, config, *_converted_tokenizer(tokenizer))
 
@@ -117,8 +117,8 @@ def _built_in_kind(network: nn.Layer, family: Family) -> str | None:
     return kinds.get(type(network))
 
 
-def _config_of(network: nn.Layer, stack: Encoder) -> tuple[Family, dict[str, Any]]:
-    """Return the family and the config of the backbone around `stack`, or what the layers show."""
+def _config_of(network: nn.Layer, encoder: Encoder) -> tuple[Family, dict[str, Any]]:
+    """Return the family and the config of the backbone around `encoder`, or what the layers show."""
     from paddlenlp import __version__, transformers
 
     tables = [layer for layer in network.sublayers() if isinstance(layer, nn.Embedding)]
@@ -126,7 +126,7 @@ def _config_of(network: nn.Layer, stack: Encoder) -> tuple[Family, dict[str, Any
     for layer in network.sublayers(include_self=True):
         if isinstance(layer, Backbone):
             return layer.family, {**vars(layer.config), "model_type": layer.family.name}
-        if isinstance(layer, transformers.PretrainedModel) and getattr(layer, "encoder", None) is stack:
+        if isinstance(layer, transformers.PretrainedModel) and getattr(layer, "encoder", None) is encoder:
             raw = {**layer.config.to_dict(), "paddlenlp_version": __version__}
             if family := find_family(type(layer).__name__.removesuffix("Model")):
                 # What the layers do, which is not always what PaddleNLP's config says.

@@ -42,7 +42,7 @@ def save_checkpoint(model: Model, folder: Path) -> None:
 
 
 def restore_checkpoint(like: Model, folder: Path) -> Model:
-    """Return a copy of `like` with a checkpoint's stack and weights, for classes that we cannot build."""
+    """Return a copy of `like` with a checkpoint's encoder and weights, for classes that we cannot build."""
     config = read_json(folder / "config.json")
     if config.get("format_version") != FORMAT_VERSION or "stack" not in config:
         raise InputError(f"{folder} is not a checkpoint of format_version {FORMAT_VERSION}; pass one that is")

@@ -104,7 +104,7 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
             f"{origin}: {variant} = {json.dumps(config[variant])} is not supported; use a plain, unpruned encoder "
             "with absolute positions, heads that divide the hidden size, an epsilon up to 0.001, and GELU or ReLU"
         )
-    # ELECTRA's sequence classifier has a GELU in Hugging Face, and the stack's activation in PaddleNLP.
+    # ELECTRA's sequence classifier has a GELU in Hugging Face, and the encoder's activation in PaddleNLP.
     paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw
     config.setdefault("head_act", "relu" if paddle_relu else "gelu")
     return config
@@ -117,7 +117,7 @@ def network_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any
 
 
 def read_encoder_config(config: Mapping[str, Any]) -> EncoderConfig:
-    """Return the sizes of the stack: as our checkpoint records them, or the same for every layer."""
+    """Return the sizes of the encoder: as our checkpoint records them, or the same for every layer."""
     if stack := config.get("stack"):
         lists = {key: tuple(stack.get(key, ())) for key in ("heads", "neurons", "gates", "forks")}
         return EncoderConfig(**stack | lists)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from compression_core.errors import CheckError
 from compression_core.quantization.spec import Codebook, QuantizedEmbedding
 
 OPSET = 17
@@ -85,6 +86,8 @@ def make_model(
 ) -> ModelProto:
     """Return a model with only the nodes and constants that `outputs` need. Each node follows those that feed it."""
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    if len(producers) != sum(bool(name) for node in nodes for name in node.output):
+        raise CheckError("two nodes of the ONNX graph have an output of the same name")
     placed: dict[int, None] = {}
     pending = [producers[output.name] for output in outputs]
     while pending:

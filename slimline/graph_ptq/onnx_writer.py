@@ -62,7 +62,8 @@ class OnnxRewriter:
 
         With `one_at_a_time` it has one more input, `CHOSEN`: the index in the spec of the only matmul to quantise.
         """
-        builder, inputs = Builder("int8"), list(self.body.input)
+        # A graph that is in INT8 already has nodes with that scope, and names must not repeat.
+        builder, inputs = Builder("int8" if spec.inputs else "int8_embeddings"), list(self.body.input)
         embeddings = {self._embedding_names[name]: matrix for name, matrix in spec.embeddings.items()}
         sums = {result: (name, tokens) for name in spec.weights for tokens, result in self._uses[name]}
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.annotations import unnested, verdict
+from compression_core.data.annotations import decision, unnested
 from compression_core.data.containers import temporary_file
 from compression_core.data.file_names import named_splits
 from compression_core.data.label_lists import lists_beside
@@ -59,7 +59,7 @@ def open_examples(path: Path, names: Collection[str], labels: Sequence[str], lab
     used = [name for name in table.columns if name in used or label_key(name) == "label"]
     is_free = label_column in used or label_column not in (*table.columns, "none")
     column = label_column if label_column and is_free else "label"
-    return _with_column(table, column, lambda row, _: UNLABELLED if verdict(row) == "ignore" else label_of(row), used)
+    return _with_column(table, column, lambda row, _: UNLABELLED if decision(row) == "ignore" else label_of(row), used)
 
 
 def _with_column(table: Table, name: str, value: Callable[[Row, str], Any], without: Collection[str] = ()) -> Table:
@@ -106,13 +106,13 @@ def _annotations(table: Table, label_column: str | None) -> tuple[Callable[[Row]
     if any(isinstance(cell, dict) for cell in values.get("cats", ())):  # spaCy
         return _spacy_labels, ["cats"]
     if any(isinstance(cell, list) for cell in values.get("accept", ())):  # Prodigy, choosing among options
-        return (lambda row: UNLABELLED if verdict(row) == "reject" else row["accept"] or []), ["accept"]
+        return (lambda row: UNLABELLED if decision(row) == "reject" else row["accept"] or []), ["accept"]
     answers = set(map(str, values.get("answer", [None])))
     if (answers == {"ignore"} or "label" in values) and answers <= {"accept", "reject", "ignore"}:
         # Prodigy, with a yes or a no. Where it asked about several labels, a no does not say which is right.
         asked = {str(row.get("label")) for _, row in table}
         rejected = f"not {asked.pop()}" if len(asked) == 1 else UNLABELLED
-        return (lambda row: rejected if verdict(row) == "reject" else row["label"]), []
+        return (lambda row: rejected if decision(row) == "reject" else row["label"]), []
     is_doccano = {"id", "label"} <= values.keys() and {"data", "Comments"} & values.keys()
     if is_doccano and all(isinstance(cell, str) for cell in values["label"]):
         return (lambda row: list(filter(None, re.split("#(?=[^#])", str(row["label"]))))), []

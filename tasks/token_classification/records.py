@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from compression_core.data.annotations import unnested, verdict
+from compression_core.data.annotations import decision, unnested
 from compression_core.data.chunks import looks_like_tag
 from compression_core.data.labels import NO_LABEL, label_text
 from compression_core.data.tables import NumberedRows, Table, read_table
@@ -170,7 +170,7 @@ def _from_spans(file: DataFile, table: Table, column: str) -> Sentences:
         if not isinstance(text, str):
             raise InputError(f"{place}: {text_column!r} is not a text; give the one that the offsets count in")
         row = text_row(text, file.word_unit)
-        if file.reads_tags and verdict(record) != "accept":
+        if file.reads_tags and decision(record) != "accept":
             row["tags"] = [UNTAGGED] * len(row["starts"])
         elif file.reads_tags:
             spans = read_spans(_entries(record[column]), text, place)

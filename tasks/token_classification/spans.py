@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from typing import Any
 
-from compression_core.data.annotations import verdict
+from compression_core.data.annotations import decision
 from compression_core.data.chunks import OUTSIDE
 from compression_core.errors import InputError
 
@@ -39,7 +39,7 @@ def read_spans(entries: Iterable[Any], text: str, place: str) -> list[Span]:
     spans = []
     for entry in entries:
         fields = entry if isinstance(entry, dict) else {}
-        if verdict(fields) != "accept":
+        if decision(fields) != "accept":
             continue
         if (span := parse_span(entry)) is None:
             raise InputError(f"{place}: {str(entry)[:60]} is not an entity; give its start, its end and its label")

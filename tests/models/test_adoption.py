@@ -120,12 +120,12 @@ class Doubling(nn.TransformerEncoderLayer):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: nn.Linear(2, 2), "0 encoder stacks"),
-        (lambda: nn.LayerList([FromScratch(), FromScratch()]), "2 encoder stacks"),
+        (lambda: nn.Linear(2, 2), "0 encoders"),
+        (lambda: nn.LayerList([FromScratch(), FromScratch()]), "2 encoders"),
         (lambda: FromScratch("tanh"), '"tanh" is not supported'),
         (lambda: FromScratch(layer=Doubling), "computes something that Paddle's own does not"),
     ],
 )
-def test_a_stack_that_ours_cannot_replace_is_refused(make, message):
+def test_an_encoder_that_ours_cannot_replace_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         adopt_network(make(), HEAD)
