@@ -84,7 +84,7 @@ def test_models_that_do_the_same_work_share_a_time_and_the_fastest_of_many_are_t
     monkeypatch.setattr(choosing, "OnnxRunner", lambda *_: None)
     monkeypatch.setattr(choosing, "time_models", race)
     original, *models = (
-        Candidate(name, Path(name), len(name), SimpleNamespace(score=90), work=name.split()[-1])
+        Candidate(name, Path(name), len(name), SimpleNamespace(score=90), timing_key=name.split()[-1])
         for name in ["original", *(f"{size} {speed}" for speed in range(2, 12) for size in ("larger", "small"))]
     )
     speeds = choosing.time_candidates(Path(), original, models, 89, None, 1)
