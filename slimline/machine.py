@@ -12,6 +12,7 @@ from typing import Any
 
 from compression_core.options import usable_cores
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _AVX512 = {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
 
 
@@ -46,6 +47,7 @@ def prepare_for_paddle(threads: int) -> None:
     # Paddle's idle threads would otherwise spin for 200 ms on the cores that ONNX Runtime is about to use.
     os.environ.setdefault("KMP_BLOCKTIME", "1")
     use_widest_kernels()
+    reuse_memory()
 
 
 def use_widest_kernels() -> None:
@@ -60,6 +62,13 @@ def use_widest_kernels() -> None:
         os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
     elif "avx2" in flags:
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+
+
+def reuse_memory() -> None:
+    """Have glibc keep freed tensors for the next. Mapping each one afresh takes longer than a GELU on it does."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 32 << 20)
+        set_option(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def release_memory() -> None:

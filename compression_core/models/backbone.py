@@ -12,6 +12,7 @@ from paddle.nn import functional
 from compression_core.models.encoder import Encoder
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.families import Family
+from compression_core.models.layers import LayerNorm
 
 _OPERATIONS = {
     "first": lambda states: states[:, 0],
@@ -28,16 +29,20 @@ class Embeddings(nn.Layer):
     def __init__(self, family: Family, config: SimpleNamespace) -> None:
         super().__init__()
         self.config, self.positions_after_padding = config, family.positions_after_padding
+        self.first_position = config.pad_token_id + 1 if family.positions_after_padding else 0
         self.width = getattr(config, "embedding_size", config.hidden_size)
         self.word_embeddings = self._matrix(config.vocab_size)
         self.position_embeddings = self._matrix(config.max_position_embeddings)
         self.token_type_embeddings = self._matrix(config.type_vocab_size) if config.type_vocab_size else None
         has_tasks = getattr(config, "use_task_id", False)
         self.task_type_embeddings = self._matrix(config.task_type_vocab_size) if has_tasks else None
-        self.layer_norm = nn.LayerNorm(self.width, config.layer_norm_eps)
+        self.layer_norm = LayerNorm(self.width, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
     def forward(self, input_ids: Tensor, token_type_ids: Tensor | None) -> Tensor:
+        return self.dropout(self.layer_norm(self.summed(input_ids, token_type_ids)))
+
+    def summed(self, input_ids: Tensor, token_type_ids: Tensor | None) -> Tensor:
         # Ids are made from tensors and not from Python shapes, in which a traced free axis is -1.
         zeros = paddle.zeros_like(input_ids, dtype="int64")
         if self.positions_after_padding:
@@ -50,7 +55,7 @@ class Embeddings(nn.Layer):
             total = total + self.token_type_embeddings(zeros if token_type_ids is None else token_type_ids)
         if self.task_type_embeddings is not None:
             total = total + self.task_type_embeddings(zeros + self.config.task_id)
-        return self.dropout(self.layer_norm(total))
+        return total
 
     def _matrix(self, rows: int) -> nn.Embedding:
         """Return an embedding matrix of zeros, which is quicker to make than a random one."""
@@ -124,6 +129,10 @@ class TaskNetwork(nn.Layer):
             else:
                 values = attrgetter(step)(self)(values)
         return (values[:, :, 0], values[:, :, 1]) if self.kind == "QuestionAnswering" else values
+
+
+def find_backbone(network: nn.Layer) -> Backbone:
+    return next(layer for layer in network.sublayers() if isinstance(layer, Backbone))
 
 
 def _random_linear(config: SimpleNamespace, outputs: int) -> nn.Linear:

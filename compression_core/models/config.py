@@ -113,7 +113,8 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
 def network_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """Return the entries of a normalised config that the family's network is built from."""
     keys = (*SIZES, "intermediate_size", "head_act", *DEFAULTS, *family.defaults, *family.constants)
-    return {key: config[key] for key in keys if key in config}
+    own = ("resized", "embedding_size") if config.get("resized") else ()  # a student may have one in any family
+    return {key: config[key] for key in (*keys, *own) if key in config}
 
 
 def read_encoder_config(config: Mapping[str, Any]) -> EncoderConfig:

@@ -17,6 +17,7 @@ from paddle.nn import functional
 
 from compression_core.errors import InputError
 from compression_core.models.encoder_config import EncoderConfig
+from compression_core.models.layers import LayerNorm, Linear, is_eager_on_cpu
 from compression_core.models.packing import Packing
 from compression_core.outputs import MASKED
 
@@ -25,7 +26,7 @@ def empty_linear(inputs: int, outputs: int) -> nn.Layer:
     """Return a linear layer of zeros, which is quicker to make than a random one."""
     if inputs == 0:
         return Bias(outputs)
-    return nn.Linear(inputs, outputs, weight_attr=nn.initializer.Constant(0.0))
+    return Linear(inputs, outputs, weight_attr=nn.initializer.Constant(0.0))
 
 
 class Bias(nn.Layer):
@@ -100,6 +101,8 @@ class Attention(nn.Layer):
         if past is not None:
             keys, values = paddle.concat([past[0], keys], axis=2), paddle.concat([past[1], values], axis=2)
         scores = paddle.matmul(self._split(queries) * self.head_size**-0.5, keys, transpose_y=True)
+        if is_eager_on_cpu(scores):  # several times as fast as broadcasting it
+            mask = mask.expand(scores.shape)
         probabilities = _dropout(functional.softmax(scores + mask), self.dropout, self.training)
         if head_mask is not None:
             probabilities = probabilities * head_mask[: keys.shape[1]].reshape([1, -1, 1, 1])
@@ -124,8 +127,8 @@ class Block(nn.Layer):
         if self.neurons:
             self.linear1 = empty_linear(config.hidden_size, self.neurons)
         self.linear2 = empty_linear(self.neurons, config.hidden_size)
-        self.norm1 = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
-        self.norm2 = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.norm1 = LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.norm2 = LayerNorm(config.hidden_size, config.norm_epsilon)
         self.sum1, self.sum2 = nn.Identity(), nn.Identity()  # where hooks can see the residual sums
 
     def forward(self, tokens: Tensor, memory: Tensor | None, *arguments: Any) -> tuple[Tensor, AttentionOutput]:
@@ -159,7 +162,7 @@ class Encoder(nn.Layer):
         super().__init__()
         self.config = config
         self.layers = nn.LayerList([Block(config, layer) for layer in range(len(config.heads))])
-        self.norm = nn.LayerNorm(config.hidden_size, config.norm_epsilon) if config.final_norm else None
+        self.norm = LayerNorm(config.hidden_size, config.norm_epsilon) if config.final_norm else None
         self.gates = nn.LayerDict({str(layer): Gate(config.hidden_size) for layer in config.gates})
         # The output at every token that has been pruned.
         self.filler = self.create_parameter([config.hidden_size], is_bias=True) if config.gates else None

@@ -30,6 +30,11 @@ class EncoderConfig:
     def routed_neurons(self, layer: int) -> int:
         return self.forks[layer] if self.forks else 0
 
+    @property
+    def weights(self) -> int:
+        """The number of weights in the layers' matrices."""
+        return self.hidden_size * (4 * self.head_size * sum(self.heads) + 2 * sum(self.neurons))
+
     def cls_only_from(self, head_reads_cls: bool = False) -> int:
         """Return the first layer that updates only the [CLS] token. For a head that reads no other, the last may."""
         return len(self.heads) - max(self.first_layers, head_reads_cls)

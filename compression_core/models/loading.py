@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from compression_core.errors import InputError
 from compression_core.models.adoption import adopt_network
-from compression_core.models.backbone import Backbone, TaskNetwork
-from compression_core.models.config import network_settings
+from compression_core.models.building import build_network
 from compression_core.models.exportable import make_exportable
 from compression_core.models.families import HEAD_KINDS
 from compression_core.models.model import Model, seeded, set_training
@@ -35,7 +33,7 @@ def load_model(source: Source, head: Head | None = None, seed: int = 0) -> Model
     _check_head_fits(source, head)
     stored, file = source.weights(), source.adapter.file if source.adapter else source.weight_files()[0]
     with seeded(seed):
-        network, prefix = _build(source, head)
+        network, prefix = build_network(source, head)
     state = network.state_dict()
     weights = {prefix + name: array for name, array in stored.bare.items()}
     required = [name for name in state if name.startswith(prefix) and not name.startswith(f"{prefix}pooler.")]
@@ -80,24 +78,6 @@ def _check_head_fits(source: Source, head: Head) -> None:
             f"{source.name} drops the tokens that its own head does not need, so it cannot take a new one; "
             "start from the model that it was made from"
         )
-
-
-def _build(source: Source, head: Head) -> tuple[nn.Layer, str]:
-    """Return the network, and the start of its backbone's weight names."""
-    family, labels = source.family, head.labels or (source.labels if source.head_kind == head.kind else ())
-    config = SimpleNamespace(**network_settings(source.config, family), num_labels=len(labels) or 1)
-    config.pad_token_id = source.pad_token_id
-    if head.build is None:
-        backbone = Backbone(family, config, source.encoder_config, pooler="pooler" in family.sequence_head)
-        return TaskNetwork(backbone, head.kind), f"{family.backbone_name}."
-    backbone = Backbone(family, config, source.encoder_config, pooler=family.pooler)
-    for layer in backbone.sublayers():
-        layer._is_initialized = True  # or a head that extends PaddleNLP's `PretrainedModel` would reset the layer
-    network = head.build(backbone)
-    path = next((name for name, layer in network.named_sublayers() if layer is backbone), None)
-    if path is None:
-        raise InputError(f'the head "{head.kind}" must keep the model that `build` is given as a sublayer')
-    return network, f"{path}."
 
 
 def _fill(state: Mapping[str, Tensor], weights: Mapping[str, np.ndarray], file: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,7 @@ from compression_core.errors import InputError
 from compression_core.models.model import Model
 from compression_core.pruning.fisher import measure_fisher
 from compression_core.pruning.flops import FlopCounter, allocate
+from compression_core.pruning.hidden_size import can_project, principal_directions, project
 from compression_core.pruning.obs import RemovalOrder, removal_order
 from compression_core.pruning.reconstruction import reconstruct
 from compression_core.pruning.sublayers import Sublayer, sublayers
@@ -22,13 +24,27 @@ from compression_core.task import Output
 NEURON_MULTIPLE = 64  # FFN sizes are multiples of this, which the integer kernels run fastest
 
 
-def prune(model: Model, batches: Iterable[Batch], keep_flops: float, outputs: Sequence[Output] = ()) -> Model:
-    """Return a copy with at most `keep_flops` of the encoder's FLOPs. Only a custom head needs its `outputs` named."""
+def prune(
+    model: Model,
+    batches: Iterable[Batch],
+    keep_flops: float,
+    outputs: Sequence[Output] = (),
+    *,
+    hidden_size: int | None = None,
+) -> Model:
+    """Return a copy with at most `keep_flops` of the encoder's FLOPs, and with a smaller `hidden_size` if one is given.
+
+    Only a custom head needs its `outputs` named.
+    """
     if not 0 < keep_flops <= 1:
         raise InputError(f"keep_flops is {keep_flops}, outside (0, 1]; to keep half of the FLOPs, pass 0.5")
+    if hidden_size is not None and not 2 < hidden_size < model.config.hidden_size:
+        raise InputError(f"hidden_size is {hidden_size}; pass one from 3 to {model.config.hidden_size - 1}")
+    if hidden_size and not can_project(model):
+        raise InputError("the hidden size is pruned only in a model from load_model that keeps all its tokens")
     pruner = Pruner(model, outputs or Signature.of(model).outputs, batches)
-    costs = {sublayer: pruner.flops.of_unit(sublayer, model.config) for sublayer in pruner.orders}
-    return pruner.prune(allocate(pruner.orders, costs, keep_flops * pruner.flops.total(model.config)))
+    sizes = pruner.sizes_within(keep_flops, hidden_size)
+    return pruner.narrow(sizes, hidden_size)[0] if hidden_size else pruner.prune(sizes)
 
 
 class Pruner:
@@ -42,6 +58,7 @@ class Pruner:
         lengths = np.concatenate([cached.batch.lengths for cached in self.cache])
         self.flops = FlopCounter.for_lengths(lengths, model.head_reads_cls)
         self.orders: dict[Sublayer, RemovalOrder] = {}
+        self._gradients = {sublayer: fisher.gradients for sublayer, fisher in factors.items()}
         for sublayer in list(factors):
             fisher = factors.pop(sublayer)
             weight = sublayer.projection(model.encoder.layers[sublayer.layer]).weight.numpy()
@@ -65,12 +82,30 @@ class Pruner:
 
         With `token_shares`, new gates stand before those layers, and keep those shares of the tokens.
         """
-        config = self.model.config
-        kept = [self.orders[s].kept(sizes[s]) if s in sizes else np.arange(s.count(config)) for s in sublayers(config)]
-        pruned = keep_units(self.model, kept[::2], kept[1::2])
+        config, pruned = self.model.config, self._with_sizes(sizes)
         if cls_layers > config.first_layers:
             pruned = with_cls_layers(pruned, cls_layers)
         if token_shares:
             gated = with_gates(pruned, token_shares)
             return reconstruct(gated, self.model, self.cache, token_shares, self.token_importance)
         return pruned if pruned.config == config else reconstruct(pruned, self.model, self.cache)
+
+    def narrow(self, sizes: Mapping[Sublayer, int], hidden_size: int) -> tuple[Model, np.ndarray]:
+        """Return a reconstructed copy with those sizes, and the projection onto its hidden states."""
+        gradients = {sublayer: gram.total() for sublayer, gram in self._gradients.items()}
+        projection = principal_directions(self.model, self.cache, gradients, hidden_size)
+        return project(self._with_sizes(sizes), self.model, self.cache, projection), projection
+
+    def sizes_within(
+        self, keep_flops: float, hidden_size: int | None = None, flops: FlopCounter | None = None
+    ) -> dict[Sublayer, int]:
+        """Return the best sizes that keep that share of the FLOPs, at `hidden_size` or else at the model's own."""
+        config, flops = self.model.config, flops or self.flops
+        narrowed = replace(config, hidden_size=hidden_size or config.hidden_size)
+        costs = {sublayer: flops.of_unit(sublayer, narrowed) for sublayer in self.orders}
+        return allocate(self.orders, costs, keep_flops * flops.total(config))
+
+    def _with_sizes(self, sizes: Mapping[Sublayer, int]) -> Model:
+        config = self.model.config
+        kept = [self.orders[s].kept(sizes[s]) if s in sizes else np.arange(s.count(config)) for s in sublayers(config)]
+        return keep_units(self.model, kept[::2], kept[1::2])

@@ -27,7 +27,7 @@ RIDGE = 4.0
 
 
 @dataclass(frozen=True)
-class _State:
+class State:
     """One cached batch on its way through the pruned encoder."""
 
     cached: CachedBatch
@@ -39,7 +39,7 @@ class _State:
     def token_indices(self) -> np.ndarray:
         return self.packing.token_indices(self.tokens)
 
-    def through(self, gate: Gate, layer: int) -> _State:
+    def through(self, gate: Gate, layer: int) -> State:
         """A token that the original has dropped has no target, and goes too."""
         has_target = np.isin(self.token_indices, self.cached.residuals[Sublayer(layer, True)].token_indices)
         tokens, packing = self.packing.keeping(self.tokens, gate(self.tokens) & paddle.to_tensor(has_target))
@@ -69,7 +69,7 @@ def reconstruct(
     """
     result, config, unchanged = pruned.copy(), pruned.config, True
     encoder = result.encoder
-    states = [_State(c, paddle.to_tensor(c.embedded), Packing(paddle.to_tensor(c.batch.real))) for c in cache]
+    states = [State(c, paddle.to_tensor(c.embedded), Packing(paddle.to_tensor(c.batch.real))) for c in cache]
     with paddle.no_grad(), evaluation_mode(result.network):
         for sublayer in sublayers(config):
             layer, block = sublayer.layer, encoder.layers[sublayer.layer]
@@ -84,7 +84,7 @@ def reconstruct(
             units = [sublayer.units(block, state.tokens, state.packing, state.memory) for state in states]
             projection = sublayer.projection(block)
             if not unchanged:
-                _fit_projection(projection, sublayer, states, units)
+                fit_projection(projection, sublayer, states, units)
             states = [
                 replace(state, tokens=sublayer.normalize(block, state.tokens + projection(part)))
                 for state, part in zip(states, units, strict=True)
@@ -95,7 +95,7 @@ def reconstruct(
     return result
 
 
-def _fit_gate(gate: Gate, states: Sequence[_State], importance: Sequence[np.ndarray], share: float) -> None:
+def _fit_gate(gate: Gate, states: Sequence[State], importance: Sequence[np.ndarray], share: float) -> None:
     """Fit the gate to the tokens that reach it, so that it keeps `share` of all there were."""
     tokens = np.vstack([state.tokens.numpy() for state in states])
     reaching = [part[state.token_indices] for part, state in zip(importance, states, strict=True)]
@@ -107,16 +107,24 @@ def _fit_gate(gate: Gate, states: Sequence[_State], importance: Sequence[np.ndar
     gate.bias.set_value(-np.clip(scores[count : count + 2], -1e9, 1e9).mean(keepdims=True).astype(np.float32))
 
 
-def _fit_projection(
-    projection: nn.Layer, sublayer: Sublayer, states: Sequence[_State], units: Sequence[Tensor]
+def fit_projection(
+    projection: nn.Layer,
+    sublayer: Sublayer,
+    states: Sequence[State],
+    units: Sequence[Tensor],
+    narrowing: np.ndarray | None = None,
 ) -> None:
-    """Add to the projection the change that best explains what the residual sums miss, by `units` and a constant."""
+    """Add to the projection the change that best explains what the residual sums miss, by `units` and a constant.
+
+    Where the hidden size is pruned, `narrowing` takes the original's sums to the new size.
+    """
     size = units[0].shape[1]
     moments, cross, count = Gram(size + 1), np.zeros((size + 1, projection.bias.shape[0])), 0
     for start in range(0, len(units), 4):  # a few batches at a time make a quicker matmul
         some = slice(start, start + 4)
         sums, weights = map(np.concatenate, zip(*(state.targets(sublayer) for state in states[some]), strict=True))
         rows = with_intercept(np.vstack([part.numpy() for part in units[some]]))
+        sums = sums if narrowing is None else sums @ narrowing
         missing = sums - np.vstack([state.tokens.numpy() for state in states[some]])
         moments.add(rows, weights)
         cross += rows.T @ (missing * weights.astype(np.float32)[:, None])
