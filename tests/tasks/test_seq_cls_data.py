@@ -189,7 +189,7 @@ def test_a_copied_folder_names_itself_and_reads_the_sample(tmp_path):
         dev_file=copy / "sample" / "dev.tsv",
     )
     assert task.settings["task"] == "my_task"
-    assert task.label_counts(task.splits.train) == {"NEGATIVE": 177, "POSITIVE": 177}
+    assert task.label_counts(task.splits.train) == {"NEGATIVE": 200, "POSITIVE": 200}
     assert task.label_counts(task.splits.dev) == {"NEGATIVE": 80, "POSITIVE": 80}
 
 
