@@ -68,6 +68,10 @@ class OutputKind(ABC):
         """Return both models' logits for each softmax whose probability a user may threshold."""
         return [], []
 
+    def calibrated(self, rows: Rows) -> Rows:
+        """Return outputs with the same predictions, on a scale at which even noise samples plausible labels."""
+        return rows
+
     def initial_bias(self, targets: np.ndarray) -> np.ndarray | None:
         """Return the bias that a new head should start from, if not zero."""
         return None
@@ -129,6 +133,15 @@ class Class(OutputKind):
     def choices(self, found: Rows, expected: Rows) -> tuple[Any, Any]:
         return np.vstack(found), np.vstack(expected)
 
+    def calibrated(self, rows: Rows) -> Rows:
+        """Fine-tuning saturates the logits, so the margin between a softmax's two largest is replaced by its rank."""
+        logits = np.vstack(rows)
+        logits = logits - logits.max(axis=1, keepdims=True)
+        margins = np.maximum(-np.sort(logits, axis=1)[:, -2:][:, 0], 1e-6)
+        logits *= ((1 + np.searchsorted(np.sort(margins), margins)) / len(margins) / margins)[:, None]
+        parts = np.split(logits, np.cumsum([len(np.atleast_2d(row)) for row in rows[:-1]], dtype=int))
+        return [part.reshape(row.shape) for part, row in zip(parts, rows, strict=True)]
+
     def _matrix(self, rows: Rows) -> np.ndarray:
         """Return a row for each softmax."""
         return np.vstack(rows)
@@ -138,6 +151,7 @@ class MultiLabel(Class):
     """Logits [batch, labels], each under a sigmoid, and 0 or 1 for each label as the target."""
 
     name, has_confidence, rescaling = "multi_label", False, "sign"
+    calibrated = OutputKind.calibrated
 
     def loss(self, logits: Tensor, targets: np.ndarray, mask: np.ndarray) -> Tensor:
         return _elementwise(_functional().binary_cross_entropy_with_logits, logits, targets, self.has_label(targets))
@@ -197,6 +211,7 @@ class Position(Class):
     """Logits [batch, length] under a softmax over the positions, and the index of one as the target."""
 
     name, per_position, has_confidence, rescaling = "position", True, False, "span"
+    calibrated = OutputKind.calibrated
 
     def loss(self, logits: Tensor, targets: np.ndarray, mask: np.ndarray) -> Tensor:
         return super().loss(logits + _tensor(~mask) * MASKED, targets, mask)

@@ -22,6 +22,7 @@ _ASK_FOR_COMPRESSION = {
     *("weight_quantize_type", "max_class_drop", "max_logit_error", "activation_quantize_type", "round_type"),
     *("bias_correction", "input_infer_model_path", "onnx_format", "use_pact", "moving_rate"),
     *("embedding_quantize_type", "smooth_outliers", "keep_flops", "time_budget", "target_speedup"),
+    *("student", "plan"),
 }
 # Without --strategy, the first group that holds one of the given options chooses it.
 _IMPLIED_STRATEGIES = {

@@ -25,7 +25,7 @@ from slimline.methods.fine_tuning import fine_tune
 from slimline.methods.strategy import run_strategy
 from slimline.methods.vocabulary import compare_with_uncut, cut_vocabulary, open_cut
 from slimline.request import Request
-from slimline.search.cascading import make_search
+from slimline.search.auto import Search
 from slimline.selection.selector import Selector
 from slimline.storage.output_folder import export_folder
 from slimline.training import distributed
@@ -91,7 +91,7 @@ class Compression:
         selector = Selector(store, (model.source if model else request.source).tokenizer, uncut, self.graph)
         selector.sections |= {"vocabulary": vocabulary} if vocabulary else {}
         if options.compresses and "auto" in options.stages and isinstance(exporter, ModelExporter):
-            return make_search(store, selector, exporter.model).run(exporter)
+            return Search(selector, exporter, request.search_plan, request.student).run()
         if options.compresses:
             run_strategy(store, exporter)
         return selector.select_by_the_floor()

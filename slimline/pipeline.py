@@ -30,6 +30,8 @@ from slimline.report.plan import describe_plan, save_plan, show_plan
 from slimline.report.table import show_report
 from slimline.request import Request, rows_digest
 from slimline.run_folder import RunFolder
+from slimline.search.plan import read_plan
+from slimline.search.pretrained import open_named_student
 from slimline.stopwatch import Stopwatch
 from slimline.storage.layout import LOG
 from slimline.storage.scratch import scratch
@@ -80,6 +82,8 @@ def run(request: Request) -> Report:
     check_exported_graph(options)
     check_data(data, request.fine_tunes)
     check_teacher(request.source, options)
+    student = open_named_student(options, request.source)
+    request = replace(request, search_plan=read_plan(options, request.fine_tunes), student=student)
     warn_of_idle_options(options, request.fine_tunes)
     warn_of_an_idle_regulariser(options, bool(request.cascade_stages) and request.cascade_stages[0].trains)
     cut = plan_cut_for(data, request.source) if options.prune_embeddings else None

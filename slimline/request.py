@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,8 @@ class Request:
     fine_tunes: bool = False
     cascade_stages: Sequence[NamedStage] = ()  # if the user names them
     task_folder: Path | None = None  # an unfinished run does not resume once the code in it has changed
+    search_plan: dict[str, Any] = field(default_factory=dict)  # the figures of `--plan`
+    student: Source | None = None  # if the user names one
     # Only a PaddleNLP trainer sets these.
     live_model: Model | None = None
     custom_scorer: Scorer | None = None
@@ -49,6 +51,9 @@ class Request:
             models = "".join(stage.source.fingerprint() for stage in self.cascade_stages) or self.source.fingerprint()
         settings = effective_options(options.changed), options.compresses, self.data.task.settings
         described = [*settings, models + self.rows_digest, process_count()]
+        described += filter(
+            None, [self.search_plan, self.student and self.student.fingerprint(with_weights=not options.dry_run)]
+        )
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Whole runs of the sequence classification script and of the tools, on a tiny model that has learnt its task."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -350,3 +351,10 @@ def test_a_wrong_ending_of_the_served_graph_stops_the_run(tmp_path, monkeypatch,
     assert status_of("seq-cls", **options, dev_file=dev, output_dir=out) == 1
     assert "change its logits" in capsys.readouterr().err
     assert not (out / "best").exists()
+
+
+def test_the_floor_benchmark_reads_a_run(given, tmp_path, capsys):
+    compress("seq-cls", tmp_path, **given, strategy="ptq", max_metric_drop=50, **QUICK_GRID)
+    capsys.readouterr()
+    runpy.run_path(ROOT / "benchmarks/floor.py")["main"]([str(tmp_path), str(given["dev_file"]), "--draws", "2"])
+    assert json.loads(capsys.readouterr().out).keys() == {"300", "1000"}

@@ -102,7 +102,7 @@ def test_ten_kills_at_seeded_moments_leave_the_scores_of_an_unbroken_run(given, 
     ],
 )
 def test_training_goes_on_from_its_checkpoint(given, tmp_path, monkeypatch, capsys, options, step, said):
-    options, out = given | options, tmp_path / "out"
+    options, out = given | options | {"max_metric_drop": 5}, tmp_path / "out"
     whole = compress("seq-cls", tmp_path / "whole", **options)
     break_off(monkeypatch, Optimizer, "step", step, "seq-cls", output_dir=out, **options)
     assert_same_models(compress("seq-cls", out, **options, overwrite_output_dir=True), whole, out, tmp_path / "whole")

@@ -49,6 +49,7 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
             "score": score if dev.labelled or model is not reference else None,  # it would only agree with itself
             "size_bytes": model.size_bytes,
             "latency_ms": speed.latency_ms,
+            "latency_p95_ms": speed.p95_ms,
             "speedup_at_1": base.latency_ms / speed.latency_ms,
             "throughput": speed.throughput,
             "speedup": speed.throughput / base.throughput,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from slimline.candidates.route import Route
+from slimline.evaluation.drop import Drop
 from slimline.evaluation.rescaling import Rescalings
 from slimline.evaluation.scorer import Evaluation
 from slimline.runtime.session import OnnxRunner
@@ -39,6 +40,8 @@ class Candidate:
     lost_classes: tuple[str, ...] = ()
     joined: Evaluation | None = None  # a tagger's, on joined rows
     joined_score: float = math.inf  # the original's score, less what this loses on those
+    drop: Drop = field(default_factory=Drop)  # on new data
+    score_bound: float = math.inf  # the original's score, less the upper bound on that drop
 
     @property
     def score(self) -> float:
@@ -46,27 +49,22 @@ class Candidate:
 
 
 def within(floor: float, candidate: Candidate) -> bool:
-    """Tell whether a candidate scores at least `floor`, on joined rows too, and keeps every class."""
-    return min(candidate.score, candidate.joined_score) >= floor - 1e-9 and not candidate.lost_classes
+    """Tell whether a candidate scores at least `floor` on dev, on joined rows and on new data, in every class."""
+    least = min(candidate.score, candidate.joined_score, candidate.score_bound)
+    return least >= floor - 1e-9 and not candidate.lost_classes
 
 
-def choose(
-    candidates: Sequence[Candidate],
-    speeds: Mapping[str, Speed],
-    floor: float,
-    distances: Mapping[str, float] | None = None,
-) -> Candidate:
+def choose(candidates: Sequence[Candidate], speeds: Mapping[str, Speed], floor: float) -> Candidate:
     """Return the fastest candidate within the floor, or else the fastest.
 
-    Of those within 5% in speed the smallest wins, and of those within 0.1% in size the one closest to the original,
-    by `distances` or else by the logits' error.
+    Of those within 5% in speed the smallest wins, and of those within 0.1% in size the one closest to the original.
     """
     eligible = [candidate for candidate in candidates if within(floor, candidate)] or candidates
     fastest = max(speeds[candidate.name].throughput for candidate in eligible)
     quick = [c for c in eligible if speeds[c.name].throughput >= (1 - SPEED_TIE) * fastest]
     smallest = min(candidate.size_bytes for candidate in quick)
     small = [candidate for candidate in quick if candidate.size_bytes <= (1 + SIZE_TIE) * smallest]
-    return min(small, key=lambda c: (distances[c.name] if distances else c.logit_error, c.size_bytes))
+    return min(small, key=lambda c: (c.logit_error, c.size_bytes))
 
 
 def time_candidates(
@@ -86,7 +84,7 @@ def time_candidates(
     """
     timed = {c.timing_key: c for c in sorted(candidates, key=lambda candidate: -candidate.size_bytes)}
     baseline = OnnxRunner(folder / original.path, threads)
-    ratios = {original.name: Speed(1.0, 1.0)}
+    ratios = {original.name: Speed(1.0, 1.0, 1.0)}
 
     def time_together(works: Sequence[Hashable], rounds: int) -> Speed:
         runners = {timed[work].name: OnnxRunner(folder / timed[work].path, threads) for work in works}

@@ -62,12 +62,13 @@ class Route:
     ignored_ids: tuple[int, ...] = ()  # of tokens whose tags are no part of a prediction
     rescalings: Rescalings = ()  # what takes each stage's logits to the original's scale
     max_length: int | None = None  # the most tokens of a row that may exit early
+    dropped: tuple[int, ...] = ()  # the stages that are left out, because no dev row exits there
 
     @property
     def used(self) -> Sequence[int]:
         """The stages that can run."""
         every = range(len(self.paths))
-        return {"small": every[:1], "big": every[-1:]}.get(self.mode, every)
+        return {"small": every[:1], "big": every[-1:]}.get(self.mode, [i for i in every if i not in self.dropped])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -77,9 +78,10 @@ class Route:
 
     def exits(self, confidences: Sequence[np.ndarray]) -> np.ndarray:
         """Return the stage at which each row exits, given its confidence at each early stage."""
-        if self.mode != "cascade":
-            return np.full(len(confidences[0]), self.used[0])
-        return exit_stages(confidences, self.threshold)
+        *early, last = used = self.used
+        if not early:
+            return np.full(len(confidences[0]), last)
+        return np.array(used)[exit_stages([confidences[index] for index in early], self.threshold)]
 
     def _routed(self, logits: Sequence[np.ndarray], inputs: Arrays) -> np.ndarray:
         """Return each row's logits from the stage at which it exits, given those of every stage."""

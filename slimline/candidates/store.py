@@ -21,6 +21,8 @@ from compression_core.terminal import say
 from slimline.candidates.candidate import UNOPTIMISED, Candidate
 from slimline.candidates.context import RunContext
 from slimline.data.task_data import TaskData
+from slimline.evaluation.divergence import divergence
+from slimline.evaluation.drop import Drop, DropEstimator
 from slimline.evaluation.logits import relative_error
 from slimline.evaluation.rescaling import describe_probabilities, fit_rescalings
 from slimline.evaluation.scorer import Evaluation, Scorer
@@ -32,6 +34,7 @@ from slimline.runtime.session import graph_size
 
 class CandidateStore:
     original: Candidate
+    estimator: DropEstimator  # of drops from the model that sets the floor
 
     def __init__(self, context: RunContext, data: TaskData, scorer: Scorer) -> None:
         self.context, self.data, self.options, self.scorer = context, data, data.options, scorer
@@ -40,6 +43,7 @@ class CandidateStore:
         self.candidates: list[Candidate] = []
         self.joined = scorer.on_joined_rows(data.max_length, data.options.seed) if data.options.compresses else None
         self.uncut: Evaluation | None = None  # of the model that sets the floor, if `original` has a cut vocabulary
+        self.unlabelled: DropEstimator | None = None  # on held-out training text, where that is like dev's
 
     def exporter(self, model: Any) -> ModelExporter:
         with self.stopwatch("export"):
@@ -82,6 +86,7 @@ class CandidateStore:
         if evaluation.tallies is not None:  # the user's own score takes its scale from scoring the original
             self._remember(base / "model", self.original, evaluation)
         self._show(self.original)
+        self.estimator = DropEstimator(self.scorer, evaluation, self.options.seed)
         self.scorer.references = self.scorer.references or evaluation.answers
         if self.joined and self.original.joined:
             self.joined.references = self.joined.references or self.original.joined.answers
@@ -137,6 +142,15 @@ class CandidateStore:
         """Return the classes that a model with these tallies on dev loses too much of."""
         return self.scorer.lost_classes((self.uncut or self.original.evaluation).tallies, tallies, self.options)
 
+    def drop_of(self, found: Evaluation) -> Drop:
+        """Return the drop on new data of a model with these results. This one rule judges every candidate."""
+        outputs, original = self.data.task.outputs, self.original.evaluation
+        drop = self.estimator(found, divergence(found.logits, original.logits, self.scorer.compared, outputs))
+        if not (self.unlabelled and (extra := found.unlabelled)):
+            return drop
+        diverged = divergence(extra.logits, self.unlabelled.original.logits, self.unlabelled.scorer.features, outputs)
+        return drop.with_unlabelled(self.unlabelled(extra, diverged))
+
     def _save(
         self,
         name: str,
@@ -157,13 +171,15 @@ class CandidateStore:
         size, batch_size = graph_size(self.folder.path / path), self.options.serve_batch_size
         with self.stopwatch("scoring"):
             evaluation = self.scorer(saved.runner, batch_size)
+            if self.unlabelled:
+                evaluation = replace(evaluation, unlabelled=self.unlabelled.scorer(saved.runner, batch_size))
             joined = self.joined(saved.runner, batch_size) if self.joined else None
             candidate = Candidate(
                 name, path, size, evaluation, 0.0, details, timing_key, saved.rounding_noise, joined=joined
             )
             if compare:
                 candidate = self._compared(candidate, saved.runner)
-        return candidate, replace(candidate.evaluation, logits=evaluation.logits)
+        return candidate, replace(candidate.evaluation, logits=evaluation.logits, unlabelled=evaluation.unlabelled)
 
     def _remember(self, prefix: Path, candidate: Candidate, evaluation: Evaluation) -> None:
         if not self.journal.recall(str(prefix)):
@@ -176,6 +192,8 @@ class CandidateStore:
         logit_error = relative_error(evaluation.logits, original.evaluation.logits, outputs)
         if any(rescalings := fit_rescalings(evaluation.logits, *reference)):
             evaluation = self.scorer.rescaled(evaluation, rescalings, runner)
+        unscaled = candidate.evaluation
+        drop = self.drop_of(replace(evaluation, logits=unscaled.logits, unlabelled=unscaled.unlabelled))
         if (joined := candidate.joined) and original.joined:
             score = original.score - original.joined.score + joined.score
             candidate = replace(candidate, joined=replace(joined, logits=[]), joined_score=score)
@@ -183,7 +201,9 @@ class CandidateStore:
             moved["against"] = "original" if reference[0] is self.uncut.logits else "cut model"
         return replace(
             candidate,
-            evaluation=replace(evaluation, logits=[]),
+            evaluation=replace(evaluation, logits=[], unlabelled=None),
+            drop=drop,
+            score_bound=self.estimator.original.score - drop.bound,
             logit_error=logit_error,
             details={**candidate.details, "probabilities": moved},
             rescalings=rescalings,

@@ -14,12 +14,12 @@ from compression_core.batches import length
 from compression_core.cascade.options import CascadeOptions
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.terminal import warn
-from slimline.candidates.candidate import Candidate
+from slimline.candidates.candidate import SPEED_TIE, Candidate
 from slimline.candidates.route import Route, expected_acceleration
 from slimline.candidates.store import CandidateStore
 from slimline.cascade.graph import cascade_graph
-from slimline.cascade.measurement import measure_latencies, measure_sweep
-from slimline.cascade.sweep import OperatingPoint, Sweep, log_loss
+from slimline.cascade.measurement import measure_sweep
+from slimline.cascade.sweep import Sweep, log_loss
 from slimline.evaluation.rescaling import VALUES_A_KNOT, Rescaling, fit_rescalings
 from slimline.evaluation.scorer import Evaluation
 from slimline.export.exporter import Saved
@@ -68,7 +68,7 @@ class Cascade:
     store: CandidateStore
     stages: Sequence[Stage]
     sweep: Sweep
-    point: OperatingPoint
+    threshold: float
 
     @property
     def options(self) -> CascadeOptions | None:
@@ -85,13 +85,16 @@ class Cascade:
 
     @functools.cached_property
     def route(self) -> Route:
-        """A threshold that the run chose was tested on dev, so a row that is longer than dev's never exits early."""
-        paths = tuple(stage.candidate.path for stage in self.stages)
-        route = Route(paths, self.sweep.temperatures, self.point.threshold, self.mode, self.sweep.ignored_ids)
+        """A threshold that the run chose was tested on dev. So it serves only dev's lengths, and only dev's exits."""
+        paths, given = tuple(stage.candidate.path for stage in self.stages), self.options and self.options.fixed_route
+        route = Route(paths, self.sweep.temperatures, self.threshold, self.mode, self.sweep.ignored_ids)
         exits = route.exits(self.sweep.confidences)
         rescalings = tuple(self._rescaling(stage, exits == index) for index, stage in enumerate(self.stages))
-        max_length = None if self.options and self.options.fixed_route else max(map(length, self.store.scorer.features))
-        return replace(route, rescalings=rescalings, max_length=max_length)
+        if given:
+            return replace(route, rescalings=rescalings)
+        dropped = tuple(index for index in range(len(paths)) if index not in exits)
+        longest = max(map(length, self.store.scorer.features))
+        return replace(route, rescalings=rescalings, max_length=longest, dropped=dropped)
 
     def _rescaling(self, stage: Stage, exited: np.ndarray) -> Rescaling | None:
         """Fit a stage's logits to the original's on the dev rows that exit there or, if those are few, on all."""
@@ -123,10 +126,10 @@ class Cascade:
         """Return the report's `cascade`, but for what has to be timed."""
         route, sweep, count = self.route, self.sweep, len(self.stages)
         costs, unit = stage_costs(self.stages, head_reads_cls=self.store.data.task.head.reads == "first")
-        paid = [costs[index] if self.mode == "big" else sum(costs[: index + 1]) for index in range(count)]
+        paid = [sum(costs[stage] for stage in route.used if stage <= index) for index in range(count)]
         counts = np.bincount(route.exits(sweep.confidences), minlength=count)
         acceleration = expected_acceleration(paid, counts, costs[-1])
-        points = sorted({p.threshold: p for p in (*sweep.points, self.point)}.values(), key=lambda p: -p.threshold)
+        exits = {value: sweep.exits(value) for value in sorted({*sweep.thresholds, self.threshold}, reverse=True)}
         return {
             "infer_mode": self.mode,
             "confidence_threshold": route.threshold if self.mode == "cascade" else None,
@@ -144,37 +147,42 @@ class Cascade:
             **({"eval_exit_distribution": counts.tolist()} if self.with_exits else {}),
             "eval_expected_acceleration": acceleration,
             "eval_expected_saving": 1 - 1 / acceleration,
-            "eval_loss": log_loss(sweep.logits_of(evaluation), sweep.labels),
+            "eval_loss": log_loss(*sweep.calibration.predictions(evaluation)),
             **{f"eval_{metric}": score for metric, score in evaluation.scores.items()},
             "sweep": [
                 {
-                    "threshold": point.threshold,
-                    "score": sweep.score(point, self.stages[-1].evaluation),
-                    "early_exits": float(np.mean(point.exits < count - 1)),
+                    "threshold": threshold,
+                    "score": sweep.score(threshold, self.stages[-1].evaluation),
+                    "early_exits": float(np.mean(exits[threshold] < count - 1)),
                     "expected_acceleration": expected_acceleration(
-                        np.cumsum(costs).tolist(), np.bincount(point.exits, minlength=count), costs[-1]
+                        np.cumsum(costs).tolist(), np.bincount(exits[threshold], minlength=count), costs[-1]
                     ),
                 }
-                for point in points
+                for threshold in exits
             ],
         }
 
-    def with_timings(
-        self, section: dict[str, Any], candidate: Candidate, original: Candidate, last: Speed, seconds: float
-    ) -> dict[str, Any]:
-        """Return `section` with measured speeds, taking about `seconds`, given the speed of the `last` stage."""
-        tokens_per_second = last.throughput * self.store.scorer.mean_length
-        tokens = int(np.clip(seconds * tokens_per_second / (TIMED_POINTS + 2), *TIMED_TOKENS))
-        rows = section["sweep"]
+    def with_sweep_timed(self, section: dict[str, Any], last: Speed, seconds: float) -> dict[str, Any]:
+        """Return `section` with a few thresholds timed, in about `seconds`, given the speed of the `last` stage."""
+        tokens_per_second, rows = last.throughput * self.store.scorer.mean_length, section["sweep"]
+        tokens = int(np.clip(seconds * tokens_per_second / (TIMED_POINTS + 1), *TIMED_TOKENS))
         timed = {rows[index]["threshold"] for index in np.linspace(0, len(rows) - 1, TIMED_POINTS).astype(int)}
         with self.store.stopwatch("timing"):
-            gain, gains = measure_sweep(self.store, self.route, candidate, timed - {self.point.threshold}, tokens)
-            models = {"original": original, "last_stage": self.stages[-1].candidate, "cascade": candidate}
-            latencies = measure_latencies(self.store, models, tokens // 4)
-        if self.mode == "cascade":
-            gains[self.point.threshold] = gain
-            if gain < 1:
-                path = self.stages[-1].candidate.path
-                warn(f"so few rows exit early that the cascade is slower than its last stage, {path}, alone")
-        sweep = [row | {"measured_acceleration": gains.get(row["threshold"])} for row in rows]
-        return section | {"measured_acceleration": gain, "batch_1_ms": latencies, "sweep": sweep}
+            gains = measure_sweep(self.store, self.route, timed, tokens)
+        return section | {"sweep": [row | {"measured_acceleration": gains.get(row["threshold"])} for row in rows]}
+
+
+def with_speeds(section: dict[str, Any], original: Speed, last_stage: Speed, cascade: Speed) -> dict[str, Any]:
+    """Return the report's `cascade` with those speeds, which were taken together."""
+    gain, threshold = cascade.throughput / last_stage.throughput, section["confidence_threshold"]
+    if threshold is not None and gain < 1 - SPEED_TIE:
+        warn(f"so few rows exit early that the cascade is slower than its last stage, {section['stages'][-1]['name']}")
+    speeds = {"original": original, "last_stage": last_stage, "cascade": cascade}
+    return section | {
+        "measured_acceleration": gain,
+        "batch_1_ms": {name: {"mean": speed.latency_ms, "p95": speed.p95_ms} for name, speed in speeds.items()},
+        "sweep": [
+            row | {"measured_acceleration": gain if row["threshold"] == threshold else row.get("measured_acceleration")}
+            for row in section["sweep"]
+        ],
+    }

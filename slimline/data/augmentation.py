@@ -22,8 +22,9 @@ MOST_REWEIGHTING = 4  # how much more or less often a length may be drawn than i
 class AugmentedText:
     """A model has learnt its training rows by heart, so they alone would not show how it treats new text."""
 
-    def __init__(self, data: TaskData, tokenizer: Tokenizer | None = None) -> None:
-        self.signature, self._random = data.signature, np.random.default_rng(data.options.seed)
+    def __init__(self, data: TaskData, tokenizer: Tokenizer | None = None, turn: int = 0) -> None:
+        """Each `turn` gives other text, whatever was drawn before."""
+        self.signature, self._random, self._turn = data.signature, np.random.default_rng(data.options.seed + turn), turn
         dev = data.task.evaluator.encode(data.task.splits.dev.sample(SAMPLED_ROWS, data.options.seed).take())
         self.subwords: Subwords | None = None
         self._features = data.with_joined_rows(self._as_long_as_dev(data, dev))
@@ -34,7 +35,7 @@ class AugmentedText:
 
     def _as_long_as_dev(self, data: TaskData, dev: Sequence[Feature]) -> Iterator[Feature]:
         """Yield training features, passing over some so that their lengths are spread as the dev file's are."""
-        features = data.endless_features()
+        features = data.endless_features(self._turn)
         seen = list(itertools.islice(features, SAMPLED_ROWS))
         edges = np.quantile([*map(length, dev)], np.arange(1, 6) / 6)
         have, want = (np.bincount(np.searchsorted(edges, [*map(length, f)]), minlength=6) / len(f) for f in (seen, dev))

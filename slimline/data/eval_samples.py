@@ -9,7 +9,7 @@ from compression_core.models.encoder_config import EncoderConfig
 from compression_core.terminal import say
 from slimline.data.task_data import TaskData
 
-BUDGET_SHARE = 0.15  # for scoring the original once
+BUDGET_SHARE = 0.1  # for scoring the original once
 FLOPS = 140e9  # of two slow cores. It is not measured, so that a command takes the same rows on any machine
 LEAST_ROWS = 300
 _SAMPLED_ROWS = 200
@@ -20,13 +20,12 @@ def within_the_budget(data: TaskData, config: EncoderConfig) -> TaskData:
     options, splits = data.options, data.task.splits
     if options.max_eval_samples or not (options.compresses and "auto" in options.stages):
         return data
-    weights = config.hidden_size * (4 * config.head_size * sum(config.heads) + 2 * sum(config.neurons))
     scored = {}
     for name, split in ("dev", splits.dev), ("test", splits.test):
         if split is None or len(split) <= LEAST_ROWS:
             continue
         rows = split.sample(_SAMPLED_ROWS, options.seed).take()
-        row_flops = 2 * max(weights, 1) * sum(map(length, data.task.evaluator.encode(rows))) / len(rows)
+        row_flops = 2 * max(config.weights, 1) * sum(map(length, data.task.evaluator.encode(rows))) / len(rows)
         size = max(int(BUDGET_SHARE * options.budget_seconds * FLOPS / row_flops) // 100 * 100, LEAST_ROWS)
         if size < len(split):
             say(

@@ -75,9 +75,9 @@ class TaskData:
                     return True
         return not seen
 
-    def endless_features(self) -> Iterator[Feature]:
+    def endless_features(self, first_turn: int = 0) -> Iterator[Feature]:
         """Yield all the training features in random order, again and again."""
-        for turn in itertools.count():
+        for turn in itertools.count(first_turn):
             yield from self._features(f"turn {turn}")
 
     @property

@@ -10,13 +10,16 @@ from compression_core.batches import Logits
 from compression_core.task import Feature, Output
 from slimline.evaluation.logits import read_rows
 
+_FLOAT_NOISE = 1e-12
+
 
 def divergence(found: Logits, expected: Logits, features: Sequence[Feature], outputs: Sequence[Output]) -> float:
     """Return the sum of the outputs' divergences, each by its own kind."""
-    return sum(
+    total = sum(
         output.kind.divergence(read_rows(found, features, index, output), read_rows(expected, features, index, output))
         for index, output in enumerate(outputs)
     )
+    return total if total > _FLOAT_NOISE else 0.0
 
 
 def divergence_per_saliency(sample: Logits, features: Sequence[Feature], outputs: Sequence[Output]) -> float:

@@ -29,6 +29,7 @@ class Evaluation:
     logits: Logits = field(repr=False)
     answers: list[Answer] = field(repr=False)  # the decoded predictions
     tallies: np.ndarray | None = field(repr=False)  # None where the user's own function gave the score
+    unlabelled: Evaluation | None = field(default=None, repr=False)  # the same model, on held-out training text
 
 
 class Scorer:
@@ -85,20 +86,15 @@ class Scorer:
         """Return the score of one model's predictions when another's count as right."""
         return float(self.evaluator.scores(self.evaluator.tally(predictions, others))[self.metric])
 
-    def resampled_drops(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
-        """Return the middle 95% of the points lost, by a paired bootstrap."""
+    def drop_interval(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
+        """Return a 95% interval for the points lost. A paired bootstrap alone is too narrow if few rows changed."""
         if original.tallies is None or candidate.tallies is None:
             return None
         scores, pairs = self.evaluator.scores, _resampled(original.tallies, candidate.tallies, RESAMPLES, seed)
-        low, high = np.nanpercentile([scores(a)[self.metric] - scores(b)[self.metric] for a, b in pairs], [2.5, 97.5])
-        return float(low), float(high)
-
-    def drop_interval(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
-        """Return a 95% interval for the points lost. A bootstrap alone is too narrow if few predictions changed."""
-        if (resampled := self.resampled_drops(original, candidate, seed)) is None:
-            return None
+        drops = [scores(a)[self.metric] - scores(b)[self.metric] for a, b in pairs]
+        low, high = np.nanpercentile(drops, [2.5, 97.5]).tolist()
         drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / len(self.rows), 1)
-        return max(min(resampled[0], drop - unseen), min(original.score - 100, drop)), max(resampled[1], drop + unseen)
+        return max(min(low, drop - unseen), min(original.score - 100, drop)), max(high, drop + unseen)
 
     def lost_classes(self, before: np.ndarray | None, after: np.ndarray | None, options: Options) -> tuple[str, ...]:
         """Return the classes that lose more than `max_class_drop` of their score between two tallies, and not by luck.

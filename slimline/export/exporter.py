@@ -106,6 +106,7 @@ class ModelExporter(Exporter):
     def describe(self, spec: QuantizationSpec, *, quantized: bool = False) -> tuple[dict[str, Any], Hashable]:
         config, features, shares = self.model.config, self.features, list[float]()
         sizes: dict[str, Any] = {"heads": list(config.heads), "neurons": list(config.neurons)}
+        sizes["hidden_size"] = config.hidden_size
         if config.first_layers:
             sizes["first_layers"] = config.first_layers
         if any(config.forks):

@@ -16,11 +16,6 @@ from slimline.export.onnx_builder import Builder, Operand
 from slimline.export.onnx_packing import OnnxPacking
 
 
-def sublayer_scope(layer: str, is_attention: bool) -> str:
-    """Return the prefix of the names of the nodes that compute a layer's heads, or its neurons."""
-    return f"{layer}.{'heads' if is_attention else 'neurons'}"
-
-
 class EncoderWriter(ABC):
     """The order of operations. A subclass chooses the tokens' layout and the operators."""
 
@@ -95,7 +90,7 @@ class EncoderWriter(ABC):
         update: Operand = self.weights[f"{layer}.{last}.bias"]
         if body is not None:
             given = self._norm(tokens, f"{layer}.{norm}") if self.config.pre_norm else tokens
-            self.graph.scope = sublayer_scope(layer, is_attention=norm == "norm1")
+            self.graph.scope = f"{layer}.{'heads' if norm == 'norm1' else 'neurons'}"
             update = body(given)
             self.graph.scope = layer
         total = self.graph("Add", tokens, update)

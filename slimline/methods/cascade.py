@@ -20,10 +20,10 @@ from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say, warn
 from slimline.candidates.candidate import choose, within
 from slimline.candidates.store import CandidateStore
-from slimline.cascade.assembly import CASCADE_LOSES, Cascade, Stage
+from slimline.cascade.assembly import CASCADE_LOSES, Cascade, Stage, with_speeds
 from slimline.cascade.difficulty import HARD, derive_difficulty, regularized, with_training_rows
 from slimline.cascade.stages import NamedStage
-from slimline.cascade.sweep import OperatingPoint, Sweep
+from slimline.cascade.sweep import Sweep
 from slimline.data.task_data import TaskData
 from slimline.methods.fine_tuning import fine_tune
 from slimline.methods.ptq import ptq
@@ -36,7 +36,7 @@ SWEEP_SECONDS = 40
 
 def cascade_named_stages(store: CandidateStore, named: Sequence[NamedStage]) -> dict[str, Any]:
     """Write the cascade and its report, and return that. The original is the last stage, once trained, in float."""
-    data, scorer, options = store.data, store.scorer, store.options
+    data, options = store.data, store.options
     assert isinstance(options, CascadeOptions)
     makers, stages = [StageMaker(stage, options, store) for stage in named], dict[int, Stage]()
     if any(stage.trains for stage in named):
@@ -47,33 +47,21 @@ def cascade_named_stages(store: CandidateStore, named: Sequence[NamedStage]) -> 
     warn_of_a_doubtful_baseline(data, store.original.score, named[-1].trains)
     *early, last = ordered = [stages[index] for index in range(len(named))]
     store.candidates = [stage.candidate for stage in ordered]
-    sweep = Sweep(scorer, store.original.evaluation, [stage.evaluation for stage in early], options.seed)
-    point = _choose_threshold(sweep, last, store, options)
-    cascade = Cascade(store, ordered, sweep, point)
+    sweep = Sweep.of(store, [stage.evaluation for stage in early])
+    threshold = options.confidence_threshold
+    if threshold is None:
+        threshold = next((low for low in sweep.thresholds[::-1] if sweep.is_within_floor(low, last.evaluation)), 1.0)
+    cascade = Cascade(store, ordered, sweep, threshold)
     evaluation = cascade.save(Path(CASCADE_FOLDER, "model"))
     selected = store.candidates[-1]
     selector = Selector(store, named[-1].source.tokenizer)
     speeds = selector.time(store.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
     if not within(selector.floor, selected):
         return selector.write_results(speeds, choose(store.candidates, speeds, selector.floor), shortfall=CASCADE_LOSES)
-    section = cascade.describe(evaluation) | makers[0].report_fields
-    selector.sections["cascade"] = cascade.with_timings(
-        section, selected, store.original, speeds[last.candidate.name], SWEEP_SECONDS
-    )
+    section, last_speed = cascade.describe(evaluation) | makers[0].report_fields, speeds[last.candidate.name]
+    section = cascade.with_sweep_timed(section, last_speed, SWEEP_SECONDS)
+    selector.sections["cascade"] = with_speeds(section, speeds["original"], last_speed, speeds[selected.name])
     return selector.write_results(speeds, selected)
-
-
-def _choose_threshold(sweep: Sweep, last: Stage, store: CandidateStore, options: CascadeOptions) -> OperatingPoint:
-    """Return the user's threshold, or the lowest that is within the floor on dev and should be on new data."""
-    if options.confidence_threshold is not None:
-        return sweep.at(options.confidence_threshold)
-    original, allowed = store.original.score, options.max_metric_drop + 1e-9
-    lost = max(original - last.evaluation.score, 0)
-    for point in reversed(sweep.points):
-        drop = max(lost + point.expected_drop, original - sweep.score(point, last.evaluation))
-        if drop <= allowed and not store.lost_classes(sweep.tallies(point, last.evaluation)):
-            return point
-    return sweep.points[0]
 
 
 class StageMaker:
@@ -102,7 +90,9 @@ class StageMaker:
         if not hasattr(shared, "original"):
             store.add_original(exporter)
             shared.original, shared.scorer.references = store.original, store.scorer.references
+            shared.estimator = store.estimator
         store.original, store.scorer.references = shared.original, shared.scorer.references
+        store.estimator = shared.estimator
 
         name, spec, error = "model", QuantizationSpec(), None
         if "ptq" in options.stages:

@@ -17,6 +17,7 @@ from compression_core.terminal import warn
 from slimline.candidates.candidate import within
 from slimline.candidates.store import CandidateStore
 from slimline.data.task_data import TaskData
+from slimline.evaluation.drop import DropEstimator
 from slimline.evaluation.scorer import Scorer
 from slimline.selection.selector import Uncut
 from slimline.storage.layout import CUT_FOLDER, UNCUT_FOLDER
@@ -72,6 +73,7 @@ def compare_with_uncut(
     if fine_tuned and after >= before:  # fine-tuning has made up for the cut, and its result sets the higher floor
         return effect, None
     store.uncut = uncut.original.evaluation
+    store.estimator = DropEstimator(uncut.scorer, store.uncut, options.seed)
     store.candidates.append(store.unoptimised(store.original.name))
     return effect, uncut
 

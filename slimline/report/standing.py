@@ -21,7 +21,7 @@ def standing(model: dict[str, Any], report: dict[str, Any]) -> str:
         return "loses_joined"
     if model.get("lost_classes"):
         return "loses_class"
-    return "doubtful" if model.get("expected_drop", 0) > allowed else "eligible"
+    return "doubtful" if model.get("drop_bound", model.get("expected_drop", 0)) > allowed else "eligible"
 
 
 def describe_standing(kind: str, report: dict[str, Any]) -> str:

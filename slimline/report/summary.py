@@ -22,6 +22,14 @@ def summarize(report: dict[str, Any]) -> Iterator[str]:
     if best and best["path"] != original["path"]:
         yield f"It is {best['speedup']:.2f}x as fast as the original, and {_size(best, original)}."
         yield f"On {rows:,} dev rows its {metric} is {_comparison(best['score'], original['score'], best)}."
+        if "drop_bound" in best:
+            bound, expected = best["drop_bound"], best["expected_drop"]
+            yield f"On new data like dev's it should lose {expected:.2f} points, and at most {bound:.2f} (90% bound)."
+        if "latency_p95_ms" in best:
+            yield (
+                f"At batch 1 it is {best['speedup_at_1']:.2f}x as fast, and takes {best['latency_ms']:.1f} ms on "
+                f"average and {best['latency_p95_ms']:.1f} at the 95th percentile."
+            )
         if "joined_drop" in best:
             yield f"On dev rows that are joined into long ones: {describe_change(best['joined_drop'])}."
     else:
@@ -35,8 +43,24 @@ def summarize(report: dict[str, Any]) -> Iterator[str]:
         yield f"On {test['rows']:,} test rows it is {test['original']:.2f}."
     if best and best.get("probabilities"):
         yield _probability_shift(best["probabilities"])
+    yield from _students(report)
     if search := report.get("search"):
         yield search["outcome"]
+    if more := report.get("more_rows"):
+        model = next(model for model in report["candidates"] if model["name"] == more["model"])
+        yield (
+            f"{rows:,} dev rows are too few to allow {model['name']}, which is {model['speedup']:.2f}x as fast; "
+            f"about {more['dev_rows']:,} should be enough."
+        )
+
+
+def _students(report: dict[str, Any]) -> Iterator[str]:
+    """Yield a sentence on any pretrained student, whose licence binds a model that is made from it."""
+    best, students = report["best"] or {}, [model for model in report["candidates"] if "student" in model]
+    if students:
+        used = any(model["name"] in (best.get("name"), *best.get("stages", ())) for model in students)
+        name, licence = students[0]["student"]["name"], students[0]["student"]["license"] or "not stated"
+        yield f"The pretrained student {name} (licence: {licence}) {'is in best/' if used else 'was not used'}."
 
 
 def summarize_cascade(cascade: dict[str, Any]) -> Iterator[str]:

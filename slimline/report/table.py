@@ -52,12 +52,12 @@ def _show_models(report: dict[str, Any]) -> None:
             "" if model is original else brief_change(model["drop"]),
             f"{model['speedup']:.2f}x",
             f"{model['size_bytes'] / 1e6:.1f}",
-            f"{model['latency_ms']:.1f}",
+            f"{model['latency_ms']:.1f}" + (f" ({model['latency_p95_ms']:.1f})" if "latency_p95_ms" in model else ""),
             f"{model['throughput']:.0f}",
-            model["path"],
+            model["path"] if model.get("kept", True) else "not kept",
         ]
 
-    header = ["  model", report["metric"], "change", "speed-up", "MB", "ms", "rows/s", "file"]
+    header = ["  model", report["metric"], "change", "speed-up", "MB", "ms (p95)", "rows/s", "file"]
     show_table(header, [row(model) for model in models], left=(0, len(header) - 1))
     present = {standing(model, report) for model in models} - {"eligible"}
     legend = [f"{mark} {describe_standing(kind, report)}" for kind, mark in MARKS.items() if kind in present]
@@ -84,7 +84,7 @@ def _remedies(report: dict[str, Any]) -> list[str]:
         "a larger --max_vocab_size": report.get("vocabulary", {}).get("drop", 0) > 0,
         "leaving out --confidence_threshold and --infer_mode": fixed,
         "a longer --time_budget": "auto" in strategy,
-        "more dev rows": "auto" in strategy,
+        "more dev rows": "auto" in strategy or report.get("more_rows"),
         "a wider --width_mult_list or more --max_steps": "dynabert" in strategy,
         "a higher --keep_flops": "prune" in strategy,
         "a lower --max_logit_error": "ptq" in strategy,

@@ -26,8 +26,14 @@ def describe_model(model: Entry, original: Entry) -> str:
         words = ["INT8"]
     else:
         words = ["float with INT8 embeddings" if _has_int8_embeddings(model) else "float"]
-    if any(model.get(key) != original.get(key) for key in ("heads", "neurons", "first_layers", "tokens")):
+    if any(
+        model.get(key) != original.get(key) for key in ("heads", "neurons", "first_layers", "tokens", "hidden_size")
+    ):
         words.append(_share_of_flops(model, original))
+    if model.get("hidden_size") != original.get("hidden_size"):
+        words.append(f"hidden size {model['hidden_size']}")
+    if "student" in model:
+        words.append("pretrained student")
     if min(model.get("tokens", [1])) < 1:
         words.append("token pruning")
     if "distil" in model.get("made_by", ""):

@@ -49,14 +49,9 @@ class OnnxRunner:
         self.types = {given.name: _TYPES.get(given.type, np.int64) for given in self.session.get_inputs()}
         self.outputs = [output.name for output in self.session.get_outputs() if output.name != EXIT_OUTPUT]
 
-    def __call__(self, inputs: Arrays, *, then_release: bool = False) -> list[np.ndarray]:
-        """`then_release` gives the shared pool of working memory back to the system."""
-        settings = None
-        if then_release:
-            settings = onnxruntime.RunOptions()
-            settings.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    def __call__(self, inputs: Arrays) -> list[np.ndarray]:
         feed = {name: inputs[name].astype(kind, copy=False) for name, kind in self.types.items()}
-        return self.session.run(self.outputs, feed, settings)
+        return self.session.run(self.outputs, feed)
 
 
 def data_file(graph: Path) -> Path:

@@ -1,56 +1,128 @@
-"""Distillation for a given time, from a teacher that runs in ONNX Runtime."""
+"""Distillation from a teacher that runs in ONNX Runtime, for as many steps as the plan has."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
+import paddle
 from paddle import Tensor
 
-from compression_core.batches import Batch
+from compression_core.batches import Batch, Runner
 from compression_core.distillation import distillation_loss, task_loss
 from compression_core.models.model import Model
+from compression_core.options import Options
 from compression_core.outputs import TEMPERATURE
+from slimline.console import progress
+from slimline.data.augmentation import by_length
 from slimline.data.task_data import TaskData
-from slimline.export.onnx_files import OnnxGraph
-from slimline.machine import fair_threads
-from slimline.training.loop import Objective, train
-from slimline.training.schedules import FixedTime
+from slimline.machine import process_count
+from slimline.search import constants
+from slimline.search.plan import Plan
+from slimline.training.loop import Objective
+from slimline.training.schedules import Schedule, Snapshot, Step, learning_rates
 
-STEP_TOKENS = 1000
-# Reconstruction leaves little to gain, and the logits' gradient is noisy. At the whole learning rate, or with the
-# hidden states weighted as lightly as in DynaBERT, a round of distillation can undo more than it makes up for.
-RATE_FACTOR, HIDDEN_WEIGHT = 0.4, 18.0
+PACING_STEPS = 7  # at a tenth of the learning rate; all but the first are timed, to set the number of steps
+_POOL_ROWS = 1500
+OVERRUN = 1.05  # times its planned seconds, at which the clock stops a training
+
+
+@dataclass(frozen=True)
+class TeacherBatch(Batch):
+    logits: Sequence[np.ndarray] = ()
+    states: Sequence[np.ndarray] = ()  # after each layer, as rows of real tokens
 
 
 class Distillation(Objective):
-    """The teacher gives its logits, then each layer's hidden states. A batch with labels learns from those instead."""
+    """A batch that has no teacher's outputs is learnt from its labels."""
 
-    def __init__(self, model: Model, data: TaskData, teacher: OnnxGraph, hidden_weight: float, weight: float) -> None:
-        super().__init__(model, data, teacher, hidden_weight, weight)
-        self.teacher = teacher.runner(fair_threads(data.options.thread_count))
-        self.hidden_weight, self.weight = hidden_weight, weight
+    def __init__(self, model: Model, data: TaskData, trains_embeddings: bool = False) -> None:
+        super().__init__(model, data, trains_embeddings)
+        self.trains_embeddings = trains_embeddings
 
     def losses(self, batch: Batch) -> list[Tensor]:
-        outputs = self.data.task.outputs
-        if batch.targets:
+        if not isinstance(batch, TeacherBatch):
             return [task_loss(self.data.task, self.model.forward(batch.inputs), batch)]
-        results = self.teacher(batch.inputs)
-        logits, states = results[: len(outputs)], results[len(outputs) :] if self.hidden_weight else []
-        per_layer = self.hidden_weight / len(self.model.config.heads)
-        loss = distillation_loss(
-            self.model, outputs, batch, logits, states, temperature=TEMPERATURE, hidden_weight=per_layer
-        )
-        return [self.weight * loss]
+        weight = constants.HIDDEN_WEIGHT / len(self.model.config.heads)
+        given = self.model, self.data.task.outputs, batch, batch.logits, batch.states
+        return [distillation_loss(*given, temperature=TEMPERATURE, hidden_weight=weight)]
 
 
-def distil(
-    model: Model,
-    data: TaskData,
-    teacher: OnnxGraph,
-    batches: Iterator[Batch],
-    seconds: float,
-    clock: Callable[[], float],
-) -> None:
-    """Train the model in place for `seconds` of the `clock`."""
-    schedule = FixedTime("distillation", data.options, batches, seconds, RATE_FACTOR, clock=clock)
-    train(Distillation(model, data, teacher, HIDDEN_WEIGHT, 1.0), schedule)
+def with_teacher(
+    batches: Iterator[Batch], teacher: Runner, outputs: int, projection: np.ndarray | None, *, states: bool
+) -> Iterator[Batch]:
+    """Yield the batches with the teacher's `outputs` and, if wanted, its hidden `states` under any `projection`."""
+    for batch in batches:
+        results = teacher(batch.inputs)
+        hidden = results[outputs:] if states else []
+        if projection is not None:
+            matrix = paddle.to_tensor(projection)
+            hidden = [paddle.matmul(paddle.to_tensor(state), matrix).numpy() for state in hidden]
+        yield TeacherBatch(**vars(batch), logits=results[:outputs], states=hidden)
+
+
+def replayed(batches: Iterator[Batch], lags: Sequence[int]) -> Iterator[Batch]:
+    """Yield each batch, and then those that came each of the `lags` before it."""
+    kept: deque[Batch] = deque(maxlen=max(lags) + 1)
+    for batch in batches:
+        kept.appendleft(batch)
+        yield from (kept[lag * len(kept) // (max(lags) + 1)] for lag in (0, *lags))
+
+
+def with_labelled(batches: Iterator[Batch], data: TaskData, count: int) -> Iterator[Batch]:
+    """Yield each batch, and then `count` of the training rows as they are."""
+
+    def labelled() -> Iterator[Batch]:
+        features, random = data.endless_features(), np.random.default_rng(data.options.seed)
+        while True:
+            groups = by_length([*itertools.islice(features, _POOL_ROWS)], constants.STEP_TOKENS)
+            yield from (data.signature.collate(groups[index]) for index in random.permutation(len(groups)))
+
+    rows = labelled()
+    for batch in batches:
+        yield from (batch, *itertools.islice(rows, count))
+
+
+@dataclass
+class PlannedSteps(Schedule):
+    """Any batches, at `rate_factor` times the learning rate, for the steps that the plan has under `title`.
+
+    If it has none, they are as many as fit in `seconds`, up to `most_batches`.
+    """
+
+    title: str
+    options: Options
+    batches: Iterator[Batch]
+    rate_factor: float
+    plan: Plan
+    seconds: float
+    most_batches: float
+    clock: Callable[[], float]
+    done: int = 0
+
+    def steps(self, losses: Sequence[float], snapshot: Snapshot) -> Iterator[Step]:
+        start, count = self.clock(), self.options.gradient_accumulation_steps * process_count()
+
+        def step(rate: float) -> Step:
+            self.done += 1
+            return Step(
+                self.done, self.rate_factor * rate, [*itertools.islice(self.batches, count)], [1 / count] * count
+            )
+
+        times = []
+        for _ in range(PACING_STEPS):
+            yield step(self.options.learning_rate / 10)
+            times.append(self.clock())
+        fitting = (start + self.seconds / OVERRUN - times[-1]) * (PACING_STEPS - 1) / max(times[-1] - times[0], 1e-9)
+        planned = self.plan.fix(f"{self.title}: steps", lambda: max(int(min(fitting, self.most_batches / count)), 0))
+        rate_at, taken = learning_rates(replace(self.options, warmup_steps=0), planned), f"{self.title}: steps taken"
+        deadline = math.inf if taken in self.plan.given else start + OVERRUN * self.seconds
+        for number in progress(range(int(self.plan.given.get(taken, planned))), self.title):
+            if self.clock() > deadline:
+                break
+            yield step(rate_at(number) * min(planned / constants.FULL_RATE_STEPS, 1) ** 0.5)
+        self.plan.fix(taken, lambda: self.done - PACING_STEPS)

@@ -17,7 +17,6 @@ from compression_core.pruning.token_pruning import SHARES
 class FrontierPoint:
     sizes: Mapping[Sublayer, int]
     token_shares: Mapping[int, float]  # of the tokens, that token pruning keeps before each of these layers
-    time: float
     saliency: float
 
 
@@ -27,6 +26,7 @@ class Frontier:
 
     orders: Mapping[Sublayer, RemovalOrder]
     unit_times: Mapping[Sublayer, float]
+    sublayer_time: float  # of each that has any units
     layer_times: np.ndarray  # of the norms and sums, which stay whatever is pruned
     current_shares: np.ndarray  # of the tokens, that each layer has now
     token_saliencies: Mapping[int, np.ndarray]  # of pruning tokens before a layer, down to each of `SHARES`
@@ -40,17 +40,16 @@ class Frontier:
                 times[sublayer.layer] += self.unit_times[sublayer] * self._size(sublayer, kept, price)[0]
             saliency, shares = self._token_pruning([price * times[layer] for layer in kept], price * self.layer_times)
             kept = {layer: min((s for at, s in shares.items() if at <= layer), default=1.0) for layer in kept}
-        sizes, time = {}, sum(kept[layer] * self.layer_times[layer] for layer in (*kept, *shares))
+        sizes = {}
         for sublayer in self.orders:
             sizes[sublayer], removed = self._size(sublayer, kept, price)
-            time += kept.get(sublayer.layer, 1) * self.unit_times[sublayer] * sizes[sublayer]
             saliency += removed
-        return FrontierPoint(sizes, shares, time, saliency)
+        return FrontierPoint(sizes, shares, saliency)
 
     def _size(self, sublayer: Sublayer, kept: Mapping[int, float], price: float) -> tuple[int, float]:
         """Return a sublayer's best size, given the share of the tokens that each layer keeps, and its saliency."""
         order, unit_price = self.orders[sublayer], price * kept.get(sublayer.layer, 1) * self.unit_times[sublayer]
-        index = np.argmin(order.saliencies + unit_price * order.sizes)
+        index = np.argmin(order.saliencies + unit_price * order.sizes + price * self.sublayer_time * (order.sizes > 0))
         return int(order.sizes[index]), order.saliencies[index]
 
     def _token_pruning(self, costs: Sequence[float], pruning_costs: np.ndarray) -> tuple[float, dict[int, float]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil
 
 import numpy as np
@@ -11,19 +12,17 @@ import numpy as np
 from compression_core.batches import length
 from compression_core.models.model import Model
 from compression_core.pruning.pruner import Pruner
-from compression_core.pruning.sublayers import Sublayer
+from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.surgery import with_cls_layers
 from compression_core.task import Feature
 from slimline.data.task_data import TaskData
 from slimline.evaluation.divergence import divergence, divergence_per_saliency
 from slimline.methods.prune import pruning_batches
+from slimline.search.cost import CostModel
 from slimline.search.frontier import Frontier
-from slimline.search.timer import TimeShares
 
-PRICES = np.geomspace(1e-7, 30, 240)  # Lagrange multipliers: the divergence that the model's whole time is worth
+PRICES = np.geomspace(1e-7, 30, 160)  # Lagrange multipliers: the divergence that the model's whole cost is worth
 PROBE_TOKENS = 2000  # on which the divergence of [CLS]-only layers is measured
-AFTER_RECONSTRUCTION = 0.5
-"""The share of the divergence from layers that update only [CLS] that is left after reconstruction."""
 
 
 @dataclass(frozen=True)
@@ -32,67 +31,62 @@ class PruningConfig:
     cls_layers: int  # how many of the last layers update only the [CLS] token
     token_shares: Mapping[int, float]  # of the tokens, that token pruning keeps before each of these layers
     gain: float  # its speed over that of the model that it is made from
-    saliency: float  # the divergence that pruning its units and tokens adds, by the pruner's estimate
-    cls_divergence: float  # the divergence that its new [CLS]-only layers add
-
-    def expected_divergence(self, saliency_factor: float) -> float:
-        return saliency_factor * self.saliency + self.cls_divergence
+    saliency: float  # the divergence that it adds on training text, by the pruner's estimate
 
 
 class SensitivityProfile:
-    """A model, measured for the saliency of each of its parts and for the time that each takes."""
+    """A model, measured for the saliency of each of its parts."""
 
-    def __init__(
-        self, model: Model, times: TimeShares, data: TaskData, sample: Sequence[Feature], max_divergence: float
-    ) -> None:
-        """More [CLS]-only layers are tried for as long as they add at most `max_divergence`."""
-        config, outputs = model.config, data.task.outputs
-        self._times, self._layer_times = times.units, times.layers
-        self.model, self.tokens = model, sum(map(length, sample))
-        self.pruner = Pruner(model, outputs, pruning_batches(data, sample))
-        importance = self.pruner.token_importance
-        self._token_saliencies = {layer: importance.saliencies(layer) for layer in importance.gate_layers()}
-        probe = sample[: ceil(PROBE_TOKENS * len(sample) / self.tokens)]
-        logits, layers = data.signature.run(model, probe, 16), len(config.heads)
-        self._scale = divergence_per_saliency(logits, probe, outputs) * len(probe) / len(sample)
-        self.configs = [*self._configs_with(config.first_layers)]
-        counts = range(layers - config.cls_only_from(True) + 1, layers - max(config.gates, default=0))
-        for count in counts if model.head_reads_cls else ():
-            found = data.signature.run(with_cls_layers(model, count), probe, 16)
-            if (diverged := AFTER_RECONSTRUCTION * divergence(found, logits, probe, outputs)) > max_divergence:
-                break
-            self.configs += self._configs_with(count, diverged)
+    def __init__(self, model: Model, costs: CostModel, data: TaskData, sample: Sequence[Feature]) -> None:
+        self.model, self.costs, self.data, self.sample = model, costs, data, sample
+        self.pruner = Pruner(model, data.task.outputs, pruning_batches(data, sample))
 
-    def least_divergent(self, gain: float, saliency_factor: float) -> PruningConfig:
+    def least_divergent(self, gain: float) -> PruningConfig:
         """Return the best config with at least that gain, or else the fastest."""
         gain = min(gain, max(config.gain for config in self.configs))
-        return min((c for c in self.configs if c.gain >= gain), key=lambda c: c.expected_divergence(saliency_factor))
+        return min((c for c in self.configs if c.gain >= gain), key=lambda c: c.saliency)
 
-    def max_gain(self, allowed: float, saliency_factor: float) -> float:
-        """Return the gain of the fastest config whose expected divergence is `allowed`."""
-        return max((c.gain for c in self.configs if c.expected_divergence(saliency_factor) <= allowed), default=1.0)
+    def max_gain(self, saliency: float) -> float:
+        """Return the gain of the fastest config that is within that `saliency`."""
+        return max((c.gain for c in self.configs if c.saliency <= saliency), default=1.0)
 
-    def prune(self, config: PruningConfig) -> Model:
-        return self.pruner.prune(config.sizes, config.cls_layers, config.token_shares)
+    @cached_property
+    def configs(self) -> list[PruningConfig]:
+        """At most half of the layers update only [CLS]."""
+        model, config, outputs = self.model, self.model.config, self.data.task.outputs
+        probe = self.sample[: ceil(PROBE_TOKENS * len(self.sample) / sum(map(length, self.sample)))]
+        logits, layers = self.data.signature.run(model, probe, 16), len(config.heads)
+        scale = divergence_per_saliency(logits, probe, outputs) * len(probe) / len(self.sample)
+        importance = self.pruner.token_importance
+        tokens = {layer: importance.saliencies(layer) for layer in importance.gate_layers()}
+        configs = [*self._configs_with(config.first_layers, 0.0, tokens, scale)]
+        most = min(layers // 2, layers - max(config.gates, default=0) - 1) if model.head_reads_cls else 0
+        for count in range(layers - config.cls_only_from(True) + 1, most + 1):
+            found = self.data.signature.run(with_cls_layers(model, count), probe, 16)
+            diverged = divergence(found, logits, probe, outputs)
+            configs += self._configs_with(count, diverged, tokens, scale)
+        return configs
 
-    def _configs_with(self, cls_layers: int, cls_divergence: float = 0.0) -> Iterator[PruningConfig]:
-        """Layers that are newly left with the [CLS] token stay whole, since they then cost next to nothing."""
-        config, pruner, times = self.model.config, self.pruner, self._times
-        before = config.cls_only_from(self.model.head_reads_cls)
-        end = min(before, len(config.heads) - cls_layers)
-        orders = {sublayer: order for sublayer, order in pruner.orders.items() if not end <= sublayer.layer < before}
-        counts = [sum(len(c.residuals[Sublayer(layer, True)].sums) for c in pruner.cache) for layer in range(end)]
-        shares = np.array(counts) / self.tokens
+    def _configs_with(
+        self, cls_layers: int, cls_divergence: float, token_saliencies: Mapping[int, np.ndarray], scale: float
+    ) -> Iterator[PruningConfig]:
+        costs, cache, config = self.costs, self.pruner.cache, replace(self.model.config, first_layers=cls_layers)
+        end, layers = config.cls_only_from(self.model.head_reads_cls), range(len(config.heads))
+        counts = [sum(len(c.residuals[Sublayer(layer, True)].sums) for c in cache) for layer in range(end)]
+        shares = np.array(counts) / sum(len(cached.embedded) for cached in cache)
+        before = costs.total(self.model.config, [shares[min(layer, end - 1)] if end else 1 for layer in layers])
         frontier = Frontier(
-            orders,
-            {s: times[s] / s.count(config) / (shares[s.layer] if s.layer < end else 1) for s in orders},
-            self._layer_times[:end] / shares,
+            self.pruner.orders,
+            {sublayer: costs.of_unit(sublayer, config) / before for sublayer in self.pruner.orders},
+            costs.of_call / before,
+            np.array([costs.of_norms(layer, config) / before for layer in range(end)]),
             shares,
-            {layer: saliencies for layer, saliencies in self._token_saliencies.items() if layer < end},
+            {layer: saliencies for layer, saliencies in token_saliencies.items() if layer < end},
         )
-        newly_cls = sum(time for sublayer, time in times.items() if end <= sublayer.layer < before)
-        rest = 1 - sum(times[sublayer] for sublayer in orders) - self._layer_times[:end].sum()
-        rest -= newly_cls * (1 - 1 / pruner.flops.mean_length)
-        for point in (frontier.best(price / self._scale) for price in PRICES):
-            gain, saliency = 1 / max(rest + point.time, 0.01), self._scale * point.saliency
-            yield PruningConfig(point.sizes, cls_layers, point.token_shares, gain, saliency, cls_divergence)
+        for point in (frontier.best(price / scale) for price in PRICES):
+            sizes, kept = [point.sizes.get(sublayer, 0) for sublayer in sublayers(config)], point.token_shares
+            pruned = replace(config, heads=tuple(sizes[::2]), neurons=tuple(sizes[1::2]), gates=tuple(kept))
+            after = costs.total(
+                pruned, [min((s for at, s in kept.items() if at <= layer), default=1) for layer in layers]
+            )
+            yield PruningConfig(point.sizes, cls_layers, kept, before / after, scale * point.saliency + cls_divergence)

@@ -1,312 +1,215 @@
-"""The search's models. Each is quantised, saved, scored and timed as it is added, and the best goes to `best/`."""
+"""The models that a search has tried: adding, resuming and timing them, and which of them is best."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from compression_core.batches import length
 from compression_core.cascade.options import CascadeOptions
 from compression_core.models.checkpoint import restore_checkpoint
+from compression_core.models.loading import load_model
 from compression_core.models.model import Model
+from compression_core.models.source import open_source
+from compression_core.pruning.flops import FlopCounter
 from compression_core.quantization.spec import QuantizationSpec
-from slimline.candidates.candidate import ROUNDS, Candidate, choose, within
-from slimline.cascade.assembly import CASCADE_LOSES, Stage
-from slimline.cascade.stages import can_route
-from slimline.evaluation.divergence import divergence
+from compression_core.terminal import say
+from slimline.candidates.candidate import ROUNDS, SPEED_TIE, Candidate, within
+from slimline.cascade.assembly import Stage
 from slimline.export.exporter import ModelExporter
+from slimline.machine import describe_hardware
 from slimline.report.wording import describe_change, describe_model
 from slimline.runtime.timing import Speed
-from slimline.search.expected_drop import MARGIN, Observation, observe, points_per_divergence
-from slimline.search.quantization import first_spec, spec_like
+from slimline.search import constants
+from slimline.search.cost import CostModel
+from slimline.search.plan import Plan
 from slimline.search.timer import Timer
-from slimline.selection.selector import TIMING_TOKENS, UNCOMPRESSED, Selector
+from slimline.selection.selector import UNCOMPRESSED, Selector
 from slimline.storage.layout import SEARCH_FOLDER
 
-_SAME_SPEED = Speed(1.0, 1.0)
+FIRST_TIMING_TOKENS = 1500
+_ONE = Speed(1.0, 1.0, 1.0)
 
 
 @dataclass(eq=False)
 class Trial:
-    """A candidate, with what the search knows about it."""
+    """One model. Others are known to it by their names."""
 
     candidate: Candidate
-    observation: Observation
-    made_by: str  # for the report
-    joined: Observation | None = None  # a tagger's drop on joined rows, at the same divergence
-    relative_speed: Speed = _SAME_SPEED  # its latency and throughput over the original's
-    spec: QuantizationSpec | None = None  # None for the original itself, and for a cascade
-    logit_error: float | None = None  # that quantisation adds; None for a float model
+    made_by: str
+    cost: float  # its time over the original's, by the cost model or, with `--target_speedup`, as it was timed
+    stage: Stage | None = None  # its sizes and its results on dev; a cascade has none
+    spec: QuantizationSpec | None = None
+    logit_error: float | None = None  # None if it is float
+    relative_speed: Speed = _ONE  # as it was timed, against the original's
 
-    pruned: bool = False  # its weights are not the original's, so it has a checkpoint
-    pruned_from: Trial | None = None
-    gain: float = 1.0  # the speed-up over `pruned_from` that the sensitivity profile predicted
-    distilled_from: Trial | None = None
+    pruned_from: str = ""
+    gain: float = 1.0  # over that model, as its sensitivity profile predicted
+    saliency_factor: float = constants.SALIENCY_FACTOR  # that it showed, for the next model of that profile
+    # What it learns from: the teacher's hidden states under this projection, or only the logits for a pretrained one.
+    projection: np.ndarray | None = None
+    pretrained: dict[str, Any] = field(default_factory=dict)  # the name and the licence of the encoder that it was
 
-    as_stage: Stage | None = None  # the same model, as a cascade needs it
-    for_cascade: bool = False  # a cascade or its first stage: too unlike the others to predict their drops
-    stages: tuple[Trial, ...] = ()  # of a cascade
-    early_exit_drop: float = 0.0  # the points that a cascade's early exits should lose, on top of its divergence
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The spec is large, so the journal saves it once, and not with each state of the search."""
-        return vars(self) | {"spec": None}
+    stages: tuple[str, ...] = ()  # of a cascade
+    section: dict[str, Any] = field(default_factory=dict)  # of the report, for a cascade
 
     @property
-    def speedup(self) -> float:
-        return self.relative_speed.throughput
+    def name(self) -> str:
+        return self.candidate.name
 
     @property
     def divergence(self) -> float:
-        return self.observation.divergence
+        return self.candidate.drop.divergence
 
 
 class Trials:
-    def __init__(self, selector: Selector, timer: Timer, unpruned_model: Model) -> None:
-        self.selector, self.store, self.options = selector, selector.store, selector.store.data.options
-        self.timer, self.unpruned_model = timer, unpruned_model
+    def __init__(self, selector: Selector, timer: Timer, plan: Plan, model: Model) -> None:
+        self.selector, self.store, self.options = selector, selector.store, selector.store.options
+        self.timer, self.plan, self.unpruned_model = timer, plan, model
         self.all: list[Trial] = []
-        self.requested_cascade: Trial | None = None  # the cascade command's, which wins unless it breaks the floor
-        self.original_speed = Speed(math.nan, math.nan)  # at its last timing
-        self.round_seconds = math.inf  # what one round of timing the original takes
+        self.original_speed = Speed(math.nan, math.nan, math.nan)  # at its last timing
+        self.steps_begun = 0
+        self._restore()
+        lengths = FlopCounter.for_lengths(np.array([*map(length, self.store.scorer.features)]), model.head_reads_cls)
+        int8_cost = plan.fix("cost of INT8", lambda: constants.INT8_COST[describe_hardware()["vnni"]])
+        self.costs = CostModel(lengths, self.options.serve_batch_size, int8_cost)
+        baseline = CostModel(replace(lengths, head_reads_cls=False), self.options.serve_batch_size, 1.0)
+        self._original_cost = baseline.total(model.config)
 
     # Adding models
 
-    def quantize(
-        self,
-        exporter: ModelExporter,
-        logit_error: float | None,
-        like: QuantizationSpec | None = None,
-        *,
-        static: bool = True,
-    ) -> tuple[QuantizationSpec, float | None]:
-        """Return the fastest spec for about `logit_error`, and its measured error. For None, everything stays float.
+    def step(self, make: Callable[[], Trial | None]) -> Trial | None:
+        """Add and return what `make` gives, or gave at this step of an interrupted run."""
+        store, self.steps_begun = self.store, self.steps_begun + 1
+        if self.steps_begun <= len(self._finished):
+            if trial := self._finished[self.steps_begun - 1]:
+                store.candidates.append(trial.candidate)
+                self.all.append(trial)
+            return trial
+        folder, trial = self.next_folder, make()
+        if trial:
+            self._time(trial)
+            self.all.append(trial)
+        files = [Path(name) for name in store.folder.files if Path(name).parent == folder]
+        store.journal.keep(f"step {self.steps_begun}", [trial, self.plan.figures, self.original_speed], files)
+        return trial
 
-        With `like`, that spec gives the embedding matrices, and says which matmuls fall back.
-        """
-        if logit_error is None:
-            return QuantizationSpec(), None
-        data = self.store.data
-        with self.store.stopwatch("ptq"):
-            found = spec_like(exporter, data, like) if like else first_spec(exporter, data, logit_error, static=static)
-            embeddings = like.embeddings if like else exporter.quantized_embeddings
-        return replace(found.spec, embeddings=embeddings), found.error
+    def _restore(self) -> None:
+        """Recall the steps that an interrupted run finished, and remove the files of the one that it did not."""
+        store, self._finished = self.store, list[Trial | None]()
+        while noted := store.journal.recall(f"step {len(self._finished) + 1}"):
+            trial, self.plan.figures, self.original_speed = noted
+            self._finished.append(trial)
+        kept = {trial.candidate.path.parent for trial in self._finished if trial}
+        for file in map(Path, sorted(store.folder.files)):
+            if file.is_relative_to(SEARCH_FOLDER) and file.parent not in kept:
+                store.folder.remove(file)
+        if kept:
+            say(f"the search goes on from {len(kept)} model(s)")
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self.steps_begun < len(self._finished)
 
     @property
     def next_folder(self) -> Path:
         return Path(SEARCH_FOLDER, str(len(self.all) + 1))
 
-    def add(self, exporter: ModelExporter, spec: QuantizationSpec, error: float | None, made_by: str) -> Trial:
-        """Save, score and time the exporter's model under `spec`, which adds that `error` to the logits."""
-        store, folder, seed = self.store, self.next_folder, self.options.seed
-        if pruned := exporter.model is not self.unpruned_model:
+    def save(self, exporter: ModelExporter, spec: QuantizationSpec, error: float | None, made_by: str) -> Trial:
+        """Save and score the exporter's model under `spec`, which adds that `error` to the logits."""
+        store, folder, config = self.store, self.next_folder, exporter.model.config
+        if exporter.model is not self.unpruned_model:
             store.save_checkpoint(exporter.model, folder)
         evaluation = store.add(exporter, folder / ("model" if error is None else "quant_emb"), spec, error, trial=True)
-        candidate, original, task = store.candidates[-1], store.original, store.data.task
-        files = [Path(name) for name in store.folder.files if Path(name).parent == folder]
-        store.journal.keep(f"spec of {candidate.name}", [spec], files)
-
-        diverged = divergence(evaluation.logits, original.evaluation.logits, store.scorer.features, task.outputs)
-        observation = observe(store.scorer, original.evaluation, evaluation, diverged, len(task.splits.dev), seed)
-        trial = Trial(candidate, observation, made_by, spec=spec, logit_error=error, pruned=pruned)
-        if store.joined and original.joined and candidate.joined:
-            rows = len(store.joined.rows)
-            trial.joined = observe(store.joined, original.joined, candidate.joined, diverged, rows, seed)
-        if can_route(task):
-            trial.as_stage = Stage(candidate, evaluation, exporter.model.config)
-        return self.time_and_add(trial)
-
-    def time_and_add(self, trial: Trial, baseline: Trial | None = None) -> Trial:
-        """Time a model against `baseline`, or the fastest so far, which is far quicker than against the original."""
-        fastest = max(self.single_models, key=lambda other: other.speedup, default=None)
-        self._time(trial, 0.015 * self.options.budget_seconds, baseline or fastest)
-        self.all.append(trial)
-        return trial
-
-    def restore(self, finished: list[Trial]) -> None:
-        """Start with the trials that an interrupted run finished, and remove the files of those that it did not."""
-        store, self.all = self.store, finished
-        store.candidates += [trial.candidate for trial in finished]
-        for trial in finished:
-            trial.spec = next(store.journal.recall(f"spec of {trial.candidate.name}") or iter([None]))
-        kept = {trial.candidate.path.parent for trial in finished}
-        for file in map(Path, sorted(store.folder.files)):
-            if file.is_relative_to(SEARCH_FOLDER) and file.parent not in kept:
-                store.journal.forget(f"spec of {file.with_suffix('')}")
-                store.folder.remove(file)
+        candidate, costs = store.candidates[-1], self.costs if spec.inputs else replace(self.costs, matmul_cost=1.0)
+        cost = costs.total(config, candidate.details.get("tokens", ())) / self._original_cost
+        return Trial(candidate, made_by, cost, Stage(candidate, evaluation, config), spec, error)
 
     # Looking them up
 
-    @property
-    def single_models(self) -> list[Trial]:
-        return [trial for trial in self.all if not trial.for_cascade]
-
-    def pruned_from(self, source: Trial) -> list[Trial]:
-        return [trial for trial in self.all if trial.pruned_from is source]
-
-    def faster_misses(self, than: Trial) -> list[Trial]:
-        return [trial for trial in self.all if trial.speedup > than.speedup and not self.meets_goal(trial)]
+    def named(self, name: str) -> Trial:
+        return next(trial for trial in self.all if trial.name == name)
 
     def model_of(self, trial: Trial) -> Model:
-        """Return a trial's float model. A pruned one is loaded from its checkpoint."""
-        folder = self.store.folder.path / trial.candidate.path.parent
-        return restore_checkpoint(self.unpruned_model, folder) if trial.pruned else self.unpruned_model
+        """Return a trial's float model. Any but the unpruned one is loaded from its checkpoint."""
+        folder, like = self.store.folder.path / trial.candidate.path.parent, self.unpruned_model
+        if trial.stage is None or (trial.stage.config == like.config and not (folder / "config.json").exists()):
+            return like
+        live = like.source.folder is None
+        return restore_checkpoint(like, folder) if live else load_model(open_source(str(folder)), like.head)
 
     def title(self, trial: Trial) -> str:
         """Return the model's name and what it is, as in "auto/2/quant_emb (INT8, 41% of the FLOPs)"."""
         model, original = ({"path": str(c.path), **c.details} for c in (trial.candidate, self.store.original))
-        return f"{trial.candidate.name} ({describe_model(model, original)})"
+        return f"{trial.name} ({describe_model(model, original)})"
 
     def describe(self, trial: Trial) -> str:
         on_dev = describe_change(self.selector.original.score - trial.candidate.score)
-        expected = describe_change(self.expected_drop(trial))
-        return f"{self.title(trial)}: {trial.speedup:.2f}x as fast, {on_dev} on dev, {expected} expected on new data"
+        on_new_data = f"up to {trial.candidate.drop.bound:.2f} worse on new data"
+        return f"{self.title(trial)}: {trial.relative_speed.throughput:.2f}x as fast, {on_dev} on dev, {on_new_data}"
 
     # Timing
 
-    def _time(self, trial: Trial, seconds: float, baseline: Trial | None = None) -> None:
-        """Time `trial` against `baseline`, or the original, for about `seconds`, and at least one round.
+    def _time(self, trial: Trial) -> None:
+        """Time a new model briefly, against the first, which is quicker than the original. Only a target reads this."""
+        first = self.all[0] if self.all else None
+        share = constants.TIMING_SHARE * (3 if self.options.target_speedup else 1)
+        self.time([trial], share * self.options.budget_seconds, first)
+        if self.options.target_speedup:
+            trial.cost = 1 / self.plan.fix(f"speed-up of {trial.name}", lambda: trial.relative_speed.throughput)
+
+    def time(self, trials: list[Trial], seconds: float, baseline: Trial | None = None) -> None:
+        """Time the trials together, against `baseline` or the original, for about `seconds`.
 
         With token pruning or a cascade the time depends on the text, so more text comes before more rounds.
         """
-        cost = 2 / baseline.speedup if baseline else 1 + 1 / trial.speedup  # of running both, in runs of the original
-        start, passes = self.timer.elapsed(), max(1, int(seconds / (self.round_seconds * cost)))
-        samples = min(passes, 6 if trial.candidate.route else 3)
-        rounds = min(passes // samples, ROUNDS)
+        scorer, tokens = self.store.scorer, FIRST_TIMING_TOKENS
+        if not math.isnan(rate := self.original_speed.throughput * scorer.mean_length):
+            cost = sum(trial.cost for trial in trials) + (baseline.cost if baseline else 1)
+            tokens = max(tokens, int(seconds * rate / cost / 1.75))  # the single rows take the rest
+        rounds = int(np.clip(tokens // (2 * sum(map(length, scorer.features))), 1, ROUNDS))
         speeds = self.timer.speeds(
-            trial.candidate, baseline.candidate if baseline else None, rounds, samples * TIMING_TOKENS
+            [t.candidate for t in trials], baseline.candidate if baseline else None, rounds, tokens
         )
-        original = speeds[baseline.candidate.name] / baseline.relative_speed if baseline else speeds["original"]
-        trial.relative_speed = speeds[trial.candidate.name] / original
+        original = speeds[baseline.name] / baseline.relative_speed if baseline else speeds["original"]
+        for trial in trials:
+            trial.relative_speed = speeds[trial.name] / original
         if not baseline:
             self.original_speed = original
-            self.round_seconds = (self.timer.elapsed() - start) / (rounds * samples * (1 + 1 / trial.speedup))
 
-    def correct_latencies(self, cascade: Trial, own: float, last_stage: float) -> None:
-        """Take a cascade's latency and its last stage's, over the original's, from a timing of more rows.
-
-        The few single rows of a short timing may all exit early, so they say little of it and nothing of other models.
-        """
-        factor = last_stage / cascade.stages[-1].relative_speed.latency_ms
-        for trial in self.all if cascade.stages[-1] is self.all[0] else self.all[1:]:
-            latency = own if trial is cascade else factor * trial.relative_speed.latency_ms
-            trial.relative_speed = replace(trial.relative_speed, latency_ms=latency)
-
-    # The expected drop on new data
-
-    @property
-    def _slope(self) -> float:
-        return points_per_divergence([trial.observation for trial in self.single_models], self.options.max_metric_drop)
-
-    @property
-    def _joined_slope(self) -> float:
-        observations = [trial.joined for trial in self.single_models if trial.joined]
-        return points_per_divergence(observations, self.options.max_metric_drop)
-
-    @property
-    def max_divergence(self) -> float:
-        """The largest divergence that should still meet the floor, and keep every class."""
-        if self.store.original.score <= self.selector.floor:
-            return 0.0
-        losing_a_class = [t.divergence / 2 for t in self.single_models if t.pruned and t.candidate.lost_classes]
-        return min(self._divergence_at_floor(self._slope), self.max_joined_divergence, *losing_a_class)
-
-    @property
-    def max_joined_divergence(self) -> float:
-        """The largest divergence at which a tagger should still meet the floor on joined rows."""
-        return self._divergence_at_floor(self._joined_slope)
-
-    def _divergence_at_floor(self, slope: float) -> float:
-        allowed = max(self.store.original.score - self.selector.floor, 0)
-        return allowed / slope if slope else math.inf
-
-    def drop_at(self, diverged: float) -> float:
-        """Return the expected drop at a divergence. A pruned vocabulary adds what it lost on dev."""
-        return self.selector.original.score - self.store.original.score + self._slope * diverged
-
-    def joined_drop(self, trial: Trial) -> float:
-        """Return the expected drop on joined rows. In a cascade, such long rows all go to the last stage."""
-        return self.drop_at(0) + self._joined_slope * (trial.stages[-1] if trial.stages else trial).divergence
-
-    def expected_drop(self, trial: Trial) -> float:
-        """Return a cautious estimate of the drop on new data."""
-        drop = max(self.drop_at(trial.divergence) + trial.early_exit_drop, self.joined_drop(trial), 0)
-        if trial.for_cascade and trial.as_stage:  # a first stage, which the line was not fitted to
-            drop = max(drop, trial.observation.drop + MARGIN * trial.observation.standard_error)
-        return min(drop, 100.0)
+    def speeds(self) -> dict[str, Speed]:
+        return {"original": self.original_speed} | {t.name: t.relative_speed * self.original_speed for t in self.all}
 
     # Selecting
 
     def meets_goal(self, trial: Trial) -> bool:
-        """Tell whether a model reaches `--target_speedup` or, without one, the floor on dev and on new data."""
-        if self.options.target_speedup:
-            return bool(trial.speedup >= self.options.target_speedup)
-        on_new_data = self.expected_drop(trial) <= self.options.max_metric_drop + 1e-9
-        return on_new_data and within(self.selector.floor, trial.candidate)
+        """Tell whether a model reaches `--target_speedup` or, without one, is within the floor."""
+        if target := self.options.target_speedup:
+            return 1 / trial.cost >= target
+        return within(self.selector.floor, trial.candidate)
 
     def best(self) -> Trial:
         """Return the trial for `best/`. If none meets the floor, the uncompressed model is added as one."""
-        if (cascade := self.requested_cascade) and isinstance(self.options, CascadeOptions):
-            as_given = self.options.fixed_route and within(self.selector.floor, cascade.candidate)
-            if as_given or self.options.target_speedup or self.meets_goal(cascade):
-                return cascade
+        if isinstance(self.options, CascadeOptions):  # the command asks for a cascade, unless that breaks the floor
+            for trial in (trial for trial in reversed(self.all) if trial.stages):
+                if self.options.target_speedup or self.meets_goal(trial):
+                    return trial
+        passing = [*filter(self.meets_goal, self.all)]
         if self.options.target_speedup and self.all:
-            eligible = [*filter(self.meets_goal, self.all)] or [max(self.all, key=lambda trial: trial.speedup)]
+            eligible = passing or [min(self.all, key=lambda trial: trial.cost)]
             return max(eligible, key=lambda t: (not t.candidate.lost_classes, t.candidate.score, -t.divergence))
-        eligible = [*filter(self.meets_goal, self.all)] or [self._uncompressed()]
-        divergences = {trial.candidate.name: trial.divergence for trial in eligible}
-        chosen = choose([trial.candidate for trial in eligible], self._speeds(), self.selector.floor, divergences)
-        return next(trial for trial in eligible if trial.candidate is chosen)
+        passing = passing or [self._uncompressed()]
+        quick = [trial for trial in passing if (1 - SPEED_TIE) * trial.cost <= min(other.cost for other in passing)]
+        smallest = min(trial.candidate.size_bytes for trial in quick)
+        return min((t for t in quick if t.candidate.size_bytes <= 1.01 * smallest), key=lambda t: t.divergence)
 
     def _uncompressed(self) -> Trial:
-        known = next((trial for trial in self.all if trial.candidate.name == UNCOMPRESSED), None)
-        return known or self.time_and_add(
-            Trial(self.store.unoptimised(UNCOMPRESSED), Observation(0.0, 0.0, 0.0), "nothing")
-        )
-
-    def finalize(self, seconds: float) -> Trial:
-        """Time the best trial against the original for about `seconds`, write its Paddle graph, and return it."""
-        timed: list[Trial] = []
-        while (best := self.best()) not in timed:  # a new timing may change which is best
-            before = best.relative_speed
-            self._time(best, 0 if timed else seconds)
-            timed.append(best)
-            correction = best.relative_speed / before
-            if best.stages:  # see `correct_latencies`
-                correction = replace(correction, latency_ms=1.0)
-            for trial in self.all[1:]:  # all but the first were timed against each other
-                if trial not in timed:
-                    trial.relative_speed *= correction
-        for trial in best.stages or (best,):
-            self._export_in_full(trial)
-        return best
-
-    def _export_in_full(self, trial: Trial) -> None:
-        if trial.spec is not None:
-            exporter, path = self.store.exporter(self.model_of(trial)), trial.candidate.path
-            with self.store.stopwatch("export"), self.store.folder.writing(path.parent) as staged:
-                parity = exporter.save(staged / path.stem, trial.spec, trial.logit_error).differences
-                for duplicate in staged.glob("*.onnx*"):  # the file that was scored stays
-                    duplicate.unlink()
-            trial.candidate = replace(trial.candidate, details={**trial.candidate.details, "parity": parity})
-
-    def write_best(self, best: Trial, summary: dict[str, Any], *, final: bool) -> dict[str, Any]:
-        """Write `best` to `best/`, with the reports, and return the report."""
-
-        def described(trial: Trial) -> Candidate:
-            more = {
-                "made_by": trial.made_by,
-                "divergence": trial.divergence,
-                "expected_drop": self.expected_drop(trial),
-            }
-            return replace(trial.candidate, details={**trial.candidate.details, **more})
-
-        self.store.candidates = [*map(described, self.all)]
-        self.selector.sections["search"] = summary
-        shortfall = CASCADE_LOSES if self.requested_cascade not in (None, best) else ""
-        return self.selector.write_results(self._speeds(), described(best), shortfall=shortfall, final=final)
-
-    def _speeds(self) -> dict[str, Speed]:
-        speeds = {trial.candidate.name: trial.relative_speed * self.original_speed for trial in self.all}
-        return {"original": self.original_speed} | speeds
+        if UNCOMPRESSED not in (trial.name for trial in self.all):
+            self._time(trial := Trial(self.store.unoptimised(UNCOMPRESSED), "nothing", 1.0))
+            self.all.append(trial)
+        return self.named(UNCOMPRESSED)

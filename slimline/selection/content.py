@@ -59,6 +59,7 @@ def describe_candidate(candidate: Candidate, original: Candidate, speeds: Mappin
     """Return a model's entry in the report."""
     speed = speeds[candidate.name]
     joined = {"joined_drop": original.score - candidate.joined_score} if candidate.joined_score < math.inf else {}
+    on_new_data = {"expected_drop": candidate.drop.expected, "drop_bound": candidate.drop.bound}
     return {
         "name": candidate.name,
         "path": str(candidate.path),
@@ -66,11 +67,14 @@ def describe_candidate(candidate: Candidate, original: Candidate, speeds: Mappin
         "drop": original.score - candidate.score,
         "size_bytes": candidate.size_bytes,
         "latency_ms": speed.latency_ms,
+        "latency_p95_ms": speed.p95_ms,
         "throughput": speed.throughput,
         "speedup": speed.throughput / speeds[original.name].throughput,
+        "speedup_at_1": speeds[original.name].latency_ms / speed.latency_ms,
         "logit_error": candidate.logit_error,
         "scores": candidate.evaluation.scores,
         **candidate.details,
         **joined,
+        **(on_new_data | {"divergence": candidate.drop.divergence} if candidate.score_bound < math.inf else {}),
         "lost_classes": list(candidate.lost_classes),
     }

@@ -16,7 +16,9 @@ Ending = Callable[[Builder, str], str]
 
 def endings_of(selected: Candidate, original: Candidate, task: Task, subwords: Subwords | None) -> dict[str, Ending]:
     """Return what each output has to pass through, by name. Only pruning leaves later sub-words meaningless."""
-    narrower = any(selected.details.get(key) != original.details.get(key) for key in ("heads", "neurons"))
+    narrower = any(
+        selected.details.get(key) != original.details.get(key) for key in ("heads", "neurons", "hidden_size")
+    )
     pruned = narrower or "tokens" in selected.details
     endings: dict[str, Ending] = {}
     for index, output in enumerate(task.outputs):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,7 +48,7 @@ class Uncut:
     def on_own_tokens(self, speed: Speed, timed: Scorer) -> Speed:
         """Return its `speed`, which was taken on the cut tokens of `timed`, for its own shorter texts."""
         ratio = sum(map(length, timed.features)) / sum(map(length, self.scorer.features))
-        return Speed(speed.latency_ms / ratio, speed.throughput * ratio)
+        return Speed(speed.latency_ms / ratio, speed.throughput * ratio, speed.p95_ms / ratio)
 
 
 @dataclass
@@ -86,6 +87,8 @@ class Selector:
         data, scorer, base = self.store.data, self.store.scorer, beside or self.original
         with self.store.stopwatch("timing"):
             workload = sample_workload(data.signature, scorer.features, data.options.serve_batch_size, tokens)
+            if rounds > 2:  # single rows are slow, and their median needs fewer
+                workload = replace(workload, singles=workload.singles[:: 4 if workload.singles[32:] else 1])
             speeds = time_candidates(
                 self.store.folder.path, base, candidates, self.floor, workload, data.options.thread_count, rounds
             )
@@ -118,6 +121,7 @@ class Selector:
                 best |= self._check(selected) if final else {}
                 best["met"] = bool(best["speedup"] >= (data.options.speed_target or 0))
                 report["shortfall"] = self._shortfall(selected, speeds) or shortfall or None
+                report["more_rows"] = self._more_rows(selected, speeds)
                 report["changes"] = describe_changes(store.scorer, original.evaluation, selected.evaluation)
                 report["best"] = best | {"size_bytes": self._write_best(selected)}
             if final and data.task.splits.test is not None:
@@ -160,6 +164,19 @@ class Selector:
         lag_ms = 1000 * options.serve_batch_size * (1 / ours.throughput - 1 / theirs.throughput)
         slower = speedup < 1 - SPEED_TIE and lag_ms > LEAST_LAG_MS
         return "best/ is slower than the original on this machine, so it gains only in size" if slower else ""
+
+    def _more_rows(self, selected: Candidate, speeds: Mapping[str, Speed]) -> dict[str, Any] | None:
+        """Return the fastest model that only the doubt about new data bars, and the dev rows that should allow it."""
+        options, least = self.store.options, speeds[selected.name].throughput / (1 - SPEED_TIE)
+        barred = [c for c in self.store.candidates if speeds[c.name].throughput > least and not within(self.floor, c)]
+        for candidate in sorted(
+            barred if options.speed_target is None else (), key=lambda c: -speeds[c.name].throughput
+        ):
+            growth = candidate.drop.growth_needed(options.max_metric_drop)
+            if growth and within(self.floor, replace(candidate, score_bound=math.inf)):
+                rows = growth * len(self.store.data.task.splits.dev)
+                return {"model": candidate.name, "dev_rows": math.ceil(rows / 100) * 100}
+        return None
 
     @functools.cached_property
     def _subwords(self) -> Subwords | None:

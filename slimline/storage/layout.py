@@ -7,6 +7,7 @@ from compression_core.options import DYNAMIC, Options, width_folder
 
 MANIFEST, REPORT, LOG = "manifest.json", "report.json", "framework.log"
 BEST, RESUME_FOLDER, SEARCH_FOLDER, CASCADE_FOLDER = "best", "resume", "auto", "cascade"
+SEARCH_PLAN = "plan.json"  # in the search's folder
 CUT_FOLDER, UNCUT_FOLDER = "pretrained_model", "uncut"  # the checkpoint with a cut vocabulary, and the export without
 
 

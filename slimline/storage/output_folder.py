@@ -24,7 +24,7 @@ from slimline.storage.lock import locked
 _MODEL_FILES = re.compile(
     r".*/(model\.onnx(\.data)?|config\.json|tokenizer\.json)"
     r"|(?!best/).*/((model|int8|quant_emb)\.(json|pdiparams|scales|onnx(\.data)?)|(model_state|best_quant)\.pdparams)"
-    r"|pretrained_model/(vocab\.txt|tokenizer_config\.json)|resume/index\.json"
+    r"|pretrained_model/(vocab\.txt|tokenizer_config\.json)|resume/index\.json|auto/plan\.json"
 )
 _STAGING = ".writing-"
 _WEIGHTS = (".pdiparams", ".pdparams", ".data")

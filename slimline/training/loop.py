@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 
 from compression_core.batches import Batch
 from compression_core.distillation import task_loss
+from compression_core.models.building import with_sizes
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.model import Model, Weights, freeze_embeddings, seeded, set_training, weights_of
 from slimline.data.task_data import TaskData
@@ -120,12 +121,15 @@ class _Weights:
     """A model on its way to another process."""
 
     config: EncoderConfig
+    settings: dict[str, Any]  # its source's config
     arrays: Weights
 
     @classmethod
     def of(cls, model: Model) -> _Weights:
-        return cls(model.config, weights_of(model.network))
+        return cls(model.config, dict(model.source.config), weights_of(model.network))
 
     def restored(self, like: Model | None) -> Model:
         assert like is not None
+        if self.settings != like.source.config:  # a student
+            like = with_sizes(like, self.config, self.settings)
         return like.with_weights(self.config, self.arrays)

@@ -1,4 +1,4 @@
-"""Schedules: the batches and the learning rate of each training step, for a number of steps or for a time."""
+"""Schedules: the batches and the learning rate of each training step."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,10 @@ from compression_core.options import Options
 from compression_core.terminal import say, warn
 from slimline.console import progress
 from slimline.data.task_data import TaskData
-from slimline.machine import process_count
 from slimline.storage.journal import Journal
 from slimline.training.pacing import Pace
 
 Snapshot = Callable[..., Iterator[Any]]
-_TICKS = 1000  # of equal time, into which a timed schedule is divided
 
 
 @dataclass(frozen=True)
@@ -139,28 +137,3 @@ class FixedSteps(Schedule):
             f"{self.title}: step {self.done}/{self.last}, epoch {epoch + 1}, batch {batch + 1}, "
             f"learning rate {rate:.2e}, loss {np.mean(losses):.4f}, {len(losses) / seconds:.2f} steps/s"
         )
-
-
-@dataclass
-class FixedTime(Schedule):
-    """Any batches, for `seconds` or until `most_batches` are used up, at `rate_factor` times the learning rate."""
-
-    title: str
-    options: Options
-    batches: Iterator[Batch]
-    seconds: float
-    rate_factor: float
-    most_batches: float = math.inf
-    clock: Callable[[], float] = time.monotonic
-
-    def steps(self, losses: Sequence[float], snapshot: Snapshot) -> Iterator[Step]:
-        start, count = self.clock(), self.options.gradient_accumulation_steps * process_count()
-        rate_at = learning_rates(replace(self.options, warmup_steps=0), _TICKS)
-        with progress((), self.title, _TICKS) as bar:
-            for done in itertools.count():
-                tick = int(_TICKS * max((self.clock() - start) / self.seconds, done * count / self.most_batches))
-                if tick >= _TICKS:
-                    return
-                bar.update(tick - bar.n)
-                batches = [*itertools.islice(self.batches, count)]
-                yield Step(done + 1, self.rate_factor * rate_at(tick), batches, [1 / count] * count)

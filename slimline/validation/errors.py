@@ -66,7 +66,7 @@ def check_paths(options: Options) -> None:
             if not matching_paths(name):
                 raise InputError(f"{name}: no such file; check --{option}")
     stages = options.stage_names if isinstance(options, CascadeOptions) else ()
-    for model in stages or (options.model_name_or_path,):
+    for model in (*(stages or [options.model_name_or_path]), *filter(None, [options.student])):
         _check_source_is_safe(Path(model).expanduser().resolve(), options)
 
 

@@ -10,7 +10,7 @@ from slimline.data.task_data import TaskData
 FEW_ROWS = 100
 
 _READ_BY = {
-    ("auto",): "time_budget target_speedup",
+    ("auto",): "time_budget target_speedup student plan",
     ("prune",): "keep_flops",
     ("dynabert",): "width_mult_list",
     ("ptq",): "algo_list batch_size_list batch_num_list",

@@ -1,6 +1,7 @@
-"""The exit rule, the costs, calibration, the sweep's estimate and the regulariser, against known answers."""
+"""The exit rule, the costs, calibration, routing and the regulariser, against known answers."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from compression_core import Feature, Output
+from compression_core import Feature
 from compression_core.models.encoder_config import EncoderConfig
-from slimline.candidates.route import confidence, exit_stages, expected_acceleration
+from slimline.candidates.route import Route, confidence, exit_stages, expected_acceleration
 from slimline.cascade.assembly import ELEMENTWISE_COST, stage_costs
 from slimline.cascade.difficulty import regularizer
-from slimline.cascade.sweep import OperatingPoint, Sweep, fit_temperature
+from slimline.cascade.sweep import fit_temperature, routed
 from slimline.evaluation.scorer import Evaluation
 
 
@@ -70,51 +71,15 @@ def test_calibration_undoes_a_known_overconfidence():
     assert confidence(3 * logits, temperature) == pytest.approx(softmax(logits, 1).max(axis=1), abs=0.03)
 
 
-def simulated(rows, seed):
-    """A scorer, a model that sees all the evidence there is, and an overconfident one that sees part of it."""
-    random = np.random.default_rng(seed)
-    labels = random.integers(2, size=rows)
-    seen, more = (gap * (np.eye(2)[labels] * gap + random.normal(size=(rows, 2))) for gap in (1.3, 1.4))
-    evaluator = SimpleNamespace(
-        decode=lambda _, __, logits: [part.argmax() for (part,) in logits],
-        tally=lambda answers, truth: np.equal(answers, truth),
-        scores=lambda tallies: {"accuracy": 100 * tallies.mean()},
-    )
-    features = [Feature(row, {"input_ids": [0]}, {"y": y}) for row, y in enumerate(labels)]
-    signature = SimpleNamespace(outputs=[Output("y", "class")])
-    scorer = SimpleNamespace(evaluator=evaluator, metric="accuracy", rows=None, features=features, signature=signature)
-
-    scorer.references = labels.tolist()
-
-    def evaluation(logits):
-        right = logits.argmax(axis=1) == labels
-        return Evaluation(100 * right.mean(), {}, [(row,) for row in logits], logits.argmax(axis=1), right)
-
-    return scorer, evaluation(seen + more), evaluation(2 * seen)
-
-
-def test_a_threshold_chosen_by_its_expected_drop_holds_on_new_rows_better_than_one_chosen_by_its_score():
-    _, big, small = simulated(100_000, 99)
-    logits, lost = np.stack([row for (row,) in small.logits]), {"expected": [], "score": []}
-    for seed in range(12):
-        scorer, original, early = simulated(600, seed)
-        sweep = Sweep(scorer, original, [early], 0)
-        assert (sweep.points[0].exits.min(), sweep.points[0].expected_drop, sweep.points[-1].exits.max()) == (1, 0, 0)
-        by_score = [point for point in sweep.points if sweep.score(point, original) >= original.score - 1]
-        by_expected_drop = [point for point in by_score if point.expected_drop <= 1]
-        for rule, points in (("expected", by_expected_drop), ("score", by_score)):
-            leaves = confidence(logits, sweep.temperatures[0]) > points[-1].threshold
-            lost[rule].append(big.score - 100 * np.where(leaves, small.tallies, big.tallies).mean())
-    assert 0.5 < np.mean(lost["expected"]) < 1 < np.mean(lost["score"])
-    assert max(lost["expected"]) < min(1.5, max(lost["score"]))
-
-
 def test_a_long_row_does_not_count_as_exiting_because_its_tail_does():
-    scorer, original, early = simulated(4, 0)
-    scorer.features = [replace(f, example=row) for f, row in zip(scorer.features, (0, 0, 1, 1), strict=True)]
-    scorer.references = [1, 1]
-    scorer.evaluator.decode = lambda *_: scorer.references
-    right, wrong = (replace(v, answers=[a, a], tallies=np.full(2, a)) for v, a in ((original, 1), (early, 0)))
-    sweep = Sweep(scorer, right, [wrong], 0)
-    tails, heads = (OperatingPoint(0.5, np.array(exits), 0) for exits in ([1, 0, 1, 0], [0, 1, 1, 1]))
-    assert (sweep.score(tails, right), sweep.score(heads, right)) == (100, 50)
+    features = [Feature(row, {"input_ids": [0]}) for row in (0, 0, 1, 1)]
+    evaluator = SimpleNamespace(scores=lambda tallies: {"accuracy": 100 * tallies.mean()})
+    scorer = SimpleNamespace(features=features, evaluator=evaluator, metric="accuracy")
+    stages = [Evaluation(0, {}, [()] * 4, [right] * 2, np.full(2, right)) for right in (0, 1)]
+    assert [routed(scorer, stages, np.array(exits)).score for exits in ([1, 0, 1, 0], [0, 1, 1, 1])] == [100, 50]
+
+
+def test_a_dropped_stage_takes_no_row():
+    route, confidences = Route((Path(),) * 3, (1, 1, 1), 0.5), [np.array([0.9, 0.1, 0.1]), np.array([0.9, 0.9, 0.1])]
+    exits = [replace(route, dropped=dropped).exits(confidences).tolist() for dropped in ((), (1,), (2,), (1, 2))]
+    assert exits == [[0, 1, 2], [0, 2, 2], [0, 1, 1], [0, 0, 0]]

@@ -142,8 +142,8 @@ def test_an_early_exit_has_the_probabilities_of_the_original(tmp_path):
     report = compress("cascade", tmp_path / "out", **named(timid, bold), dev_file=tmp_path / "dev.txt", threads=1)
     unseen = [*sentences(50, seed=9), " ".join(sentences(8))]
     logits, exits = serve(tmp_path / "out", timid, unseen)[1]
-    assert exits[:-1].mean() < 0.5
-    assert exits[-1] == 1  # it is longer than any row that the threshold was tested on
+    assert not exits.any()  # no dev row reached the last stage, which was therefore dropped
+    assert report["best"]["size_bytes"] < 1.1 * report["candidates"][0]["size_bytes"]
     np.testing.assert_allclose(logits, logits_of(bold, unseen), atol=1e-3)
     assert report["best"]["probabilities"]["p95_change"] < 1e-3
 

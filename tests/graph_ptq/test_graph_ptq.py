@@ -113,7 +113,9 @@ def test_a_custom_graph_is_quantized_and_served(inputs, tmp_path, capsys, layout
     ids=lambda option: next(iter(option)),
 )
 def test_each_option_reaches_a_graph(inputs, out, tmp_path, option):
-    error = compress("seq-cls", tmp_path / "out", **inputs | option)["candidates"][1]["logit_error"]
+    error = compress("seq-cls", tmp_path / "out", **inputs | option | {"max_metric_drop": 5, "max_logit_error": 0.05})[
+        "candidates"
+    ][1]["logit_error"]
     assert error != logit_errors(out)[1]
     assert error < 0.2
 

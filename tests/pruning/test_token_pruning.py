@@ -117,7 +117,7 @@ def test_a_gate_learns_the_logarithm_of_the_importance():
 @pytest.mark.parametrize("price", [0.01, 1, 5, 50])
 def test_the_gates_chosen_are_the_best_of_all(price):
     saliencies, times = {1: 40 * (1 - SHARES) ** 3, 3: 9 * (1 - SHARES) ** 3}, np.full(6, 0.3)
-    found = Frontier({}, {}, times, np.ones(6), saliencies).best(price)
+    found = Frontier({}, {}, 0, times, np.ones(6), saliencies).best(price)
 
     def total(early, late):
         gates = SHARES[early] * (early > 0) + SHARES[late] * (late > early)
@@ -125,4 +125,7 @@ def test_the_gates_chosen_are_the_best_of_all(price):
         return saliencies[1][early] + saliencies[3][late] - saliencies[3][early] + price * time
 
     pairs = itertools.combinations_with_replacement(range(len(SHARES)), 2)
-    assert found.saliency + price * found.time == pytest.approx(min(itertools.starmap(total, pairs)))
+    early = int(np.argmin(abs(SHARES - found.token_shares.get(1, 1))))
+    late = int(np.argmin(abs(SHARES - found.token_shares.get(3, SHARES[early]))))
+    assert found.saliency == pytest.approx(saliencies[1][early] + saliencies[3][late] - saliencies[3][early])
+    assert total(early, late) == pytest.approx(min(itertools.starmap(total, pairs)))

@@ -1,6 +1,6 @@
 import pytest
 from fake_timer import FakeTimer
-from jobs import write_sentiment
+from jobs import sentences, write_sentiment
 from runs import compress
 from tiny import write_checkpoint
 
@@ -28,4 +28,18 @@ def use_timer(monkeypatch):
         monkeypatch.setattr("slimline.search.auto.Timer", timer)
 
     use(FakeTimer)
+    # In a tiny model, all but the matmuls would otherwise take the whole time.
+    for name in ("CALL_COST", "NORM_COST", "UNIT_COST"):
+        monkeypatch.setattr(f"slimline.search.constants.{name}", 0.1)
+    for name, value in {"LEAST_HIDDEN_SIZE": 16, "LEAST_STEPS": 8, "FULL_RATE_STEPS": 20, "SECOND_STUDENT": 6}.items():
+        monkeypatch.setattr(f"slimline.search.constants.{name}", value)
     return use
+
+
+@pytest.fixture(scope="session")
+def noisy(trained, tmp_path_factory):
+    """The same classifier with no labels, and with some dev rows that are too unlike its text for a small student."""
+    dev = tmp_path_factory.mktemp("noisy") / "dev.txt"
+    texts = [row.split("\t")[0] for row in trained["dev_file"].read_text().splitlines()[1:]]
+    dev.write_text("\n".join([*texts, *sentences(100)]))
+    return trained | {"dev_file": dev}

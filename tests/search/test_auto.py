@@ -25,14 +25,17 @@ def test_it_prunes_and_then_distils_within_the_floor_and_the_budget(question_ans
     report = compress("qa", out, **question_answering, **options)
     best, (unpruned, pruned, *later) = report["best"], report["candidates"]
     assert 0 < best["drop"] <= 30
-    assert 0 < best["expected_drop"] <= 30
+    assert 0 < best["expected_drop"] < best["drop_bound"] <= 30
     assert best["speedup"] > 1.3 * unpruned["speedup"]
-    assert 75 < report["search"]["seconds"] <= 110
+    assert 50 < report["search"]["seconds"] <= 105
     assert (unpruned["made_by"], pruned["made_by"]) == ("quantised", f"pruned from {unpruned['name']}")
     assert any("distilled" in model["made_by"] for model in later)
     assert len(best["parity"]) == 4
     assert (out / "best/model.onnx").stat().st_size == best["size_bytes"]
-    described = r"\(INT8, \d+% of the FLOPs.*\): [\d.]+x as fast, [\d.]+ points worse on dev, [\d.]+ points worse exp"
+    kept = {model["path"] for model in report["candidates"] if model["kept"]}
+    assert {str(file.relative_to(out)) for file in out.glob("auto/*/*.onnx")} == kept != {best["path"]}
+    assert {file.parent for file in out.rglob("*.pd*")} == {(out / best["path"]).parent}
+    described = r"\(INT8, \d+% of the FLOPs.*\): [\d.]+x as fast, [\d.]+ points worse on dev, up to [\d.]+ worse on new"
     assert re.search(f"{pruned['name']} {described}", capsys.readouterr().out)
 
 
@@ -51,6 +54,16 @@ def test_a_target_speed_takes_the_place_of_the_floor(trained, tmp_path, capsys):
     assert again["original"]["score"] >= 99
 
 
+def test_too_few_dev_rows_bar_a_model_that_they_score_well_and_the_report_says_how_many_would_do(noisy, tmp_path):
+    options = noisy | {"strategy": "prune", "keep_flops": 0.1, "max_class_drop": 1}
+    (pruned,) = compress("seq-cls", tmp_path / "any", max_metric_drop=100, **options)["candidates"]
+    assert 0 < pruned["drop"] < pruned["drop_bound"]
+    halfway = (pruned["drop"] + pruned["drop_bound"]) / 2
+    report = compress("seq-cls", tmp_path / "out", True, max_metric_drop=halfway, **options)
+    assert report["best"]["name"] == "original"
+    assert 2 < report["more_rows"]["dev_rows"] / report["rows"]["dev"] < 8
+
+
 @slow
 def test_a_target_out_of_reach_gives_the_fastest_model(trained, tmp_path, capsys):
     report = compress("seq-cls", tmp_path, True, target_speedup=500, time_budget="70s", **trained)
@@ -61,7 +74,7 @@ def test_a_target_out_of_reach_gives_the_fastest_model(trained, tmp_path, capsys
 
 def test_when_nothing_may_be_lost_it_gives_an_exact_model_and_says_why(trained, tmp_path):
     report = compress("seq-cls", tmp_path, strategy="auto", max_metric_drop=0, **trained)
-    assert [model["made_by"] for model in report["candidates"]] == ["quantised", "nothing", "float graph"]
+    assert [model["made_by"] for model in report["candidates"]] == ["float graph"]
     assert report["best"]["made_by"] == "float graph"
     assert report["best"]["logit_error"] < 1e-4
     assert "no room for pruning" in report["search"]["outcome"]

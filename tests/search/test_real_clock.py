@@ -38,7 +38,7 @@ def test_a_resumed_search_has_only_the_time_that_was_left(trained, tmp_path, mon
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("slimline.search.timer.Timer.time_shares", interrupt)
+    monkeypatch.setattr("slimline.search.steps.Steps.profile", interrupt)
     options = trained | {"strategy": "auto", "time_budget": "1h"}
     compress("seq-cls", tmp_path, **options)
     index = tmp_path / "resume/index.json"

@@ -6,21 +6,18 @@ from types import SimpleNamespace
 import pytest
 
 from slimline.candidates.candidate import Candidate
-from slimline.runtime.timing import Speed
-from slimline.search.expected_drop import Observation
+from slimline.evaluation.drop import Drop
 from slimline.search.trials import Trial, Trials
 
 
 def best_of(**models):
     """Each model is (speed-up, bytes, divergence), and is well within the floor."""
-    original, options = SimpleNamespace(score=90), SimpleNamespace(max_metric_drop=1, target_speedup=None)
-    store = SimpleNamespace(original=original, data=SimpleNamespace(options=options))
-    trials = Trials(SimpleNamespace(store=store, original=original, floor=89), None, None)
-    trials.original_speed = Speed(10, 100)
-    for name, (speedup, size, divergence) in models.items():
-        candidate = Candidate(name, Path(name), size, original)
-        observation, speed = Observation(divergence, 0, 0.1), Speed(1 / speedup, speedup)
-        trials.all.append(Trial(candidate, observation, name, relative_speed=speed))
+    original, trials = SimpleNamespace(score=90), Trials.__new__(Trials)
+    trials.options, trials.selector = SimpleNamespace(target_speedup=None), SimpleNamespace(floor=89)
+    trials.all = [
+        Trial(Candidate(name, Path(name), size, original, drop=Drop(divergence=divergence)), name, 1 / speedup)
+        for name, (speedup, size, divergence) in models.items()
+    ]
     return trials.best().candidate.name
 
 

@@ -22,7 +22,7 @@ def selected(floor, **models):
         Candidate(name, Path(name), size, SimpleNamespace(score=score), *error)
         for name, (score, _, size, *error) in models.items()
     ]
-    return choose(candidates, {name: Speed(1, model[1]) for name, model in models.items()}, floor).name
+    return choose(candidates, {name: Speed(1, model[1], 1) for name, model in models.items()}, floor).name
 
 
 def test_the_fastest_within_the_floor_wins():
@@ -37,7 +37,7 @@ def test_within_five_per_cent_the_smallest_wins_and_then_the_most_faithful():
 
 def test_a_model_that_loses_a_class_or_loses_on_joined_rows_does_not_win():
     sound = Candidate("sound", Path(), 1, SimpleNamespace(score=91))
-    speeds = {"sound": Speed(1, 1), "quick": Speed(1, 9)}
+    speeds = {"sound": Speed(1, 1, 1), "quick": Speed(1, 9, 1)}
     for flaw, name in ({}, "quick"), ({"lost_classes": ("rare",)}, "sound"), ({"joined_score": 89.9}, "sound"):
         assert choose([sound, replace(sound, name="quick", **flaw)], speeds, 90).name == name
 
@@ -79,7 +79,9 @@ def test_models_that_do_the_same_work_share_a_time_and_the_fastest_of_many_are_t
     def race(runners, workload, rounds, enough):
         races.append((rounds, list(runners)))
         drift = len(races)
-        return {name: Speed(drift, (1 if name == "original" else int(name.split()[1])) / drift) for name in runners}
+        return {
+            name: Speed(drift, (1 if name == "original" else int(name.split()[1])) / drift, drift) for name in runners
+        }
 
     monkeypatch.setattr(choosing, "OnnxRunner", lambda *_: None)
     monkeypatch.setattr(choosing, "time_models", race)

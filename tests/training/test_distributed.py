@@ -104,7 +104,9 @@ def test_a_workers_death_ends_the_job_and_the_same_command_goes_on(given, tmp_pa
 
 
 def test_a_search_shares_its_distillation_after_a_cut_of_the_vocabulary(given, tmp_path):
-    report = finish(tmp_path, "cascade", **given, time_budget="5s", prune_embeddings=True, max_metric_drop=50)
+    student = write_checkpoint(tmp_path / "student", head=None, layers=1, hidden=16)
+    options = {"time_budget": "5s", "prune_embeddings": True, "max_metric_drop": 80, "max_class_drop": 1}
+    report = finish(tmp_path, "cascade", **given, **options, student=student)
     assert report["seconds"]["distillation"] > 0
     assert len(report["best"]["stages"]) == 2
     assert "libuv server" not in (tmp_path / "two/framework.log").read_text()  # it sometimes crashes at exit

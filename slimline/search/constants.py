@@ -1,0 +1,39 @@
+"""The search's constants, each with its reason. None changes the floor, which `evaluation/drop.py` keeps."""
+
+# The cost model, in the time of one float multiply-add in a large matmul. Fitted to 22 INT8 models on AVX2, to ±25%.
+INT8_COST = {False: 0.5, True: 0.25}  # of an integer one, without VNNI and, by its instruction count, with it
+WEIGHT_READING = 7.5  # reading a matrix, once a batch, takes as long as multiplying so many tokens by it
+NORM_COST = 95  # for each value of a hidden state: a sublayer's sum, norm and quantisation
+UNIT_COST = 55  # for each value that a head or a neuron gives: its dequantisation, activation and layout
+KEY_COST = 2.5  # for each value of each key that a token attends to
+CALL_COST = 4.4e6  # of starting a sublayer's operators, once a batch
+BATCH_1_WEIGHT = 0.2  # in the cost at any batch size, since most servers see single rows too
+
+# Pruning. A gain is a speed-up over the model that is pruned.
+FIRST_GAIN = 1.6  # when one point may be lost; far enough to show how sensitive the model is
+MIN_GAIN, MAX_GAIN = 1.08, 1.8  # over the fastest that passed: less is not worth a trial, and more is a blind guess
+SALIENCY_FACTOR = 3.0  # divergence over saliency until it is measured; saliency sees only training text
+BOUND_EXPONENT = 1.4  # divergence grows as this power of the bound on the drop, which has a part for its doubt
+AIM = 0.92  # the share of the allowed drop that pruning aims at, so that most trials pass
+LAST_STAGE_AIM = 0.75  # the same for a last stage, which leaves the rest to the early exits
+NEAR_MISS = 1.25  # a round of distillation usually recovers a bound of up to this many times the allowed drop
+
+# Students, as shares of the original's FLOPs. Each stage of a cascade should cost about a third of the next.
+STUDENT_FLOPS = {"small": 0.08, "medium": 0.25}
+SECOND_STUDENT = 16  # times what making and trying a student takes, must be left for a second to be worth training
+LEAST_HIDDEN_SIZE = 128  # below it, the embeddings lose too much
+PRETRAINED_TOKENS = 2_000_000  # after 500,000, a pretrained student was still behind an untrained one of the original's
+
+# Distillation
+STEP_TOKENS = 1000  # enough for the matmuls to outweigh the optimiser
+HIDDEN_WEIGHT = 18.0  # of the hidden states' error, which guides far better than the logits' noisy gradient
+RATE_FACTORS = 0.4, 6.0  # times --learning_rate: for a model with half of the FLOPs, and for the smallest
+REPLAY_LAGS = 16, 40  # a cheap student sees each batch again so many batches later, which spares the teacher
+MAX_EPOCHS = 15  # past that, a student learns the text by heart, and drifts from the original on other text
+LEAST_STEPS, FULL_RATE_STEPS = 50, 400  # fewer only unsettle the weights, and up to that many need a lower rate
+
+# Shares of the time
+PROFILE_SHARE = 0.12  # of what is left, for the first profile; tokens beyond that gain little
+PRUNING_SHARE = 0.3  # of what is left after it, for pruning before any training
+TIMING_SHARE, FINAL_TIMING_SHARE = 0.005, 0.04  # of the budget: for each trial, and for the selected model
+SLACK = 0.03  # of the budget, for steps that run longer than they did before

@@ -1,0 +1,54 @@
+"""The cost model: a model's inference time, from its sizes. Unlike a short timing, it gives every run the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compression_core.models.encoder_config import EncoderConfig
+from compression_core.pruning.flops import FlopCounter
+from compression_core.pruning.sublayers import Sublayer, sublayers
+from slimline.search import constants
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Costs are for one row of dev's lengths."""
+
+    lengths: FlopCounter
+    batch_size: int
+    matmul_cost: float  # of one multiply-add
+
+    @property
+    def batches_a_row(self) -> float:
+        return (1 - constants.BATCH_1_WEIGHT) / self.batch_size + constants.BATCH_1_WEIGHT
+
+    @property
+    def of_call(self) -> float:
+        return constants.CALL_COST * self.batches_a_row
+
+    def of_unit(self, sublayer: Sublayer, config: EncoderConfig, share: float = 1.0) -> float:
+        """Return the cost of a head or a neuron, in a layer that this share of the tokens reaches."""
+        tokens, size = self._tokens(sublayer.layer, config, share), config.head_size
+        weights, values = (
+            (4 * size * config.hidden_size, 4 * size) if sublayer.is_attention else (2 * config.hidden_size, 1)
+        )
+        keys = size * share * self.lengths.mean_keys if sublayer.is_attention else 0
+        matmuls = self.matmul_cost * weights * (tokens + constants.WEIGHT_READING * self.batches_a_row)
+        return matmuls + tokens * (constants.UNIT_COST * values + constants.KEY_COST * keys)
+
+    def of_norms(self, layer: int, config: EncoderConfig, share: float = 1.0) -> float:
+        return 2 * constants.NORM_COST * config.hidden_size * self._tokens(layer, config, share)
+
+    def total(self, config: EncoderConfig, token_shares: Sequence[float] = ()) -> float:
+        """With token pruning, `token_shares` are those that reach each layer."""
+        shares = token_shares or [1.0] * len(config.heads)
+        units = sum(s.count(config) * self.of_unit(s, config, shares[s.layer]) for s in sublayers(config))
+        calls = sum(bool(s.count(config)) for s in sublayers(config)) + len(config.gates) + 1
+        norms = sum(self.of_norms(layer, config, share) for layer, share in enumerate(shares))
+        return (
+            units + calls * self.of_call + norms + constants.NORM_COST * config.hidden_size * self.lengths.mean_length
+        )
+
+    def _tokens(self, layer: int, config: EncoderConfig, share: float) -> float:
+        return 1 if layer >= config.cls_only_from(self.lengths.head_reads_cls) else share * self.lengths.mean_length

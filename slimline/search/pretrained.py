@@ -1,0 +1,77 @@
+"""The pretrained encoder that a search distils into: the user's, or one that suits the original's language."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from compression_core.downloads import downloading
+from compression_core.errors import InputError
+from compression_core.models.source import Source, open_source
+from compression_core.options import Options
+from compression_core.task import Feature
+from compression_core.terminal import say
+
+NONE = "none"
+SHORT_LIST = {
+    "sentence-transformers/all-MiniLM-L6-v2": 10.6e6,
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": 21.2e6,
+}
+"""With the weights in each one's layers. The first that suits is taken."""
+COVERAGE = 0.85  # of the text's tokens, that a student's vocabulary must have whole
+
+
+def open_named_student(options: Options, original: Source) -> Source | None:
+    """Return `--student`, if the run is to use one. Its weights are downloaded, so that it cannot fail later."""
+    if options.student in (None, NONE) or not (options.compresses and "auto" in options.stages):
+        return None
+    if original.folder is None:
+        raise InputError("--student needs an original from a folder or a hub, not a trainer's; leave it out")
+    with downloading():
+        source = open_source(str(options.student), dry_run=options.dry_run)
+        if not options.dry_run:
+            source.weight_files()
+    config = source.encoder_config
+    if config.gates or config.first_layers or config.forks:
+        raise InputError(f"--student {source.name} is pruned for a task of its own; name a pretrained encoder")
+    return source
+
+
+def pick_student(original: Source, text: Sequence[Feature], most_weights: float) -> Source | None:
+    """Return the first of the short list that is small enough and has most of the text's tokens, if it can be had."""
+    from compression_core.models.students import token_pieces  # only now, because it imports Paddle
+
+    counts = Counter(id_ for feature in text for id_ in feature.inputs["input_ids"])
+    for name in (name for name, weights in SHORT_LIST.items() if weights <= most_weights):
+        try:
+            with downloading():
+                source = open_source(name, with_weights=False)
+                pieces, _ = token_pieces(original.tokenizer, source.tokenizer)
+                special = source.tokenizer.get_added_tokens_decoder()  # such as the unknown token
+                ends = {text[0].inputs["input_ids"][end] for end in (0, -1)}
+                whole = [len(pieces[id_]) == 1 and (id_ in ends or pieces[id_][0] not in special) for id_ in counts]
+                if (
+                    sum(n for n, is_whole in zip(counts.values(), whole, strict=True) if is_whole)
+                    >= COVERAGE * counts.total()
+                ):
+                    source.weight_files()
+                    return source
+        except InputError as error:
+            say(f"going on without a pretrained student: {error}")
+            return None
+    say("no pretrained student of the short list suits this text; --student names another")
+    return None
+
+
+def licence_of(source: Source) -> str | None:
+    """Return the licence that a model's card states, if it has one."""
+    from huggingface_hub import hf_hub_download, metadata_load
+
+    card = Path(source.folder or "", "README.md")
+    with downloading(), suppress(Exception):  # no card, no network, or no YAML
+        if source.location and source.location.revision and not card.is_file():
+            hf_hub_download(source.name, card.name, revision=source.location.revision)
+        return str((metadata_load(card) or {})["license"])
+    return None
