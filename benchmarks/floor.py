@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,7 @@ def cascades(scorer: Scorer, original: Evaluation, first: Evaluation, last: Eval
 
 def simulate(
     scorer: Scorer, original: Evaluation, models: list[Evaluation], draws: int, allowed: float = 1.0
-) -> dict[int, Mapping[str, float]]:
+) -> dict[int, dict[str, float]]:
     """Return, by dev size, the share of draws that keep the floor: by the rule, and by the dev score alone."""
     outputs, estimator = scorer.signature.outputs, DropEstimator(scorer, original, 0)
     models = sorted(models, key=lambda model: -scorer.agreement(model.answers, original.answers))
@@ -58,7 +57,7 @@ def simulate(
     divergences = [divergence(model.logits, original.logits, scorer.features, outputs) for model in models]
     random, count, results = np.random.default_rng(0), len(scorer.rows), {}
     for size in SIZES:
-        by_rule, by_dev = [], []
+        by_rule, by_dev = list[float](), list[float]()
         for _ in range(draws):
             dev = random.choice(count, size, replace=2 * size > count)
             rest = np.arange(count) if 2 * size > count else np.setdiff1d(np.arange(count), dev)

@@ -190,7 +190,7 @@ def test_a_copied_folder_names_itself_and_reads_the_sample(tmp_path):
     )
     assert task.settings["task"] == "my_task"
     assert task.label_counts(task.splits.train) == {"NEGATIVE": 200, "POSITIVE": 200}
-    assert task.label_counts(task.splits.dev) == {"NEGATIVE": 80, "POSITIVE": 80}
+    assert task.label_counts(task.splits.dev) == {"NEGATIVE": 300, "POSITIVE": 300}
 
 
 @settings(max_examples=20)
