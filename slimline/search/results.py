@@ -87,7 +87,8 @@ def _kept(trials: Trials, best: Trial) -> list[Trial]:
 
 
 def _nearest_miss(trials: Trials, best: Trial) -> str:
-    misses = [trial for trial in trials.all if trial.cost < best.cost and not trials.meets_goal(trial)]
+    faster = [trial for trial in trials.all if trial.relative_speed.throughput > best.relative_speed.throughput]
+    misses = [trial for trial in faster if not trials.meets_goal(trial)]
     if trials.options.target_speedup or not misses:
         return ""
     nearest = min(misses, key=lambda trial: trial.candidate.drop.bound)
