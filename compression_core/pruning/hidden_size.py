@@ -22,7 +22,6 @@ from compression_core.models.backbone import Backbone, find_backbone
 from compression_core.models.building import with_sizes
 from compression_core.models.encoder import Block
 from compression_core.models.model import Model, hooked
-from compression_core.models.packing import Packing
 from compression_core.pruning.activations import CachedBatch
 from compression_core.pruning.reconstruction import State, fit_projection
 from compression_core.pruning.sublayers import Sublayer, sublayers
@@ -109,7 +108,7 @@ def _project_embeddings(
     for ours, theirs in zip(narrow.embeddings.children(), wide.embeddings.children(), strict=True):
         if isinstance(ours, nn.Embedding):
             ours.weight.set_value(theirs.weight.numpy() @ (folded - folded.mean(axis=0)))
-    states = [State(c, paddle.to_tensor(c.embedded), Packing(paddle.to_tensor(c.batch.real))) for c in cache]
+    states = [*map(State.embedded, cache)]
     inputs = [{name: paddle.to_tensor(ids) for name, ids in cached.batch.inputs.items()} for cached in cache]
     sums = [
         state.packing.pack(narrow.embeddings.summed(given["input_ids"], given.get("token_type_ids")))

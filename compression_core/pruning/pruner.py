@@ -82,7 +82,7 @@ class Pruner:
 
         With `token_shares`, new gates stand before those layers, and keep those shares of the tokens.
         """
-        config, pruned = self.model.config, self._with_sizes(sizes)
+        config, pruned = self.model.config, self._keep_units(sizes)
         if cls_layers > config.first_layers:
             pruned = with_cls_layers(pruned, cls_layers)
         if token_shares:
@@ -94,7 +94,7 @@ class Pruner:
         """Return a reconstructed copy with those sizes, and the projection onto its hidden states."""
         gradients = {sublayer: gram.total() for sublayer, gram in self._gradients.items()}
         projection = principal_directions(self.model, self.cache, gradients, hidden_size)
-        return project(self._with_sizes(sizes), self.model, self.cache, projection), projection
+        return project(self._keep_units(sizes), self.model, self.cache, projection), projection
 
     def sizes_within(
         self, keep_flops: float, hidden_size: int | None = None, flops: FlopCounter | None = None
@@ -105,7 +105,7 @@ class Pruner:
         costs = {sublayer: flops.of_unit(sublayer, narrowed) for sublayer in self.orders}
         return allocate(self.orders, costs, keep_flops * flops.total(config))
 
-    def _with_sizes(self, sizes: Mapping[Sublayer, int]) -> Model:
+    def _keep_units(self, sizes: Mapping[Sublayer, int]) -> Model:
         config = self.model.config
         kept = [self.orders[s].kept(sizes[s]) if s in sizes else np.arange(s.count(config)) for s in sublayers(config)]
         return keep_units(self.model, kept[::2], kept[1::2])

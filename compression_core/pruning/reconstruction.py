@@ -35,6 +35,11 @@ class State:
     packing: Packing
     memory: Tensor | None = None  # the keys' and values' input, once `tokens` are only the [CLS] tokens
 
+    @classmethod
+    def embedded(cls, cached: CachedBatch) -> State:
+        """Return the batch as it enters the encoder."""
+        return cls(cached, paddle.to_tensor(cached.embedded), Packing(paddle.to_tensor(cached.batch.real)))
+
     @property
     def token_indices(self) -> np.ndarray:
         return self.packing.token_indices(self.tokens)
@@ -69,7 +74,7 @@ def reconstruct(
     """
     result, config, unchanged = pruned.copy(), pruned.config, True
     encoder = result.encoder
-    states = [State(c, paddle.to_tensor(c.embedded), Packing(paddle.to_tensor(c.batch.real))) for c in cache]
+    states = [*map(State.embedded, cache)]
     with paddle.no_grad(), evaluation_mode(result.network):
         for sublayer in sublayers(config):
             layer, block = sublayer.layer, encoder.layers[sublayer.layer]

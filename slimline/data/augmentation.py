@@ -65,8 +65,7 @@ class AugmentedText:
     def batches(self, tokens: int) -> Iterator[Batch]:
         """Yield batches of about `tokens` tokens in random order, each of features of like length."""
         while True:
-            groups = by_length(self.sample(POOL_TOKENS), tokens)
-            yield from (self.signature.collate(groups[index]) for index in self._random.permutation(len(groups)))
+            yield from map(self.signature.collate, shuffled_groups(self.sample(POOL_TOKENS), tokens, self._random))
 
 
 def by_length(features: Sequence[Feature], tokens: int) -> list[list[Feature]]:
@@ -76,3 +75,9 @@ def by_length(features: Sequence[Feature], tokens: int) -> list[list[Feature]]:
     numbers = (ends - 1) * max(round(ends[-1] / tokens), 1) // ends[-1]
     groups = ([ordered[index] for index in np.flatnonzero(numbers == number)] for number in np.unique(numbers))
     return [part for group in groups for part in in_groups(group, len(group), 2 * tokens)]
+
+
+def shuffled_groups(features: Sequence[Feature], tokens: int, random: np.random.Generator) -> list[list[Feature]]:
+    """Return the groups of `by_length` in random order."""
+    groups = by_length(features, tokens)
+    return [groups[index] for index in random.permutation(len(groups))]

@@ -58,10 +58,10 @@ class Budget:
     def trial_seconds(self, cost: float) -> float:
         return self.seconds("trial", trial_work(cost))
 
-    def profile_tokens(self, config: EncoderConfig, cost: float) -> int:
+    def profile_tokens(self, config: EncoderConfig) -> int:
         """Return how many tokens to profile and prune on."""
         widest = max(*config.neurons, 2 * config.hidden_size, 256)
-        affordable = constants.PROFILE_SHARE * self.available / self.seconds("profile", cost)
+        affordable = constants.PROFILE_SHARE * self.available / self.rates["profile"]
         most = min(8 * widest, int(PROFILE_BYTES / (4 * config.hidden_size * (len(config.heads) + 1))))
         return int(np.clip(affordable - pruning_work(0, config, 1), 2 * widest, most))
 

@@ -29,7 +29,7 @@ from slimline.search import constants
 from slimline.search.trials import Trial, Trials
 
 MAX_WINDOWS = 1.1  # for a mean row; the sweep cannot score a row whose windows exit at different stages
-CAUTIONS = 1, 0.6, 1.6  # factors on a middle stage's temperature, which stand in for a threshold of its own
+TEMPERATURE_FACTORS = 1, 0.6, 1.6  # for a middle stage, which stand in for a threshold of its own
 COST_STEP = 0.03
 SWEEP_SHARE = 0.02  # of the budget, for timing other thresholds, where the command asks for a cascade
 
@@ -71,7 +71,8 @@ class CascadeSearch:
             choice = next((c for c in frontier if 1 / c.cost >= margin * target), frontier[-1] if frontier else None)
         else:
             safer = [c for c in frontier if all(c.cost > (1 + SPEED_TIE) * trial.cost for trial in missed)]
-            faster = [c for c in safer if self.requested or c.cost < (1 - SPEED_TIE) * trials.best().cost]
+            to_beat = (1 - SPEED_TIE) * trials.best().cost if safer and not self.requested else math.inf
+            faster = [c for c in safer if c.cost < to_beat]
             choice = next(filter(self._passes, reversed(faster)), faster[0] if faster and self.requested else None)
         return self._save(choice) if choice else None
 
@@ -124,9 +125,9 @@ class CascadeSearch:
         """Unless the command asks for a cascade, some dev row exits at every stage."""
         divergences, rows = np.stack([*map(self._divergences, stages)]), np.arange(len(self.lengths))
         paid, requested = np.cumsum([trial.cost for trial in stages]), self.requested
-        for caution in CAUTIONS if len(stages) > 2 else (1,):
+        for factor in TEMPERATURE_FACTORS if len(stages) > 2 else (1,):
             first, *middle = map(self._temperature, stages[:-1])
-            temperatures = (first, *(round(caution * temperature, 4) for temperature in middle), 1.0)
+            temperatures = (first, *(round(factor * temperature, 4) for temperature in middle), 1.0)
             confidences = [*map(self._confidences, stages[:-1], temperatures)]
             thresholds = thresholds_between(confidences)
             if requested and requested.fixed_route:

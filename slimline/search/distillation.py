@@ -18,7 +18,7 @@ from compression_core.models.model import Model
 from compression_core.options import Options
 from compression_core.outputs import TEMPERATURE
 from slimline.console import progress
-from slimline.data.augmentation import by_length
+from slimline.data.augmentation import shuffled_groups
 from slimline.data.task_data import TaskData
 from slimline.machine import process_count
 from slimline.search import constants
@@ -56,11 +56,11 @@ def with_teacher(
     batches: Iterator[Batch], teacher: Runner, outputs: int, projection: np.ndarray | None, *, states: bool
 ) -> Iterator[Batch]:
     """Yield the batches with the teacher's `outputs` and, if wanted, its hidden `states` under any `projection`."""
+    matrix = None if projection is None else paddle.to_tensor(projection)
     for batch in batches:
         results = teacher(batch.inputs)
         hidden = results[outputs:] if states else []
-        if projection is not None:
-            matrix = paddle.to_tensor(projection)
+        if matrix is not None:
             hidden = [paddle.matmul(paddle.to_tensor(state), matrix).numpy() for state in hidden]
         yield TeacherBatch(**vars(batch), logits=results[:outputs], states=hidden)
 
@@ -79,8 +79,8 @@ def with_labelled(batches: Iterator[Batch], data: TaskData, count: int) -> Itera
     def labelled() -> Iterator[Batch]:
         features, random = data.endless_features(), np.random.default_rng(data.options.seed)
         while True:
-            groups = by_length([*itertools.islice(features, _POOL_ROWS)], constants.STEP_TOKENS)
-            yield from (data.signature.collate(groups[index]) for index in random.permutation(len(groups)))
+            pool = [*itertools.islice(features, _POOL_ROWS)]
+            yield from map(data.signature.collate, shuffled_groups(pool, constants.STEP_TOKENS, random))
 
     rows = labelled()
     for batch in batches:

@@ -95,7 +95,7 @@ class Steps:
     def profile(self, base: Trial) -> SensitivityProfile:
         if base.name not in self._profiles:
             self._profiles = {name: kept for name, kept in self._profiles.items() if name == self.unpruned.name}
-            model, tokens = self.trials.model_of(base), self._profile_tokens(base)
+            model, tokens = self.trials.model_of(base), self._profile_tokens()
             sample = self.new_text(0).sample(tokens, 16)
             with self.store.stopwatch("prune"), self.budget.measuring("profile", self._pruning_work(base)):
                 self._profiles[base.name] = SensitivityProfile(model, self.trials.costs, self.data, sample)
@@ -110,14 +110,14 @@ class Steps:
     def relative_cost(self, trial: Trial) -> float:
         return min(trial.cost / self.unpruned.cost, 1)
 
-    def _profile_tokens(self, base: Trial) -> int:
+    def _profile_tokens(self) -> int:
         """Every profile takes as many as the first."""
         config = self.exporter.model.config
-        return int(self.plan.fix("tokens in a profile", lambda: self.budget.profile_tokens(config, 1)))
+        return int(self.plan.fix("tokens in a profile", lambda: self.budget.profile_tokens(config)))
 
     def _pruning_work(self, base: Trial) -> float:
         assert base.stage is not None
-        return pruning_work(self._profile_tokens(base), base.stage.config, trial_work(self.relative_cost(base)))
+        return pruning_work(self._profile_tokens(), base.stage.config, trial_work(self.relative_cost(base)))
 
     # Training
 
@@ -193,5 +193,5 @@ class Steps:
             found = (
                 spec_like(exporter, self.data, like) if like else first_spec(exporter, self.data, error, static=static)
             )
-            embeddings = exporter.quantized_embeddings
-        return self.trials.save(exporter, replace(found.spec, embeddings=embeddings), found.error, made_by)
+            spec = replace(found.spec, embeddings=exporter.quantized_embeddings)
+        return self.trials.save(exporter, spec, found.error, made_by)
