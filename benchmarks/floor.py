@@ -1,7 +1,8 @@
 """How often the floor holds: draw dev sets from a labelled pool, choose a model on each, and score it on the rest.
 
-The candidates are the models that a run kept and, for a classifier or a tagger, cascades of them. The boldest that
-passes is chosen. A pool of less than twice a dev set is drawn from with replacement, and all of it is the rest.
+The candidates are the models that a run kept and, for a classifier or a tagger, cascades of them. Of those that
+pass, the furthest from the original is chosen. A pool of less than twice a dev set is drawn from with replacement, and
+all of it is the rest.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def simulate(
     if len(outputs) == 1 and outputs[0].kind.has_confidence and len(models) > 2:
         models += cascades(scorer, original, models[-1], models[1])
     models = [model for model in models if original.score - model.score < HOPELESS * allowed]
-    models.sort(key=lambda model: scorer.agreement(model.answers, original.answers))  # the boldest first
+    models.sort(key=lambda model: scorer.agreement(model.answers, original.answers))
     tallies: dict[tuple[int, float], np.ndarray] = {}
 
     def scores(index: int, scale: float, rows: np.ndarray) -> np.ndarray:

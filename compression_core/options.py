@@ -78,9 +78,7 @@ class Options:
     target_speedup: float | None = option(None, "for auto: the best score at this speed, in place of a floor", least=1)
     student: str | None = option(None, "for auto: a small pretrained encoder to distil into, or none to download none")
     plan: str | None = option(None, "for auto: the auto/plan.json of an earlier run, to follow in place of the clock")
-    serve_batch_size: int = option(
-        32, "the batch size at which candidates are scored and timed, and that auto aims at", least=1
-    )
+    serve_batch_size: int = option(32, "the batch size at which candidates are timed, and that auto aims at", least=1)
     threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
     input_dtype: str = option("int64", "type of an exported model's inputs", choices=("int32", "int64"))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 TEMPERATURE = 2.0
 """Softens probabilities wherever two models are compared. Otherwise only a few doubtful examples would count."""
+LEAST_MARGIN = np.float32(1e-6)
 MASKED = -1e4
 """Added to a logit or an attention score to take it out of a softmax."""
 
@@ -115,15 +116,15 @@ class Class(OutputKind):
         Like a score, it is bounded for one example and ignores the order of unlikely labels. Logits that are only
         smaller give the same predictions, so `found` is taken at the scale that suits it best.
         """
-        ours, wanted = self._matrix(found), _softened(self._matrix(expected))
+        ours, wanted = self._matrix(found), softened(self._matrix(expected))
         scales = np.geomspace(2 / 3, 3 / 2, 17)
-        return float(min(((_softened(ours * scale) - wanted) ** 2).sum(axis=1).mean() for scale in scales))
+        return float(min(((softened(ours * scale) - wanted) ** 2).sum(axis=1).mean() for scale in scales))
 
     def pseudo_labels(self, logits: np.ndarray, mask: np.ndarray) -> np.ndarray:
         return logits.argmax(axis=-1)
 
     def fisher_probe(self, logits: np.ndarray, mask: np.ndarray, signs: np.ndarray) -> np.ndarray:
-        probabilities = _softened(logits)
+        probabilities = softened(logits)
         spread = np.sqrt(probabilities) * signs
         return spread - probabilities * spread.sum(axis=-1, keepdims=True)
 
@@ -137,8 +138,8 @@ class Class(OutputKind):
         """Fine-tuning saturates the logits, so the margin between a softmax's two largest is replaced by its rank."""
         logits = np.vstack(rows)
         logits = logits - logits.max(axis=1, keepdims=True)
-        margins = np.maximum(-np.sort(logits, axis=1)[:, -2:][:, 0], 1e-6)
-        logits *= ((1 + np.searchsorted(np.sort(margins), margins)) / len(margins) / margins)[:, None]
+        gaps = margins(logits)
+        logits *= ((1 + np.searchsorted(np.sort(gaps), gaps)) / len(gaps) / gaps)[:, None]
         parts = np.split(logits, np.cumsum([len(np.atleast_2d(row)) for row in rows[:-1]], dtype=int))
         return [part.reshape(row.shape) for part, row in zip(parts, rows, strict=True)]
 
@@ -195,7 +196,7 @@ class Token(Class):
 
     def token_risks(self, logits: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> list[np.ndarray]:
         """A pruned token gets the commonest tag, so its risk is the probability of any other."""
-        pairs = [(_softened(values), mask) for values, mask in zip(logits, masks, strict=True)]
+        pairs = [(softened(values), mask) for values, mask in zip(logits, masks, strict=True)]
         commonest = np.vstack([probabilities[mask] for probabilities, mask in pairs]).sum(axis=0).argmax()
         return [(1 - probabilities[..., commonest]) * mask for probabilities, mask in pairs]
 
@@ -227,7 +228,7 @@ class Position(Class):
         return super().fisher_probe(np.where(mask, logits, MASKED), mask, signs)
 
     def token_risks(self, logits: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [_softened(np.where(mask, values, MASKED)) * mask for values, mask in zip(logits, masks, strict=True)]
+        return [softened(np.where(mask, values, MASKED)) * mask for values, mask in zip(logits, masks, strict=True)]
 
     def choices(self, found: Rows, expected: Rows) -> tuple[Rows, Rows]:
         return [row for row in found if len(row) > 1], [row for row in expected if len(row) > 1]
@@ -240,7 +241,13 @@ class Position(Class):
 KINDS: dict[str, OutputKind] = {kind.name: kind for kind in (Class(), MultiLabel(), Regression(), Token(), Position())}
 
 
-def _softened(logits: np.ndarray) -> np.ndarray:
+def margins(logits: np.ndarray) -> np.ndarray:
+    """Return the gap between the largest logit of each softmax and the next below it."""
+    top, least = logits.max(axis=-1, keepdims=True), logits.min(axis=-1, keepdims=True)
+    return np.maximum(top[..., 0] - np.where(logits < top, logits, least).max(axis=-1), LEAST_MARGIN)
+
+
+def softened(logits: np.ndarray) -> np.ndarray:
     scaled = logits / TEMPERATURE
     powers = np.exp(scaled - scaled.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)

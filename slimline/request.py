@@ -35,7 +35,7 @@ class Request:
     fine_tunes: bool = False
     cascade_stages: Sequence[NamedStage] = ()  # if the user names them
     task_folder: Path | None = None  # an unfinished run does not resume once the code in it has changed
-    search_plan: dict[str, Any] = field(default_factory=dict)  # the figures of `--plan`
+    search_plan: dict[str, Any] = field(default_factory=dict)  # the decisions of `--plan`
     student: Source | None = None  # if the user names one
     # Only a PaddleNLP trainer sets these.
     live_model: Model | None = None

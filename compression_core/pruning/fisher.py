@@ -59,7 +59,7 @@ def measure_fisher(
             cached, logits, sums = cache_batch(model, batch)
             for total in sums.values():
                 total.retain_grads()
-            probes = [_probe(*pair, batch, random) for pair in zip(outputs, cached.logits, strict=True)]
+            probes = [probe(*pair, batch, random) for pair in zip(outputs, cached.logits, strict=True)]
             paddle.autograd.backward(list(logits), probes)
             for sublayer, total in sums.items():
                 gradients = total.grad.numpy()
@@ -71,7 +71,7 @@ def measure_fisher(
     return factors, cache
 
 
-def _probe(output: Output, logits: np.ndarray, batch: Batch, random: np.random.Generator) -> Tensor:
+def probe(output: Output, logits: np.ndarray, batch: Batch, random: np.random.Generator) -> Tensor:
     """Return a random direction whose covariance is the Fisher information of the logits."""
     signs = random.choice(np.array([-1, 1], np.float32), logits.shape)
     direction = output.kind.fisher_probe(logits, batch.read, signs).astype(np.float32)

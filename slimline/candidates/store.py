@@ -168,7 +168,7 @@ class CandidateStore:
         with self.stopwatch("export"), self.folder.writing(prefix.parent) as staged:
             saved = write(staged / prefix.name)
         path, details = prefix.with_suffix(".onnx"), {**details, "parity": saved.differences}
-        size, batch_size = graph_size(self.folder.path / path), self.options.serve_batch_size
+        size, batch_size = graph_size(self.folder.path / path), self.scorer.batch_size
         with self.stopwatch("scoring"):
             evaluation = self.scorer(saved.runner, batch_size)
             if self.unlabelled:

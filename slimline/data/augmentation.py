@@ -16,15 +16,19 @@ from slimline.data.task_data import TaskData, in_groups
 POOL_TOKENS = 16_000
 CHANGED_SHARE = 0.05
 SAMPLED_ROWS = 300
+# For distillation, half of the rows are changed far more, since it is the doubtful ones that teach.
+MOST_SIMILAR_SHARE = 0.4  # of such a row's tokens, that similar ones replace
+CANDIDATES = 2000  # random tokens of the vocabulary, of which the most similar is taken
 MOST_REWEIGHTING = 4  # how much more or less often a length may be drawn than it occurs
 
 
 class AugmentedText:
     """A model has learnt its training rows by heart, so they alone would not show how it treats new text."""
 
-    def __init__(self, data: TaskData, tokenizer: Tokenizer | None = None, turn: int = 0) -> None:
-        """Each `turn` gives other text, whatever was drawn before."""
-        self.signature, self._random, self._turn = data.signature, np.random.default_rng(data.options.seed + turn), turn
+    def __init__(self, data: TaskData, tokenizer: Tokenizer | None = None, stream: int = 0) -> None:
+        """Each `stream` gives other text, whatever was drawn before."""
+        self.signature, self._stream, self._tokenizer = data.signature, stream, tokenizer
+        self._random = np.random.default_rng(data.options.seed + stream)
         dev = data.task.evaluator.encode(data.task.splits.dev.sample(SAMPLED_ROWS, data.options.seed).take())
         self.subwords: Subwords | None = None
         self._features = data.with_joined_rows(self._as_long_as_dev(data, dev))
@@ -35,7 +39,7 @@ class AugmentedText:
 
     def _as_long_as_dev(self, data: TaskData, dev: Sequence[Feature]) -> Iterator[Feature]:
         """Yield training features, passing over some so that their lengths are spread as the dev file's are."""
-        features = data.endless_features(self._turn)
+        features = data.endless_features(self._stream)
         seen = list(itertools.islice(features, SAMPLED_ROWS))
         edges = np.quantile([*map(length, dev)], np.arange(1, 6) / 6)
         have, want = (np.bincount(np.searchsorted(edges, [*map(length, f)]), minlength=6) / len(f) for f in (seen, dev))
@@ -58,14 +62,44 @@ class AugmentedText:
         changed, free = self._random.random(len(words)) < shares, ~np.isin(words, special)
         for like in (free & read, free & ~read):  # a word's first token is replaced by another word's first
             words[changed & like] = self._random.choice(words[like], (changed & like).sum())
-        rows = np.split(words, np.cumsum([*map(len, rows)])[:-1])
-        pairs = zip(drawn, rows, strict=True)
-        return [Feature(0, {**f.inputs, "input_ids": row.tolist()}, read=f.read) for f, row in pairs]
+        return _with_ids(drawn, words)
 
-    def batches(self, tokens: int) -> Iterator[Batch]:
-        """Yield batches of about `tokens` tokens in random order, each of features of like length."""
+    def batches(self, tokens: int, embeddings: np.ndarray | None = None) -> Iterator[Batch]:
+        """Yield batches of about `tokens` tokens in random order, each of features of like length.
+
+        With the model's `embeddings`, they also have tokens that the training text lacks.
+        """
         while True:
-            yield from map(self.signature.collate, shuffled_groups(self.sample(POOL_TOKENS), tokens, self._random))
+            pool = self.sample(POOL_TOKENS)
+            if embeddings is not None and self._tokenizer:
+                pool[::2] = self._perturbed(pool[::2], embeddings, self._tokenizer)
+            yield from map(self.signature.collate, shuffled_groups(pool, tokens, self._random))
+
+    def _perturbed(self, features: Sequence[Feature], embeddings: np.ndarray, tokenizer: Tokenizer) -> list[Feature]:
+        """Splice spans of other rows in, unless outputs go by position, and replace tokens with similar ones."""
+        random, rows = self._random, [np.array(feature.inputs["input_ids"]) for feature in features]
+        special = [*tokenizer.get_added_tokens_decoder(), *{end for row in rows for end in (row[0], row[-1])}]
+        for row in () if any(output.per_position for output in self.signature.outputs) else rows[::2]:
+            other = rows[random.integers(len(rows))]
+            size = random.integers(min(len(row), len(other)))
+            ours, theirs = (ids[random.integers(len(ids) - size) :][:size] for ids in (row, other))
+            ours[:] = np.where(np.isin(ours, special) | np.isin(theirs, special), ours, theirs)
+        words, lengths = np.concatenate(rows), [*map(len, rows)]
+        shares = np.repeat(random.uniform(0, MOST_SIMILAR_SHARE, len(rows)), lengths)
+        changed = (random.random(len(words)) < shares) & ~np.isin(words, special)
+        candidates = np.setdiff1d(random.integers(tokenizer.get_vocab_size(), size=CANDIDATES), special)
+        centre = embeddings[candidates].mean(axis=0)
+        directions = embeddings[candidates] - centre
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-12
+        similarities = (embeddings[words[changed]] - centre) @ directions.T
+        words[changed] = candidates[np.where(words[changed, None] == candidates, -np.inf, similarities).argmax(axis=1)]
+        return _with_ids(features, words)
+
+
+def _with_ids(features: Sequence[Feature], ids: np.ndarray) -> list[Feature]:
+    """Return the features without their labels, and with these `ids`, which follow each other."""
+    pairs = zip(features, np.split(ids, np.cumsum([*map(length, features)])[:-1]), strict=True)
+    return [Feature(0, {**f.inputs, "input_ids": row.tolist()}, read=f.read) for f, row in pairs]
 
 
 def by_length(features: Sequence[Feature], tokens: int) -> list[list[Feature]]:

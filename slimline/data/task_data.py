@@ -75,10 +75,10 @@ class TaskData:
                     return True
         return not seen
 
-    def endless_features(self, first_turn: int = 0) -> Iterator[Feature]:
+    def endless_features(self, first_epoch: int = 0) -> Iterator[Feature]:
         """Yield all the training features in random order, again and again."""
-        for turn in itertools.count(first_turn):
-            yield from self._features(f"turn {turn}")
+        for epoch in itertools.count(first_epoch):
+            yield from self._features(f"turn {epoch}")
 
     @property
     def max_length(self) -> int:

@@ -22,7 +22,7 @@ Z = 1.28  # a one-sided 90% bound
 # The prior on the true drop, set by simulation on four pools (docs/results.md). Both are shares of the disagreement.
 PRIOR_SHIFT = 0.1  # of its mean, from the imputed drop towards the worst case, in which every change is for the worse
 PRIOR_SPREAD = 0.15  # its standard deviation
-UNSEEN_WORTH = 0.8  # of a row, that each change of a kind which the rows did not show would cost
+UNSEEN_CHANGE_COST = 0.8  # of a row, that each change of a kind which the rows did not show would cost
 NOISE_SCALES = (0.0, *np.geomspace(0.002, 4, 63))  # of the noise that samples labels, as a share of the logits' spread
 SAMPLED_ROWS, LEAST_SAMPLES, MOST_SAMPLES = 30_000, 12, 48  # sets of imputed labels: enough to average their noise out
 GROUPS = 32  # of rows, which the jackknife leaves out in turn
@@ -62,7 +62,7 @@ class Drop:
         weight = prior / (prior + noise) if noise else 1.0
         if mean is None:
             mean = max(self.imputed + shift + weight * (self.correction - shift), 0)
-        unseen = Z * UNSEEN_WORTH * one_row / 2
+        unseen = Z * UNSEEN_CHANGE_COST * one_row / 2
         return mean, mean + Z * (unseen + math.sqrt(self.imputed_variance / growth + weight * noise + unseen**2))
 
     def with_unlabelled(self, other: Drop) -> Drop:

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from compression_core.batches import Logits
+from compression_core.outputs import margins
 from compression_core.task import Feature, Output
 from slimline.evaluation.logits import read_rows
 
 LEAST_VALUES, VALUES_A_KNOT, MOST_KNOTS = 10, 40, 16
 NEGLIGIBLE = 0.02  # a change of scale that is not worth the operators
 SHOWN_THRESHOLDS = (0.9, 0.99)
-LEAST_MARGIN = np.float32(1e-6)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Rescaling:
     by_margin: bool = False
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
-        x = _margins(logits)[..., None] if self.by_margin else logits
+        x = margins(logits)[..., None] if self.by_margin else logits
         mapped = self.offset + self.slope * x + np.maximum(x[..., None] - self.knots, 0) @ np.array(self.bends)
         return (logits * (mapped / x) if self.by_margin else mapped).astype(np.float32)
 
@@ -53,9 +53,9 @@ def fit_rescalings(
     pairs = [_read(found, expected, features, index, output) for index, output in enumerate(outputs)]
     # The logits of an answer's start and end are summed, so they share one factor.
     spans = [pair for pair, output in zip(pairs, outputs, strict=True) if output.kind.rescaling == "span"]
-    span_margins = [np.array([_margins(row) for pair in spans for row in pair[side]]) for side in (0, 1)]
+    span_margins = [np.array([margins(row) for pair in spans for row in pair[side]]) for side in (0, 1)]
     methods: dict[str, Callable[[Any, Any], Rescaling | None]] = {
-        "margin": lambda ours, theirs: _through(_quantiles(_margins(ours), _margins(theirs)), by_margin=True),
+        "margin": lambda ours, theirs: _through(_quantiles(margins(ours), margins(theirs)), by_margin=True),
         "span": lambda *_: _through(_quantiles(span_margins[0], span_margins[1], most=1)),
         "sign": _by_sign,
         "moments": _by_moments,
@@ -109,11 +109,6 @@ def _read(found: Logits, expected: Logits, features: Sequence[Feature], index: i
     if output.kind.rescaling in ("margin", "span"):
         return output.kind.choices(*sides)
     return [np.vstack(side) for side in sides] if output.kind.rescaling else sides
-
-
-def _margins(logits: np.ndarray) -> np.ndarray:
-    top, least = logits.max(axis=-1, keepdims=True), logits.min(axis=-1, keepdims=True)
-    return np.maximum(top[..., 0] - np.where(logits < top, logits, least).max(axis=-1), LEAST_MARGIN)
 
 
 def _quantiles(ours: np.ndarray, theirs: np.ndarray, most: int = MOST_KNOTS) -> list[tuple[float, float]]:

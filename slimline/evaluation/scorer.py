@@ -18,6 +18,7 @@ RESAMPLES = 1000
 CLASS_RESAMPLES, CLEARLY = 200, 0.9  # a class's loss is clear if this share of the resamples shows one
 UNSEEN_ROWS = 3  # the rule of three: what no row of n shows may still hold for 3 in n, at 95%
 JOINED_TOKENS = 16_000
+BATCH_TOKENS = 800  # a larger batch overflows the cache, and runs a quarter slower
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Scorer:
     @property
     def mean_length(self) -> float:
         return sum(map(length, self.features)) / len(self.features)
+
+    @property
+    def batch_size(self) -> int:
+        """The one that scores the fastest, for a model whose results do not depend on it."""
+        return max(round(BATCH_TOKENS / self.mean_length), 1)
 
     def __call__(self, runner: Runner, batch_size: int) -> Evaluation:
         return self._evaluation(self.signature.run(runner, self.features, batch_size))

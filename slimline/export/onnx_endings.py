@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
+from compression_core.outputs import LEAST_MARGIN
 from slimline.data.subwords import Subwords
-from slimline.evaluation.rescaling import LEAST_MARGIN, Rescaling
+from slimline.evaluation.rescaling import Rescaling
 from slimline.export.onnx_builder import Builder
 
 _DAMPING = np.float32(0.99)  # so that a decoder that takes a word's most confident sub-word takes its first

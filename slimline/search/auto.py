@@ -1,7 +1,7 @@
 """The search for the fastest model within the floor, or with `--target_speedup` for the best that is fast enough.
 
 1. Quantise the unpruned model, falling back towards float until it meets the floor.
-2. Prune it towards the floor, by its sensitivity profile (`sensitivity.py`).
+2. Prune it towards the floor, by its sensitivity profile (`sensitivity.py`, `bisection.py`).
 3. For a single-label classifier or a tagger, distil narrow students, and make a cascade (`cascading.py`).
    For any other task, distil and prune in turn.
 
@@ -11,7 +11,6 @@ It goes by modelled costs (`cost.py`), and reads the clock only through its plan
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from compression_core.terminal import say
 from slimline.export.exporter import ModelExporter
 from slimline.methods.ptq import tolerated_error
 from slimline.search import constants
+from slimline.search.bisection import Bisection
 from slimline.search.budget import Budget
 from slimline.search.cascading import SWEEP_SHARE, CascadeSearch, can_cascade
 from slimline.search.plan import Plan
@@ -32,16 +32,19 @@ from slimline.search.trials import Trial, Trials
 from slimline.search.unlabelled import hold_out
 from slimline.selection.selector import Selector
 
+MakeStudent = Callable[[Callable[[], float]], Trial | None]
+"""A step that makes a student, given what tells it how long it may train for."""
+
 NO_TIME = "no time was left for another model"
 MOST_CASCADES = 3  # a saved one can miss the floor by rounding, where its estimate did not
 
 
 class Search:
     def __init__(
-        self, selector: Selector, exporter: ModelExporter, figures: dict[str, Any], student: Source | None
+        self, selector: Selector, exporter: ModelExporter, decisions: dict[str, Any], student: Source | None
     ) -> None:
-        """`figures` are those of `--plan`, and `student` is the user's."""
-        store, timer, self.plan, self.student = selector.store, Timer(selector), Plan(figures), student
+        """`decisions` are those of `--plan`, and `student` is the user's."""
+        store, timer, self.plan, self.student = selector.store, Timer(selector), Plan(decisions), student
         self.options, splits = store.options, store.data.task.splits
         self.trials = Trials(selector, timer, self.plan, exporter.model)
         self.budget = Budget(timer, self.options.budget_seconds, len(splits.test or ()) / len(splits.dev))
@@ -49,7 +52,7 @@ class Search:
             constants.PROFILE_SHARE / 3 * self.budget.total / (timer.spent_on("scoring") + 1e-3)
         )
         text = hold_out(
-            store, int(self.plan.fix("most rows to hold out", lambda: int(min(affordable, 1000)) // 100 * 100))
+            store, int(self.plan.decide("most rows to hold out", lambda: int(min(affordable, 1000)) // 100 * 100))
         )
         self.steps = Steps(self.trials, self.budget, exporter, text)
         self.wants_cascade = isinstance(self.options, CascadeOptions)
@@ -94,7 +97,7 @@ class Search:
 
     def _has_time(self, what: str, seconds: Callable[[], float], reserved: float = 0.0) -> bool:
         name = f"step {self.trials.steps_begun}: time for {what}"
-        return bool(self.plan.fix(name, lambda: bool(seconds() <= self.budget.available - reserved)))
+        return bool(self.plan.decide(name, lambda: bool(seconds() <= self.budget.available - reserved)))
 
     # Quantising
 
@@ -121,44 +124,19 @@ class Search:
             return "INT8 lost too much, and there was no time for another try"
         return "scoring the original left no time to compress; give a longer --time_budget"
 
-    # Pruning
-
     def _prune_towards(self, base: Trial, aim: float, reserved: float = 0.0) -> None:
         """Prune `base` until a model is near that share of the allowed drop. Only the first may use the `reserved`."""
-        while self._step(lambda: self._prune_next(base, aim, reserved)):
+
+        def prune() -> Trial | None:
+            bisection = Bisection(self.trials, base, aim, base is self.steps.unpruned)
+            seconds, spare = functools.partial(self.steps.pruning_seconds, base), reserved * bool(bisection.tried)
+            if bisection.is_over or not self._has_time(f"pruning {base.name}", seconds, spare):
+                return None
+            config = bisection.next_config(self.steps.profile(base))
+            return self.steps.prune(base, config) if config else None
+
+        while self._step(prune):
             pass
-
-    def _prune_next(self, base: Trial, aim: float, reserved: float) -> Trial | None:
-        """The new gain lies between the highest that has passed and the lowest above it, which has failed."""
-        trials, target, allowed = self.trials, self.options.target_speedup, aim * self.options.max_metric_drop
-        earlier = [trial for trial in trials.all if trial.pruned_from == base.name]
-        latest, factor = [base, *earlier][-1], earlier[-1].saliency_factor if earlier else constants.SALIENCY_FACTOR
-        if trials.meets_goal(latest) if target else earlier and not trials.meets_goal(base):
-            return None
-        seconds = functools.partial(self.steps.pruning_seconds, base)
-        if not self._has_time(f"pruning {base.name}", seconds, reserved if earlier else 0):
-            return None
-        profile, bounds = self.steps.profile(base), {trial.gain: trial.candidate.drop.bound for trial in earlier}
-        passed = max((trial.gain for trial in earlier if target or self._is_within(trial, aim)), default=1.0)
-        failed = min((gain for gain in bounds if gain > passed), default=math.inf)
-        bound = max(bounds.get(passed, base.candidate.drop.bound), 1e-6)
-        if target:
-            gain = constants.MIN_GAIN * passed * target * latest.cost
-        elif not trials.meets_goal(base) or (base is self.steps.unpruned and not earlier):
-            gain = min(constants.FIRST_GAIN ** math.sqrt(self.options.max_metric_drop), constants.MAX_GAIN)
-        elif failed < math.inf:  # interpolate, but stay off both ends, since the bounds are noisy
-            share = math.log(allowed / bound) / math.log(bounds[failed] / bound) if bounds[failed] > bound else 0.5
-            gain = passed * (failed / passed) ** min(max(share, 1 / 3), 2 / 3)
-        else:
-            divergence = latest.divergence * (allowed / bound) ** constants.BOUND_EXPONENT
-            gain = min(profile.max_gain((divergence - base.divergence) / factor), constants.MAX_GAIN * passed)
-        config = profile.least_divergent(gain)
-        is_new = constants.MIN_GAIN * passed <= config.gain < failed and gain > passed
-        return self.steps.prune(base, config) if is_new else None
-
-    def _is_within(self, trial: Trial, aim: float) -> bool:
-        allowed = aim / constants.AIM * self.options.max_metric_drop
-        return self.trials.meets_goal(trial) and trial.candidate.drop.bound <= allowed + 1e-9
 
     # Students and cascades
 
@@ -167,20 +145,20 @@ class Search:
         for_cascade = budget.trial_seconds(0.5) + self.wants_cascade * SWEEP_SHARE * budget.total
         if prunes:
             self._prune_towards(unpruned, constants.LAST_STAGE_AIM, (1 - constants.PRUNING_SHARE) * budget.available)
-        students = self._students(for_cascade)
-        for index, (_, make) in enumerate(students):
-            overheads = [self._student_seconds(share) for share, _ in students[index:]]
-
-            def seconds(overheads: list[float] = overheads) -> float:
-                return (budget.available - for_cascade - sum(overheads)) / len(overheads)
-
-            student = self._step(functools.partial(make, seconds))
-            if student and prunes:
-                self._prune_towards(
-                    student, constants.AIM, budget.available - overheads[0] if overheads[1:] else for_cascade
-                )
+        students, sharing = self._students(for_cascade)
+        for index, (keep_flops, make) in enumerate(students):
+            overhead = self.steps.student_seconds(keep_flops)
+            needed = functools.partial(max, 2 * overhead, constants.PRUNING_SHARE * budget.total)
+            if index >= sharing and not self._has_time("a student", needed, for_cascade):
+                break
+            if index and any(
+                self.trials.meets_goal(t) and t.cost < keep_flops * unpruned.cost for t in self.trials.all
+            ):
+                break
+            for_others = (budget.available - for_cascade) * (1 - 1 / max(sharing - index, 1))
+            self._train_student(make, overhead, for_cascade + for_others, prunes=prunes)
         if prunes:
-            self._prune_towards(unpruned, constants.AIM, for_cascade * bool(students))
+            self._prune_towards(unpruned, constants.AIM, for_cascade * bool(sharing))
         search = functools.cache(lambda: CascadeSearch(self.trials))
         for attempt in range(MOST_CASCADES if len(self.trials.all) > 1 else 0):
             if (
@@ -193,22 +171,39 @@ class Search:
             if cascade is None or self.trials.meets_goal(cascade):
                 return
 
-    def _student_seconds(self, keep_flops: float) -> float:
-        """Return what a student takes besides its training: its own trial, and a pruned model of it."""
-        return 2.5 * self.budget.trial_seconds(1.3 * keep_flops)
+    def _students(self, reserved: float) -> tuple[list[tuple[float, MakeStudent]], int]:
+        """Return each student's share of the FLOPs and its step, and how many of the first share the time.
 
-    def _students(self, reserved: float) -> list[tuple[float, Callable[..., Trial | None]]]:
-        """Return the students that there is time for: each one's share of the FLOPs, and its step."""
-        steps, small, medium = self.steps, *constants.STUDENT_FLOPS.values()
-        one = self._student_seconds(small) + steps.pruning_seconds(steps.unpruned, small)
-        needed = 1, constants.SECOND_STUDENT if steps.has_text_to_train else 4
-        count = self.plan.fix("students", lambda: sum(bool(self.budget.available - reserved > n * one) for n in needed))
-        shares = [small, medium][: max(int(count) - bool(self.student), self.wants_cascade and not self.student)]
-        students: list[tuple[float, Callable[..., Trial | None]]]
-        students = [(share, functools.partial(steps.student, share)) for share in shares]
+        The others get what those leave, as they do when there is little text to train on.
+        """
+        steps, (small, medium) = self.steps, constants.STUDENT_FLOPS.values()
+        students: list[tuple[float, MakeStudent]] = [(f, functools.partial(steps.student, f)) for f in (small, medium)]
+        one = steps.student_seconds(small) + steps.pruning_seconds(steps.unpruned, small) / 2
+        needed, available = (1, constants.SECOND_STUDENT), self.budget.available - reserved
+        count = int(self.plan.decide("students", lambda: sum(bool(available > n * one) for n in needed)))
         if self.student or self._affords_pretrained(1 / 3):
-            students.insert(0 if self.student else len(students), (medium, self._pretrained_student))
-        return students
+            students.insert(0 if self.student else count, (medium, self._pretrained_student))
+            count = max(count, 1) if self.student else count + 1
+        return students, max(count, self.wants_cascade)
+
+    def _train_student(self, make: MakeStudent, overhead: float, reserved: float, *, prunes: bool) -> None:
+        """Distil a student, prune it, and with enough time distil that too. All but the training takes `overhead`."""
+        steps, budget = self.steps, self.budget
+        twice = prunes and make != self._pretrained_student  # which is short of training as it is
+        twice = twice and self._has_time("two rounds", lambda: constants.SECOND_ROUND * overhead, reserved)
+        share = constants.FIRST_ROUND_SHARE if twice else 1.0
+        student = self._step(lambda: make(lambda: share * (budget.available - reserved - overhead)))
+        if not (student and prunes):
+            return
+        self._prune_towards(student, constants.AIM, reserved + twice * (budget.available - reserved - overhead))
+        latest = self.trials.all[-1]
+        left = budget.available - reserved - budget.trial_seconds(steps.relative_cost(latest))
+        if (
+            twice
+            and (again := self._step(lambda: steps.distil(latest, lambda: left)))
+            and self.trials.meets_goal(again)
+        ):
+            self._prune_towards(again, constants.AIM, reserved)
 
     def _affords_pretrained(self, share: float) -> bool:
         """Tell whether that share of the time would train one of the short list for long enough to pay."""
@@ -228,25 +223,24 @@ class Search:
 
     def _distil_and_prune(self) -> None:
         steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        self._prune_towards(base, constants.AIM, (1 - constants.PRUNING_SHARE) * budget.available)
+        self._prune_towards(base, constants.AIM)  # which gains more, for its time, than distilling a wide model does
         pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
         if (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
             self._prune_towards(student, constants.AIM, budget.available / 2)
+        has_student = False
         while (base := self._nearest_the_goal()) is not steps.unpruned:
             cost = steps.relative_cost(base)
-            # After the training: its trial and, under a floor, a pruned model or two.
-            overhead = budget.trial_seconds(cost) + (
-                0 if self.options.target_speedup else 1.5 * steps.pruning_seconds(base)
-            )
+            # After the training: its trial and, under a floor, a pruned model.
+            overhead = budget.trial_seconds(cost) + (0 if self.options.target_speedup else steps.pruning_seconds(base))
 
             def seconds(overhead: float = overhead) -> float:
-                return budget.available / max(budget.available // (5 * overhead), 1) - overhead
+                return budget.available / max(budget.available // (constants.SECOND_ROUND * overhead), 1) - overhead
 
             keep_flops = base.candidate.details["flops"] / steps.unpruned.candidate.details["flops"]
-            narrows = keep_flops < 1.5 * max(constants.STUDENT_FLOPS.values()) and not self._has_student()
+            narrows = keep_flops < 1.5 * max(constants.STUDENT_FLOPS.values()) and not has_student
             if narrows and self._has_time("a student", functools.partial(steps.pruning_seconds, steps.unpruned, cost)):
                 # So far down, a narrower model usually does better at the same cost.
-                distilled = self._step(functools.partial(steps.student, keep_flops, seconds))
+                distilled, has_student = self._step(functools.partial(steps.student, keep_flops, seconds)), True
             else:
                 distilled = self._step(functools.partial(steps.distil, base, seconds))
                 if distilled is None or distilled.divergence > constants.AIM * base.divergence:
@@ -254,11 +248,6 @@ class Search:
             if distilled and (self.options.target_speedup or self.trials.meets_goal(distilled)):
                 self._prune_towards(distilled, constants.AIM, budget.available - overhead)
         self._prune_towards(steps.unpruned, constants.AIM)
-
-    def _has_student(self) -> bool:
-        return any(
-            trial.stage and not trial.pruned_from and trial.made_by.startswith("pruned") for trial in self.trials.all
-        )
 
     def _nearest_the_goal(self) -> Trial:
         """Return the model to distil: the fastest that is within reach of the floor, or the best for a target."""

@@ -62,7 +62,7 @@ class Budget:
         """Return how many tokens to profile and prune on."""
         widest = max(*config.neurons, 2 * config.hidden_size, 256)
         affordable = constants.PROFILE_SHARE * self.available / self.rates["profile"]
-        most = min(8 * widest, int(PROFILE_BYTES / (4 * config.hidden_size * (len(config.heads) + 1))))
+        most = min(12 * widest, int(PROFILE_BYTES / (4 * config.hidden_size * (len(config.heads) + 1))))
         return int(np.clip(affordable - pruning_work(0, config, 1), 2 * widest, most))
 
 

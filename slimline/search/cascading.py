@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import softmax
 
 from compression_core.batches import length
 from compression_core.cascade.options import CascadeOptions
-from compression_core.outputs import TEMPERATURE
+from compression_core.outputs import softened
 from slimline.candidates.candidate import SPEED_TIE
 from slimline.candidates.route import exit_stages, row_confidences
 from slimline.cascade.assembly import Cascade, Stage
@@ -153,7 +152,7 @@ class CascadeSearch:
 
     @staticmethod
     def _probabilities(logits: list[tuple[np.ndarray, ...]]) -> np.ndarray:
-        return softmax(np.vstack([row for (row,) in logits]) / TEMPERATURE, axis=1)
+        return softened(np.vstack([row for (row,) in logits]))
 
     def _ignored_ids(self) -> tuple[int, ...]:
         """Return the ids of a tagger's special tokens and later sub-words, whose confidence does not matter."""

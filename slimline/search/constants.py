@@ -20,13 +20,16 @@ NEAR_MISS = 1.25  # a round of distillation usually recovers a bound of up to th
 
 # Students, as shares of the original's FLOPs. Each stage of a cascade should cost about a third of the next.
 STUDENT_FLOPS = {"small": 0.08, "medium": 0.25}
-SECOND_STUDENT = 16  # times what making and trying a student takes, must be left for a second to be worth training
+# So many times what making and trying a student takes must be left, for a second round and a second student to pay.
+SECOND_ROUND, SECOND_STUDENT = 5, 30
+FIRST_ROUND_SHARE = 0.65  # of a student's training; the rest repairs what pruning it has cost
 LEAST_HIDDEN_SIZE = 128  # below it, the embeddings lose too much
 PRETRAINED_TOKENS = 2_000_000  # after 500,000, a pretrained student was still behind an untrained one of the original's
 
 # Distillation
 STEP_TOKENS = 1000  # enough for the matmuls to outweigh the optimiser
-HIDDEN_WEIGHT = 18.0  # of the hidden states' error, which guides far better than the logits' noisy gradient
+HIDDEN_WEIGHT = 45.0  # of the hidden states' error, which guides far better than the logits' noisy gradient
+FISHER_BATCHES = 8  # on which that error's weighting is measured; it has only to find a few directions
 RATE_FACTORS = 0.4, 6.0  # times --learning_rate: for a model with half of the FLOPs, and for the smallest
 REPLAY_LAGS = 16, 40  # a cheap student sees each batch again so many batches later, which spares the teacher
 MAX_EPOCHS = 15  # past that, a student learns the text by heart, and drifts from the original on other text
@@ -34,6 +37,6 @@ LEAST_STEPS, FULL_RATE_STEPS = 50, 400  # fewer only unsettle the weights, and u
 
 # Shares of the time
 PROFILE_SHARE = 0.12  # of what is left, for the first profile; tokens beyond that gain little
-PRUNING_SHARE = 0.3  # of what is left after it, for pruning before any training
+PRUNING_SHARE = 0.3  # of what is left after it, for pruning a last stage before any student is made
 TIMING_SHARE, FINAL_TIMING_SHARE = 0.005, 0.04  # of the budget: for each trial, and for the selected model
 SLACK = 0.03  # of the budget, for steps that run longer than they did before

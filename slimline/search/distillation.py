@@ -40,21 +40,23 @@ class TeacherBatch(Batch):
 class Distillation(Objective):
     """A batch that has no teacher's outputs is learnt from its labels."""
 
-    def __init__(self, model: Model, data: TaskData, trains_embeddings: bool = False) -> None:
-        super().__init__(model, data, trains_embeddings)
-        self.trains_embeddings = trains_embeddings
+    def __init__(
+        self, model: Model, data: TaskData, trains_embeddings: bool = False, weightings: Sequence[np.ndarray] = ()
+    ) -> None:
+        super().__init__(model, data, trains_embeddings, weightings)
+        self.trains_embeddings, self.weightings = trains_embeddings, weightings
 
     def losses(self, batch: Batch) -> list[Tensor]:
         if not isinstance(batch, TeacherBatch):
             return [task_loss(self.data.task, self.model.forward(batch.inputs), batch)]
         weight = constants.HIDDEN_WEIGHT / len(self.model.config.heads)
         given = self.model, self.data.task.outputs, batch, batch.logits, batch.states
-        return [distillation_loss(*given, temperature=TEMPERATURE, hidden_weight=weight)]
+        return [distillation_loss(*given, temperature=TEMPERATURE, hidden_weight=weight, weightings=self.weightings)]
 
 
 def with_teacher(
     batches: Iterator[Batch], teacher: Runner, outputs: int, projection: np.ndarray | None, *, states: bool
-) -> Iterator[Batch]:
+) -> Iterator[TeacherBatch]:
     """Yield the batches with the teacher's `outputs` and, if wanted, its hidden `states` under any `projection`."""
     matrix = None if projection is None else paddle.to_tensor(projection)
     for batch in batches:
@@ -118,11 +120,11 @@ class PlannedSteps(Schedule):
             yield step(self.options.learning_rate / 10)
             times.append(self.clock())
         fitting = (start + self.seconds / OVERRUN - times[-1]) * (PACING_STEPS - 1) / max(times[-1] - times[0], 1e-9)
-        planned = self.plan.fix(f"{self.title}: steps", lambda: max(int(min(fitting, self.most_batches / count)), 0))
+        planned = self.plan.decide(f"{self.title}: steps", lambda: max(int(min(fitting, self.most_batches / count)), 0))
         rate_at, taken = learning_rates(replace(self.options, warmup_steps=0), planned), f"{self.title}: steps taken"
         deadline = math.inf if taken in self.plan.given else start + OVERRUN * self.seconds
         for number in progress(range(int(self.plan.given.get(taken, planned))), self.title):
             if self.clock() > deadline:
                 break
             yield step(rate_at(number) * min(planned / constants.FULL_RATE_STEPS, 1) ** 0.5)
-        self.plan.fix(taken, lambda: self.done - PACING_STEPS)
+        self.plan.decide(taken, lambda: self.done - PACING_STEPS)

@@ -47,7 +47,7 @@ def finish(trials: Trials, reason: str) -> dict[str, Any]:
         trials.time([best, *map(trials.named, best.stages[-1:])], seconds)
         timed.append(best)
         if trials.options.target_speedup:
-            best.cost = 1 / trials.plan.fix(f"final speed-up of {best.name}", lambda: best.relative_speed.throughput)
+            best.cost = 1 / trials.plan.decide(f"final speed-up of {best.name}", lambda: best.relative_speed.throughput)
     parts = [*map(trials.named, best.stages)] or [best]
     for trial in parts:
         _export_in_full(trials, trial)

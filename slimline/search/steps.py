@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from compression_core.batches import Runner, length
+from compression_core.batches import Batch, Runner, length
+from compression_core.distillation import fisher_weightings
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.models.source import Source
@@ -80,7 +81,7 @@ class Steps:
         original, seed = self.exporter.model, self.options.seed
         pretrained = load_model(replace(source, head_kind=None), original.head, seed)
         model = student_of(original, pretrained, seed)
-        trial = self._try(model, f"{source.name}{self._train(model, seconds, None, pretrained=True)}")
+        trial = self._try(model, f"{source.name}{self._train(model, seconds, None, pretrained=True, is_new=True)}")
         trial.pretrained = {"name": source.name, "license": licence_of(source)}
         return trial
 
@@ -107,13 +108,19 @@ class Steps:
         profiling = 0 if base.name in self._profiles else budget.seconds("profile", work)
         return profiling + budget.seconds("prune", work) + budget.trial_seconds(cost or 0.7 * self.relative_cost(base))
 
+    def student_seconds(self, keep_flops: float) -> float:
+        """Return what a student takes besides its training: its own trial, and a pruned model of it."""
+        budget, cost = self.budget, 1.3 * keep_flops  # its norms and sums shrink less than its FLOPs
+        work = pruning_work(self._profile_tokens(), self.exporter.model.config, trial_work(cost))
+        return 2 * budget.trial_seconds(cost) + budget.seconds("profile", work) + budget.seconds("prune", work)
+
     def relative_cost(self, trial: Trial) -> float:
         return min(trial.cost / self.unpruned.cost, 1)
 
     def _profile_tokens(self) -> int:
         """Every profile takes as many as the first."""
         config = self.exporter.model.config
-        return int(self.plan.fix("tokens in a profile", lambda: self.budget.profile_tokens(config)))
+        return int(self.plan.decide("tokens in a profile", lambda: self.budget.profile_tokens(config)))
 
     def _pruning_work(self, base: Trial) -> float:
         assert base.stage is not None
@@ -121,8 +128,8 @@ class Steps:
 
     # Training
 
-    def new_text(self, turn: int) -> AugmentedText:
-        return AugmentedText(self.text, self.exporter.model.source.tokenizer, turn)
+    def new_text(self, stream: int) -> AugmentedText:
+        return AugmentedText(self.text, self.exporter.model.source.tokenizer, stream)
 
     @cached_property
     def most_tokens(self) -> float:
@@ -140,37 +147,47 @@ class Steps:
         return graph.runner(fair_threads(self.options.thread_count))
 
     def _train(
-        self, model: Model, seconds: Callable[[], float], projection: np.ndarray | None, *, pretrained: bool = False
+        self,
+        model: Model,
+        seconds: Callable[[], float],
+        projection: np.ndarray | None,
+        *,
+        pretrained: bool = False,
+        is_new: bool = False,
     ) -> str:
-        """Distil the model in place, if `seconds` are enough. Return how much, in words, or else ""."""
-        flops, number = self.trials.costs.lengths, len(self.trials.all) + 1
+        """Distil in place, if `seconds` are enough or the head `is_new`. Return how much, in words, or else ""."""
+        flops, clock = self.trials.costs.lengths, self.trials.timer.elapsed
         share = max(flops.total(model.config) / flops.total(self.exporter.model.config), 1e-3)
-        title, time = f"distillation of {self.trials.next_folder}", seconds()
-        most = max(self.most_tokens / constants.STEP_TOKENS, 4 * constants.LEAST_STEPS * pretrained)
+        title, time, start = f"distillation of {self.trials.next_folder}", seconds(), clock()
+        most = max(self.most_tokens / constants.STEP_TOKENS, 4 * constants.LEAST_STEPS * is_new)
         least = self.budget.seconds("distil", share * constants.LEAST_STEPS * constants.STEP_TOKENS)
-        if not (pretrained or self.has_text_to_train) or not self.plan.fix(
-            f"{title}: runs", lambda: bool(pretrained or time > least)
-        ):
+        if not (is_new or (self.has_text_to_train and self.plan.decide(f"{title}: runs", lambda: bool(time > least)))):
             return ""
         say(f"{title}, with {share:.0%} of the FLOPs{'' if self.plan.given else f', for up to {max(time, 0):.0f} s'}")
-        text, outputs = self.new_text(number).batches(constants.STEP_TOKENS), len(self.data.task.outputs)
-        batches = with_teacher(text, self._teacher, outputs, projection, states=not pretrained)
-        task, spared = self.text.task, len(constants.REPLAY_LAGS)
-        is_cheap = share < 1 / (1 + spared)  # then the teacher would take longer than the student
-        # A label for every token teaches more than a replay does, and reaches the embeddings of rare words.
-        has_tags = (
-            all(o.kind.per_token for o in task.outputs) and task.splits.train.labelled and task.splits.dev.labelled
-        )
-        if is_cheap and has_tags:
-            batches = with_labelled(batches, self.text, spared)
-        elif is_cheap:
-            batches = replayed(batches, constants.REPLAY_LAGS)
         least_rate, most_rate = constants.RATE_FACTORS
         rate = most_rate / 2 if pretrained else float(np.clip(least_rate * (2 * share) ** -1.5, least_rate, most_rate))
-        schedule = PlannedSteps(title, self.options, batches, rate, self.plan, time, most, self.trials.timer.elapsed)
         with self.store.stopwatch("distillation"):
-            train(Distillation(model, self.data, is_cheap and has_tags), schedule)
+            objective, batches = self._objective(model, share, projection, states=not pretrained)
+            left = time - (clock() - start)
+            train(objective, schedule := PlannedSteps(title, self.options, batches, rate, self.plan, left, most, clock))
         return f", distilled for {schedule.done:,} steps"
+
+    def _objective(
+        self, model: Model, share: float, projection: np.ndarray | None, *, states: bool
+    ) -> tuple[Distillation, Iterator[Batch]]:
+        """Return what a model with that `share` of the FLOPs learns, and on which batches."""
+        task, embeddings = self.text.task, next(iter(self.exporter.writer.word_embeddings.values()), None)
+        text = self.new_text(len(self.trials.all) + 1).batches(constants.STEP_TOKENS, embeddings)
+        taught = with_teacher(text, self._teacher, len(task.outputs), projection, states=states)
+        first = [*itertools.islice(taught, constants.FISHER_BATCHES * states)]
+        weightings = fisher_weightings(model, task.outputs, ((b, b.states) for b in first)) if first else ()
+        batches, spared = itertools.chain(first, taught), len(constants.REPLAY_LAGS)
+        if share >= 1 / (1 + spared):  # or else the teacher would take longer than the student
+            return Distillation(model, self.data, False, weightings), batches
+        # A label for every token teaches more than a replay does, and reaches the embeddings of rare words.
+        if all(o.kind.per_token for o in task.outputs) and task.splits.train.labelled and task.splits.dev.labelled:
+            return Distillation(model, self.data, True, weightings), with_labelled(batches, self.text, spared)
+        return Distillation(model, self.data, False, weightings), replayed(batches, constants.REPLAY_LAGS)
 
     # Trying a model
 

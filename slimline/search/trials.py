@@ -19,7 +19,7 @@ from compression_core.models.source import open_source
 from compression_core.pruning.flops import FlopCounter
 from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say
-from slimline.candidates.candidate import ROUNDS, SPEED_TIE, Candidate, within
+from slimline.candidates.candidate import ROUNDS, SIZE_TIE, SPEED_TIE, Candidate, within
 from slimline.cascade.assembly import Stage
 from slimline.export.exporter import ModelExporter
 from slimline.machine import describe_hardware
@@ -76,7 +76,7 @@ class Trials:
         self.steps_begun = 0
         self._restore()
         lengths = FlopCounter.for_lengths(np.array([*map(length, self.store.scorer.features)]), model.head_reads_cls)
-        int8_cost = plan.fix("cost of INT8", lambda: constants.INT8_COST[describe_hardware()["vnni"]])
+        int8_cost = plan.decide("cost of INT8", lambda: constants.INT8_COST[describe_hardware()["vnni"]])
         self.costs = CostModel(lengths, self.options.serve_batch_size, int8_cost)
         baseline = CostModel(replace(lengths, head_reads_cls=False), self.options.serve_batch_size, 1.0)
         self._original_cost = baseline.total(model.config)
@@ -96,14 +96,14 @@ class Trials:
             self._time(trial)
             self.all.append(trial)
         files = [Path(name) for name in store.folder.files if Path(name).parent == folder]
-        store.journal.keep(f"step {self.steps_begun}", [trial, self.plan.figures, self.original_speed], files)
+        store.journal.keep(f"step {self.steps_begun}", [trial, self.plan.decisions, self.original_speed], files)
         return trial
 
     def _restore(self) -> None:
         """Recall the steps that an interrupted run finished, and remove the files of the one that it did not."""
         store, self._finished = self.store, list[Trial | None]()
         while noted := store.journal.recall(f"step {len(self._finished) + 1}"):
-            trial, self.plan.figures, self.original_speed = noted
+            trial, self.plan.decisions, self.original_speed = noted
             self._finished.append(trial)
         kept = {trial.candidate.path.parent for trial in self._finished if trial}
         for file in map(Path, sorted(store.folder.files)):
@@ -161,7 +161,7 @@ class Trials:
         share = constants.TIMING_SHARE * (3 if self.options.target_speedup else 1)
         self.time([trial], share * self.options.budget_seconds, first)
         if self.options.target_speedup:
-            trial.cost = 1 / self.plan.fix(f"speed-up of {trial.name}", lambda: trial.relative_speed.throughput)
+            trial.cost = 1 / self.plan.decide(f"speed-up of {trial.name}", lambda: trial.relative_speed.throughput)
 
     def time(self, trials: list[Trial], seconds: float, baseline: Trial | None = None) -> None:
         """Time the trials together, against `baseline` or the original, for about `seconds`.
@@ -202,11 +202,15 @@ class Trials:
         passing = [*filter(self.meets_goal, self.all)]
         if self.options.target_speedup and self.all:
             eligible = passing or [min(self.all, key=lambda trial: trial.cost)]
-            return max(eligible, key=lambda t: (not t.candidate.lost_classes, t.candidate.score, -t.divergence))
+            return max(
+                eligible, key=lambda t: (not t.candidate.lost_classes, t.candidate.score, not t.stages, -t.divergence)
+            )
         passing = passing or [self._uncompressed()]
         quick = [trial for trial in passing if (1 - SPEED_TIE) * trial.cost <= min(other.cost for other in passing)]
         smallest = min(trial.candidate.size_bytes for trial in quick)
-        return min((t for t in quick if t.candidate.size_bytes <= 1.01 * smallest), key=lambda t: t.divergence)
+        return min(
+            (t for t in quick if t.candidate.size_bytes <= (1 + SIZE_TIE) * smallest), key=lambda t: t.divergence
+        )
 
     def _uncompressed(self) -> Trial:
         if UNCOMPRESSED not in (trial.name for trial in self.all):

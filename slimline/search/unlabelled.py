@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from scipy.stats import ks_2samp
+from scipy.stats import ks_2samp, mannwhitneyu
 
 from compression_core.batches import length
+from compression_core.outputs import margins
 from compression_core.terminal import say
 from slimline.candidates.store import CandidateStore
 from slimline.data.task_data import TaskData
@@ -18,7 +19,7 @@ from slimline.runtime.session import OnnxRunner
 
 ENOUGH_ROWS = 1000  # with dev's; more would narrow the doubt little
 TRAIN_SHARE, LEAST_ROWS = 1 / 3, 50
-SIGNIFICANCE = 0.05
+SIGNIFICANCE = 0.1
 
 
 def hold_out(store: CandidateStore, most_rows: int) -> TaskData:
@@ -35,12 +36,12 @@ def hold_out(store: CandidateStore, most_rows: int) -> TaskData:
         np.sort(part).tolist() for part in np.split(np.random.default_rng(seed).permutation(len(train)), [count])
     )
     scorer = Scorer(dev.evaluator, dev.signature, replace(train.subset(held), labelled=False), dev.metric)
-    if not _are_alike(*(np.array([*map(length, each.features)]) for each in (scorer, dev))):
+    if ks_2samp(*([*map(length, each.features)] for each in (scorer, dev)), method="asymp").pvalue <= SIGNIFICANCE / 2:
         return data
     with store.stopwatch("scoring"):
         runner = OnnxRunner(store.folder.path / store.original.path, data.options.thread_count)
-        found = scorer(runner, data.options.serve_batch_size)
-    if not _are_alike(_margins(scorer, found), _margins(dev, original)):
+        found = scorer(runner, scorer.batch_size)
+    if not mannwhitneyu(_margins(scorer, found), _margins(dev, original), alternative="greater").pvalue > SIGNIFICANCE:
         return data
     say(f"{count:,} training rows look like dev's to the original, and are held out to help judge each model")
     store.unlabelled = DropEstimator(scorer, found, seed, store.estimator.scale)
@@ -48,11 +49,7 @@ def hold_out(store: CandidateStore, most_rows: int) -> TaskData:
 
 
 def _margins(scorer: Scorer, evaluation: Evaluation) -> np.ndarray:
-    """Return the gap between the two largest logits of each softmax in the first output."""
+    """Return the margin of each softmax in the first output."""
     output = scorer.signature.outputs[0]
     rows = read_rows(evaluation.logits, scorer.features, 0, output)
-    return np.array([np.ptp(np.sort(row)[-2:]) for row in output.kind.choices(rows, rows)[0]])
-
-
-def _are_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    return bool(len(ours) and ks_2samp(ours, theirs, method="asymp").pvalue > SIGNIFICANCE)
+    return np.array([margins(row) for row in output.kind.choices(rows, rows)[0]])

@@ -65,7 +65,7 @@ def score_test_file(
     options, split = original_data.options, original_data.task.splits.test
     assert split is not None
     scorer = Scorer(original_data.task.evaluator, original_data.signature, split, original_data.metric)
-    before = scorer(OnnxRunner(folder / original.path, options.thread_count), options.serve_batch_size)
+    before = scorer(OnnxRunner(folder / original.path, options.thread_count), scorer.batch_size)
     result = {"rows": len(split), "labelled": split.labelled, "original": before.score}
     if best_data is None:
         return result
@@ -73,7 +73,7 @@ def score_test_file(
         references = scorer.references
         scorer = Scorer(best_data.task.evaluator, best_data.signature, split, best_data.metric)
         scorer.references = references
-    after = scorer(OnnxRunner(folder / BEST / "model.onnx", options.thread_count), options.serve_batch_size)
+    after = scorer(OnnxRunner(folder / BEST / "model.onnx", options.thread_count), scorer.batch_size)
     drop, interval = before.score - after.score, scorer.drop_interval(before, after, options.seed)
     if drop > options.max_metric_drop + 1e-9 and options.speed_target is None:
         warn(f"on {split.source} the selected model loses {drop:.2f} points, more than --max_metric_drop allows on dev")

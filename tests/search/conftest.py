@@ -31,7 +31,7 @@ def use_timer(monkeypatch):
     # In a tiny model, all but the matmuls would otherwise take the whole time.
     for name in ("CALL_COST", "NORM_COST", "UNIT_COST"):
         monkeypatch.setattr(f"slimline.search.constants.{name}", 0.1)
-    for name, value in {"LEAST_HIDDEN_SIZE": 16, "LEAST_STEPS": 8, "FULL_RATE_STEPS": 20, "SECOND_STUDENT": 6}.items():
+    for name, value in {"LEAST_HIDDEN_SIZE": 16, "LEAST_STEPS": 8, "FULL_RATE_STEPS": 20, "SECOND_STUDENT": 8}.items():
         monkeypatch.setattr(f"slimline.search.constants.{name}", value)
     return use
 

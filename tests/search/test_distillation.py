@@ -6,11 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import paddle
+import pytest
 from jobs import dev_batch, dev_features, logits_of, make_data
 from tiny import tiny_model
 
 from compression_core import Options
+from compression_core.distillation import distillation_loss, fisher_weightings
+from compression_core.models.model import hooked
 from compression_core.quantization.spec import QuantizationSpec
+from slimline.data.augmentation import AugmentedText
 from slimline.export.exporter import ModelExporter
 from slimline.search.distillation import Distillation, PlannedSteps, replayed, with_teacher
 from slimline.search.plan import Plan
@@ -49,11 +53,58 @@ def test_the_clock_stops_an_overrun_and_the_plan_then_stops_at_the_same_step():
 
     slowing, plan = itertools.chain(range(20), itertools.count(20, 5)), Plan({})
     first = rates(plan, slowing.__next__)
-    assert plan.figures == {"it: steps": 88, "it: steps taken": 30}
-    assert rates(Plan(plan.figures), itertools.count(0, 1000).__next__) == first
+    assert plan.decisions == {"it: steps": 88, "it: steps taken": 30}
+    assert rates(Plan(plan.decisions), itertools.count(0, 1000).__next__) == first
 
 
 def test_every_batch_is_replayed_at_each_lag():
     seen = [*replayed(iter(range(20)), (2, 5))]
     assert seen[::3] == [*range(20)]
     assert seen[30:33] == [10, 8, 5]
+
+
+def test_the_hidden_error_is_weighted_towards_what_the_logits_depend_on(tmp_path):
+    teacher, student = tiny_model(tmp_path), tiny_model(tmp_path, seed=1)
+    data = make_data(teacher)
+    graph = ModelExporter(teacher, data, dev_features(data)).writer.optimized(QuantizationSpec(), with_states=True)
+    (batch,) = with_teacher(iter([dev_batch(data, slice(16))]), graph.runner(1), 1, None, states=True)
+    weightings = fisher_weightings(student, data.task.outputs, [(batch, batch.states)])
+    directions, sizes, _ = np.linalg.svd(weightings[-1])
+
+    def effect(direction):
+        shift = {f"layers.{len(weightings) - 1}.norm2": lambda _, state: state + paddle.to_tensor(direction / 10)}
+        with hooked(student.encoder, shift):
+            moved = student(batch.inputs)[0]
+        return np.ptp(moved - student(batch.inputs)[0], axis=1).mean()
+
+    assert sizes[0] > 5 * sizes[-1]
+    assert effect(directions[:, 0]) > 10 * effect(directions[:, -1])
+    with student.as_served():
+        plain, weighted = (
+            float(
+                distillation_loss(
+                    student, data.task.outputs, batch, batch.logits, batch.states, hidden_weight=9, weightings=w
+                )
+            )
+            for w in ((), weightings)
+        )
+    assert weighted == pytest.approx(plain, rel=1e-3)
+
+
+def test_text_to_distil_on_has_tokens_that_the_training_rows_lack_and_keeps_its_special_ones(tmp_path):
+    model = tiny_model(tmp_path)
+    data, tokenizer = make_data(model), model.source.tokenizer
+    embeddings = np.random.default_rng(0).normal(size=(tokenizer.get_vocab_size(), 8))
+
+    def rows(*given):
+        batches = itertools.islice(AugmentedText(data, tokenizer).batches(500, *given), 8)
+        return [ids[real] for batch in batches for ids, real in zip(batch.inputs["input_ids"], batch.real, strict=True)]
+
+    plain, perturbed = rows(), rows(embeddings)
+    assert {*np.concatenate(perturbed)} - {*np.concatenate(plain)}
+    assert {(row[0], row[-1]) for row in perturbed} == {(plain[0][0], plain[0][-1])}
+    assert not {*np.concatenate([row[1:-1] for row in perturbed])} & {
+        plain[0][0],
+        plain[0][-1],
+        data.signature.pad_token_id,
+    }

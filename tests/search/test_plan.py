@@ -36,9 +36,9 @@ def test_the_plan_and_the_seed_give_the_same_model_on_a_slower_machine(noisy, us
     ("plan", "options", "said"),
     [
         ({"stages": ["auto"]}, {}, "not the plan of a search"),
-        ({"time_budget": "30m", "figures": {"students": "two"}}, {}, "not the plan of a search"),
-        ({"time_budget": "5m", "figures": {}}, {}, "is for --time_budget 5m"),
-        ({"time_budget": "30m", "figures": {}}, {"do_train": True}, "cannot repeat fine-tuning"),
+        ({"time_budget": "30m", "decisions": {"students": "two"}}, {}, "not the plan of a search"),
+        ({"time_budget": "5m", "decisions": {}}, {}, "is for --time_budget 5m"),
+        ({"time_budget": "30m", "decisions": {}}, {"do_train": True}, "cannot repeat fine-tuning"),
     ],
 )
 def test_a_plan_that_cannot_be_followed_is_refused(trained, tmp_path, capsys, plan, options, said):
