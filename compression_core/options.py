@@ -82,6 +82,7 @@ class Options:
     threads: int | None = option(None, "threads for training and timing; all usable cores if unset", least=1)
     input_dtype: str = option("int64", "type of an exported model's inputs", choices=("int32", "int64"))
 
+    portable: bool = option(False, "write graphs of standard ONNX operators only, for runtimes such as OpenVINO")
     prune_embeddings: bool = option(False, "first cut the vocabulary to the training text, and the position embeddings")
     max_vocab_size: int = option(8000, "the most tokens that --prune_embeddings keeps", least=1)
 

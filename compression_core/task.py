@@ -112,7 +112,8 @@ class Evaluator(Protocol):
     """Text to features, logits to answers, and answers to scores, with NumPy alone.
 
     It is made from `Task.settings` and the tokenizer, so that a `best/` folder is enough to make it again.
-    With a `class_scores(tallies)` that gives a score by label, the report shows how each label fared.
+    With a `class_scores(tallies)` that gives a score by label, the report shows how each label fared. If the metric
+    rests on fewer cases than there are rows, as one label's recall does, `support(tallies)` counts those.
     """
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:

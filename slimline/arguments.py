@@ -69,6 +69,15 @@ def add_serving_arguments(parser: Parser) -> None:
     parser.add_argument("--task_folder", type=Path, help="the task's folder, if it is one of your own")
 
 
+def add_scoring_arguments(parser: Parser) -> None:
+    """Add the arguments of every tool that scores a served folder on a file."""
+    parser.add_argument("--dev_file", nargs="+", required=True, help="files or glob patterns to score on")
+    parser.add_argument("--label_column", help="the label column, where the file is ambiguous")
+    parser.add_argument("--max_eval_samples", type=positive, help="use a seeded random sample of the dev file")
+    parser.add_argument("--seed", type=int, default=42, help="seeds that sample (default: 42)")
+    parser.add_argument("--output_file", type=Path, help="also write the results there, as JSON")
+
+
 def parse_options(kind: type[AnyOptions], argv: Sequence[str], description: str | None = None) -> AnyOptions:
     """Return the options on a command line, which may start with a JSON file that the rest overrides."""
     parser = Parser(

@@ -6,16 +6,20 @@ import errno
 import importlib
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from compression_core.errors import CheckError, InputError
 from compression_core.options import Options, suggestion
 from compression_core.task import Task
 from slimline.arguments import parse_options
-from slimline.console import show_messages
-from slimline.machine import process_rank, use_widest_kernels
+from slimline.console import noise_to, show_messages
+from slimline.machine import prepare_for_paddle, process_rank, use_widest_kernels
 from slimline.stopwatch import Stopwatch
+from slimline.storage.layout import LOG
+from slimline.storage.scratch import scratch
 
 COMMANDS = {
     "seq-cls": ("tasks.sequence_classification.compress_seq_cls", "compress a sequence classifier"),
@@ -25,6 +29,9 @@ COMMANDS = {
     "cut-embeddings": ("tools.cut_embeddings", "cut a model's vocabulary to a corpus"),
     "predict": ("tools.predict", "run a best/ folder on text or a file"),
     "benchmark": ("tools.benchmark", "score and time models side by side"),
+    "check": ("tools.check", "test a best/ folder against its original, on any file"),
+    "set-threshold": ("tools.set_threshold", "change where rows leave a cascade"),
+    "export-hf": ("tools.export_hf", "write a pruned model as a transformers checkpoint"),
 }
 
 
@@ -60,6 +67,14 @@ def run_task(
 
     # Only the first process says so, since the launcher kills them all as soon as one ends with another status than 0.
     return exit_status(work) or (3 if report.get("shortfall") and not process_rank() else 0)
+
+
+@contextmanager
+def quietly_with_paddle(threads: int) -> Iterator[Path]:
+    """For a tool that may import Paddle: yield a temporary folder, and keep the frameworks' noise in it."""
+    prepare_for_paddle(threads)
+    with scratch() as folder, noise_to(folder / LOG):
+        yield folder
 
 
 def exit_status(work: Callable[[], object]) -> int:

@@ -88,7 +88,7 @@ class Compression:
             with context.stopwatch("export"):
                 _export_float(store.data, exporter)
 
-        selector = Selector(store, (model.source if model else request.source).tokenizer, uncut, self.graph)
+        selector = Selector(store, model.source if model else request.source, uncut, self.graph, request.source)
         selector.sections |= {"vocabulary": vocabulary} if vocabulary else {}
         if options.compresses and "auto" in options.stages and isinstance(exporter, ModelExporter):
             return Search(selector, exporter, request.search_plan, request.student).run()
@@ -111,5 +111,5 @@ def _export_float(data: TaskData, exporter: ModelExporter) -> None:
     replacing = bool(folder.files)
     with folder.claimed(), folder.writing() as staged:
         exporter.save(staged / "model", QuantizationSpec())
-        write_served(staged, data, exporter.model.source.tokenizer)
+        write_served(staged, data, exporter.model.source)
     say(f"exported the float model to {folder.path}{', in place of an earlier export' if replacing else ''}")

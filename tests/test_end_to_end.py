@@ -23,6 +23,14 @@ from slimline.evaluation.scorer import Scorer
 
 FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
 
+BEST_FILES = (
+    "README.md",
+    "config.json",
+    "model.onnx",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
 PEERS = Path(__file__).parents[1] / ".venv/peers/bin/python"
 
 
@@ -67,7 +75,7 @@ def test_every_stage_writes_its_files(run):
         f"{p}.onnx" for p in prefixes
     ]
     assert all((run.out / f"{p}.{kind}").is_file() for p in prefixes for kind in ("json", "pdiparams", "onnx"))
-    assert sorted(path.name for path in (run.out / "best").iterdir()) == ["config.json", "model.onnx", "tokenizer.json"]
+    assert sorted(path.name for path in (run.out / "best").iterdir()) == sorted(BEST_FILES)
     assert not list(run.out.rglob(".*"))
 
 
@@ -76,7 +84,8 @@ def test_the_report_describes_the_saved_files(run):
     assert {"format_version", "task", "metric", "options", "versions", "hardware", "seconds"} <= report.keys()
     for model in (report["original"], best, *report["candidates"]):
         assert model.keys() >= FIELDS
-        assert model["size_bytes"] == (run.out / model["path"]).stat().st_size
+        path = "best/model.onnx" if model is report["best"] else model["path"]
+        assert model["size_bytes"] == (run.out / path).stat().st_size
         assert model["speedup"] == pytest.approx(model["throughput"] / report["original"]["throughput"])
     assert (run.out / best["path"]).read_bytes() == (run.out / "best/model.onnx").read_bytes()
     eligible = [model for model in report["candidates"] if model["drop"] <= 1]
@@ -358,3 +367,15 @@ def test_the_floor_benchmark_reads_a_run(given, tmp_path, capsys):
     capsys.readouterr()
     runpy.run_path(ROOT / "benchmarks/floor.py")["main"]([str(tmp_path), str(given["dev_file"]), "--draws", "2"])
     assert json.loads(capsys.readouterr().out).keys() == {"300", "1000"}
+
+
+@pytest.mark.parametrize("metric", ["average_precision", "recall:positive"])
+def test_a_run_is_judged_by_what_its_user_decides_by(given, tmp_path, capsys, metric):
+    report = compress("seq-cls", tmp_path / "out", strategy="embeddings", metric=metric, **given)
+    assert (report["metric"], report["best"]["scores"][metric], report["changes"]["count"]) == (metric, 100, 0)
+    assert "Decisions at a confidence threshold" in (tmp_path / "out/report.html").read_text()
+    assert tool("check", tmp_path / "out", "--dev_file", given["dev_file"]) == 0
+    negative = [row for row in given["dev_file"].read_text().splitlines() if not row.endswith("positive")]
+    (tmp_path / "negative.tsv").write_text("\n".join(negative))
+    assert tool("check", tmp_path / "out", "--dev_file", tmp_path / "negative.tsv") == 2
+    assert f"bears on {metric}" in capsys.readouterr().err

@@ -96,6 +96,7 @@ def test_the_installed_command_compresses_outside_the_checkout(repository, tmp_p
     slimline = tmp_path / "site" / "bin" / "slimline"
     options = "--strategy", "embeddings", "--output_dir", "out"
     python(slimline, "seq-cls", "--model_name_or_path", model, "--train_file", data, *options)
+    assert "ORTModelForSequenceClassification" in (tmp_path / "out/best/README.md").read_text()
     assert json.loads(python(slimline, "predict", "out/best", "--text", "a good film"))["label"] in (
         "negative",
         "positive",

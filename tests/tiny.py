@@ -129,6 +129,17 @@ def tiny_model(tmp_path, *arguments, **keywords):
     return load_model(source, head_of(source))
 
 
+def undecided(folder, texts):
+    """Shift a random BERT classifier's bias so that it gives each label to some of the texts. Return its folder."""
+    from compression_core.models.loading import load_model
+    from compression_core.models.source import open_source
+
+    model, weights = load_model(open_source(str(folder))), load_file(folder / "model.safetensors")
+    weights["classifier.bias"] = weights["classifier.bias"] - model(encode(model.source, texts))[0].mean(axis=0)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
 def published(name, *, weights=False):
     """Return the source of a model on the hub, or skip the test if that cannot be had."""
     import pytest

@@ -11,8 +11,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from slimline.arguments import Parser, add_serving_arguments, positive
-from slimline.cli import exit_status
+from slimline.arguments import Parser, add_scoring_arguments, add_serving_arguments, positive
+from slimline.cli import exit_status, quietly_with_paddle
 
 TASKS = Path(__file__).resolve().parent.parent / "tasks"
 
@@ -23,11 +23,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "models", nargs="+", type=Path, metavar="MODEL",
         help="a run's folder or a best/ folder; after the first, also .onnx files with the same inputs",
     )  # fmt: skip
-    parser.add_argument("--dev_file", nargs="+", required=True, help="files or glob patterns to score and time on")
     parser.add_argument("--train_file", nargs="+", help="calibrates the static baseline (default: the dev file)")
-    parser.add_argument("--label_column", help="the label column, where the file is ambiguous")
-    parser.add_argument("--max_eval_samples", type=positive, help="use a seeded random sample of the dev file")
-    parser.add_argument("--seed", type=int, default=42, help="seeds that sample (default: 42)")
     parser.add_argument("--rounds", type=positive, default=5, help="times that each batch is run (default: 5)")
     parser.add_argument(
         "--timing_tokens", type=positive, default=12_000, help="size of the timed sample (default: 12000)"
@@ -35,20 +31,15 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--no_baselines", action="store_true", help="measure only the models that are named")
     parser.add_argument("--openvino", action="store_true", help="add OpenVINO, in float and in NNCF's INT8")
     parser.add_argument("--profile", action="store_true", help="also show each ONNX model's time by operator")
-    parser.add_argument("--output_file", type=Path, help="also write the results there, as JSON")
+    add_scoring_arguments(parser)
     add_serving_arguments(parser)
     return parser.parse_args(argv)
 
 
 def benchmark(arguments: Namespace) -> None:
-    from slimline.machine import prepare_for_paddle
+    with quietly_with_paddle(arguments.threads) as folder:
+        from slimline.benchmarking.comparison import compare
 
-    prepare_for_paddle(arguments.threads)
-    from slimline.benchmarking.comparison import compare
-    from slimline.console import noise_to
-    from slimline.storage.scratch import scratch
-
-    with scratch() as folder, noise_to(folder / "framework.log"):
         compare(arguments, TASKS, folder)
 
 

@@ -71,7 +71,6 @@ def predict(arguments: Namespace) -> None:
     from compression_core.data.files import read_files
     from compression_core.task import Split
     from slimline.runtime.folder import open_served
-    from slimline.runtime.session import open_graph
 
     check_texts(arguments.text or ())
     served = open_served(arguments.folder, TASKS, arguments.task_folder)
@@ -89,7 +88,7 @@ def predict(arguments: Namespace) -> None:
             raise InputError("--text_columns names columns of a file; give --file, or leave it out")
         else:
             split = Split("--text", [served.data.row_from_text(parts, served.config) for parts in arguments.text])
-    runner = open_graph(served.graph, arguments.threads)
+    runner = served.runner(arguments.threads)
     escape = "utf" not in (sys.stdout.encoding or "utf-8").lower()  # any terminal can show JSON's escapes
     for start in range(0, len(split), ROWS_AT_A_TIME):
         rows = split.take(range(start, min(start + ROWS_AT_A_TIME, len(split))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tokenizers import Encoding, Regex, Tokenizer, pre_tokenizers, processors
+import regex
+from tokenizers import Encoding, Tokenizer, pre_tokenizers, processors
 
 from compression_core.task import IGNORED, Feature, Row
 
@@ -18,15 +20,11 @@ SKIPPED = -1  # the tokenizer drops it, or it has no gold tag: it starts, ends a
 JOINED = -2  # the tokenizer reads it as the rest of the word before it
 
 _LETTER = r"[[\p{L}\p{N}\p{M}_]&&[^\p{Han}\p{Hiragana}\p{Katakana}]]"
-_JOINER = r"[-.&\x{ad}\x{200c}\x{200d}\x{2060}]|['’](?![sS]\b)|(?<=\d)[,:](?=\d)"
+_JOINER = r"[\-.\&\xad\u200c\u200d\u2060]|['’](?![sS]\b)|(?<=\d)[,:](?=\d)"
 # As tagged corpora have them: "U.S.", "Jean-Luc" and "1,000" stay whole; "'s" and punctuation stand alone.
 # Nor does a soft hyphen or a zero-width joiner part a word.
 _WORD = rf"(?:\p{{Lu}}\.){{2,}}|['’][sS]\b|{_LETTER}+(?:(?:{_JOINER}){_LETTER}+)*|\S"
-_SPLITTERS = {
-    "word": pre_tokenizers.Split(Regex(_WORD), "removed", invert=True),
-    "character": pre_tokenizers.Split(Regex(r"\S"), "removed", invert=True),
-    "space": pre_tokenizers.WhitespaceSplit(),
-}
+_UNITS = {"word": regex.compile(_WORD, regex.V1), "character": regex.compile(r"\S"), "space": regex.compile(r"\S+")}
 
 
 def text_row(text: str, unit: str = "word") -> dict[str, Any]:
@@ -35,7 +33,7 @@ def text_row(text: str, unit: str = "word") -> dict[str, Any]:
     `unit` is `word`, `character` (every character is a word) or `space` (only white space parts words). The last two
     give a list of words, which are tokenised one by one. With the first the row is `raw`, and is tokenised whole.
     """
-    spans = [span for _, span in _SPLITTERS[unit].pre_tokenize_str(text)]
+    spans = [match.span() for match in _UNITS[unit].finditer(text)]
     row = {"text": text, "starts": [start for start, _ in spans], "ends": [end for _, end in spans]}
     return row | {"raw": True} if unit == "word" else row
 
@@ -104,9 +102,10 @@ class WordAligner:
         """Without `whole_texts`, a raw text is tokenised as a list of its words too."""
         self._for_text = self._for_words = tokenizer
         self._whole_texts = whole_texts
-        if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
-            self._for_words = Tokenizer.from_str(tokenizer.to_str())
-            add_prefix_space(self._for_words)
+        content = json.loads(tokenizer.to_str())
+        if (content["pre_tokenizer"] or {}).get("type") == "ByteLevel":  # see `add_prefix_space`
+            content["pre_tokenizer"]["add_prefix_space"] = True
+            self._for_words = tokenizer.from_str(json.dumps(content))
         self._continuation = getattr(tokenizer.model, "continuing_subword_prefix", None)
         probe = tokenizer.encode(getattr(tokenizer.model, "unk_token", None) or "?")
         inside = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]

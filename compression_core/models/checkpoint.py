@@ -8,7 +8,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from compression_core.errors import InputError
-from compression_core.models.config import FORMAT_VERSION, network_settings, read_encoder_config, read_json
+from compression_core.models.config import (
+    CROSS_ENCODER_KEY,
+    FORMAT_VERSION,
+    network_settings,
+    read_encoder_config,
+    read_json,
+)
 from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import Model, weights_of
 from compression_core.models.tokenizer import write_tokenizer
@@ -31,6 +37,8 @@ def save_checkpoint(model: Model, folder: Path) -> None:
         "problem_type": head.problem_type,
         "head_settings": dict(head.settings),
     }
+    if CROSS_ENCODER_KEY in source.config and not head.fresh:
+        config[CROSS_ENCODER_KEY] = source.config[CROSS_ENCODER_KEY]
     if tables := [array for name, array in weights.items() if name.endswith(WORD_EMBEDDINGS)]:
         config["vocab_size"] = len(tables[0])
     text = json.dumps(config, indent=2, ensure_ascii=False)

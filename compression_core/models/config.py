@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 
 CONFIG_FILES = ("config.json", "model_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
+CROSS_ENCODER_FILE, CROSS_ENCODER_KEY = "config_sentence_transformers.json", "sentence_transformers"
 ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh", "relu"]] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -62,7 +63,9 @@ def read_config(folder: Path, replacement: Path | None = None) -> tuple[Family, 
     """Return the family and the normalised config of the model in `folder`, or those in the file `replacement`."""
     path = replacement or next((folder / name for name in CONFIG_FILES if (folder / name).is_file()), None)
     if path is None:
-        raise InputError(f"{folder} has no config.json; pass the folder that the model was saved to")
+        steps = sorted((inner.name for inner in folder.glob("checkpoint-*")), key=lambda name: (len(name), name))
+        remedy = f"give --model_subfolder {steps[-1]}" if steps else "pass the folder that the model was saved to"
+        raise InputError(f"{folder} has no config.json; {remedy}")
     raw = _flattened(read_json(path))
     version = raw.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -108,6 +111,14 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
     paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw
     config.setdefault("head_act", "relu" if paddle_relu else "gelu")
     return config
+
+
+def cross_encoder_settings(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config's entry for a `CrossEncoder`'s activation, wherever sentence-transformers saved that."""
+    saved = read_json(folder / CROSS_ENCODER_FILE) if (folder / CROSS_ENCODER_FILE).is_file() else {}
+    named = (place.get("activation_fn") for place in (saved, config.get(CROSS_ENCODER_KEY, {})))
+    activation = next(filter(None, named), config.get("sbert_ce_default_activation_function"))
+    return {CROSS_ENCODER_KEY: {"activation_fn": activation}} if activation else {}
 
 
 def network_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_h
 from huggingface_hub.utils import build_hf_headers
 
 from compression_core.errors import InputError
-from compression_core.models.config import ADAPTER_CONFIG, CONFIG_FILES
+from compression_core.models.config import ADAPTER_CONFIG, CONFIG_FILES, CROSS_ENCODER_FILE
 from compression_core.models.families import FAMILIES
 from compression_core.models.location import Location
 from compression_core.models.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
@@ -31,7 +31,7 @@ RETRY_WAITS_S = (1, 2, 4)
 """After each 429 from a hub."""
 
 _CONFIGS = (*CONFIG_FILES, ADAPTER_CONFIG)
-_SMALL_FILES = (*_CONFIGS, *TOKENIZER_FILES)
+_SMALL_FILES = (*_CONFIGS, *TOKENIZER_FILES, CROSS_ENCODER_FILE)
 _RATE_LIMIT = "limits the rate of requests (HTTP 429); try again in a few minutes"
 
 T = TypeVar("T")

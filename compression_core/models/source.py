@@ -18,6 +18,7 @@ from compression_core.models.config import (
     ADAPTER_CONFIG,
     CONFIG_FILES,
     check_head_is_named,
+    cross_encoder_settings,
     head_kind,
     head_outputs,
     label_names,
@@ -89,6 +90,16 @@ class Source:
         check_head_is_named(self.config, self.family, stored.head, self.name)
         return stored
 
+    def whereabouts(self, revision: str | None, subfolder: str | None, config_file: str | None) -> dict[str, Any]:
+        """Return the `name` and the other arguments of `open_source` that open this very model from any folder."""
+        found = {"name": self.name, "revision": revision, "subfolder": subfolder}
+        if Path(self.name).expanduser().is_dir():
+            found = {"name": str(self.folder)}
+        elif not self.adapter:
+            found["revision"] = getattr(self.location, "commit", None)
+        found["config_file"] = config_file and str(Path(config_file).expanduser().absolute())
+        return {key: value for key, value in found.items() if value}
+
     def check_length(self, max_seq_length: int) -> None:
         """Stop if the position table is too short for sequences of that many tokens."""
         if max_seq_length > self.max_length:
@@ -139,7 +150,8 @@ def open_source(
         if adapter:
             shapes = adapter.shapes(may_download=not dry_run)
             config = adapter.adapted(config, shapes, family, own=own_config)
-        tokenizer, settings = read_tokenizer((own if own.has_any(VOCABULARY_FILES) else base).folder, config)
+        config |= cross_encoder_settings(own.folder, config)
+        tokenizer, settings = read_tokenizer(_tokenizer_folder(own, base), config)
         if lower_case:
             tokenizer = lower_casing(tokenizer)
         if with_weights:
@@ -177,6 +189,12 @@ def _locate(name: str, revision: str | None = None, subfolder: str | None = None
     from compression_core.models.hub import find_on_hubs  # only now, since its libraries are slow to import
 
     return find_on_hubs(name, revision, inner)
+
+
+def _tokenizer_folder(own: Location, base: Location) -> Path:
+    """An adapter may leave the tokenizer to its base model, and a `Trainer`'s checkpoint to the folder around it."""
+    around = [Location(own.folder.parent)] if re.fullmatch(r"checkpoint-\d+", own.folder.name) else []
+    return next((place for place in (own, *around) if place.has_any(VOCABULARY_FILES)), base).folder
 
 
 def _base_of(adapter: Adapter) -> Location:

@@ -18,6 +18,7 @@ from slimline.machine import describe_hardware, describe_versions
 from slimline.report.table import show_table
 from slimline.runtime.folder import Served, open_served
 from slimline.runtime.profile import milliseconds_by_operator
+from slimline.runtime.session import graph_size
 from slimline.runtime.timing import sample_workload, time_models
 from slimline.storage.formats import FORMAT_VERSION
 from slimline.storage.output_folder import make_folder, write_json
@@ -29,11 +30,8 @@ _SHOWN_OPERATORS = 8
 def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
     """Run the benchmark that `tools/benchmark.py` has parsed the arguments of."""
     served = open_served(arguments.models[0], tasks, arguments.task_folder)
-    if arguments.output_file:
-        if arguments.output_file.is_dir():
-            raise InputError(f"{arguments.output_file} is a folder; give --output_file the name of a file")
-        make_folder(arguments.output_file.parent, "--output_file")
-    dev = _read(served, arguments.dev_file, arguments).sample(arguments.max_eval_samples, arguments.seed)
+    check_output_file(arguments.output_file)
+    dev = read_dev(served, arguments.dev_file, arguments).sample(arguments.max_eval_samples, arguments.seed)
     metric = served.config["metric"]
     scorer = Scorer(served.evaluator, served.signature, dev, metric)
     named = [_open_model(path, served, tasks, arguments) for path in dict.fromkeys(arguments.models)]
@@ -73,7 +71,14 @@ def compare(arguments: Namespace, tasks: Path, scratch: Path) -> None:
         write_json(arguments.output_file, report)
 
 
-def _read(served: Served, names: Sequence[str], arguments: Namespace) -> Split:
+def check_output_file(path: Path | None) -> None:
+    if path and path.is_dir():
+        raise InputError(f"{path} is a folder; give --output_file the name of a file")
+    if path:
+        make_folder(path.parent, "--output_file")
+
+
+def read_dev(served: Served, names: Sequence[str], arguments: Namespace) -> Split:
     columns = {"text_columns": tuple(arguments.text_columns), "label_column": arguments.label_column}
     return read_files(names, lambda path: served.data.read_split(path, served.config, **columns))
 
@@ -85,7 +90,7 @@ def _open_model(path: Path, first: Served, tasks: Path, arguments: Namespace) ->
     same_tokens = len({(s.folder / "tokenizer.json").read_bytes() for s in (served, first)}) == 1
     if not same_tokens or any(served.config.get(key) != first.config.get(key) for key in ("task", "id2label")):
         raise InputError(f"{path} has another task, labels or tokenizer than {first.folder}; benchmark it by itself")
-    return onnx_model(str(served.folder), served.graph, arguments.threads)
+    return BenchmarkModel(str(served.folder), served.runner(arguments.threads), graph_size(served.graph), served.graph)
 
 
 def _baselines(served: Served, dev: Split, arguments: Namespace, scratch: Path) -> list[BenchmarkModel]:
@@ -95,7 +100,7 @@ def _baselines(served: Served, dev: Split, arguments: Namespace, scratch: Path) 
         if arguments.openvino:
             raise InputError("--openvino adds to the baselines, so name a run's folder first, without --no_baselines")
         return []
-    split = _read(served, arguments.train_file, arguments) if arguments.train_file else dev
+    split = read_dev(served, arguments.train_file, arguments) if arguments.train_file else dev
     features = served.evaluator.encode(split.sample(CALIBRATION_ROWS, arguments.seed).take())
     calibration = [batch.inputs for _, batch in served.signature.sorted_batches(features, 4)]
     baselines = Baselines(run, served.config["input_dtype"], calibration, arguments.threads, scratch)

@@ -85,6 +85,7 @@ class CandidateStore:
         self.original, evaluation = self._save(name, base / "model", write, *exporter.describe(QuantizationSpec()))
         if evaluation.tallies is not None:  # the user's own score takes its scale from scoring the original
             self._remember(base / "model", self.original, evaluation)
+            self.scorer.check_support(evaluation)
         self._show(self.original)
         self.estimator = DropEstimator(self.scorer, evaluation, self.options.seed)
         self.scorer.references = self.scorer.references or evaluation.answers

@@ -15,7 +15,7 @@ from slimline.candidates.route import Route
 from slimline.export.onnx_builder import Builder
 from slimline.export.onnx_endings import write_rescaling
 from slimline.export.onnx_files import MOST_BYTES
-from slimline.runtime.session import EXIT_OUTPUT, graph_size
+from slimline.runtime.session import EXIT_OUTPUT, THRESHOLD_METADATA, graph_size
 
 THRESHOLD_INPUT = "threshold"
 
@@ -39,12 +39,14 @@ def cascade_graph(route: Route, folder: Path, *, with_exits: bool = True, tunabl
     if tunable:
         inputs[THRESHOLD_INPUT] = helper.make_tensor_value_info(THRESHOLD_INPUT, TensorProto.FLOAT, [])
     outputs = [output, helper.make_tensor_value_info(EXIT_OUTPUT, TensorProto.INT64, ["batch"])]
-    return helper.make_model(
+    cascade = helper.make_model(
         helper.make_graph(graph.nodes, "slimline", [*inputs.values()], outputs[: 1 + with_exits], graph.constants),
-        opset_imports=models[-1].opset_import,
+        opset_imports=max((model.opset_import for model in models), key=len),
         ir_version=models[-1].ir_version,
         producer_name=models[-1].producer_name,
     )
+    helper.set_model_props(cascade, {THRESHOLD_METADATA: str(route.threshold)})
+    return cascade
 
 
 class _Writer:
@@ -55,8 +57,9 @@ class _Writer:
         """Write the `remaining` stages, and return the names of the logits and of each row's exit."""
         index, *later = remaining
         stage = self.stages[index]
-        for given in stage.input:
-            graph.copy(inputs[given.name.removeprefix(_prefix(index))], given.name)
+        outer = {given.name: inputs[given.name.removeprefix(_prefix(index))] for given in stage.input}
+        for node in stage.node:  # with an `Identity` instead, OpenVINO would list an input under the stage's name
+            node.input[:] = [outer.get(name, name) for name in node.input]
         graph.nodes += stage.node
         graph.constants += stage.initializer
         logits = raw = stage.output[0].name

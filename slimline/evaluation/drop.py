@@ -103,7 +103,8 @@ class DropEstimator:
             drop, rows = self.original.score - found.score, len(self.scorer.features)
             variance = max(3 * abs(drop), 100 * divergence) * 100 / rows
             return Drop(rows, divergence, max(drop, 0), drop, variance)
-        return drop_between(self._own, self.jackknife(self.tallies(found)), len(found.tallies), divergence)
+        rows = max(self.scorer.support(self.original), 1)
+        return drop_between(self._own, self.jackknife(self.tallies(found)), rows, divergence)
 
     def tallies(self, found: Evaluation, scale: float | None = None) -> np.ndarray:
         """Return a model's tallies [rows, sets of labels, ...]: real, the original's predictions, then imputed."""

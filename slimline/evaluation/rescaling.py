@@ -20,6 +20,7 @@ from slimline.evaluation.logits import read_rows
 LEAST_VALUES, VALUES_A_KNOT, MOST_KNOTS = 10, 40, 16
 NEGLIGIBLE = 0.02  # a change of scale that is not worth the operators
 SHOWN_THRESHOLDS = (0.9, 0.99)
+DECISION_THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,14 @@ def describe_probabilities(
     """Return how far the probability of each of the original's predictions has moved, or None for a regression."""
     moves: list[float] = []
     tops: list[tuple[float, float]] = []
+    agree: list[bool] = []
     for index, output in enumerate(outputs):
         choices = output.kind.choices(*(read_rows(logits, features, index, output) for logits in (found, expected)))
         for rows in zip(*choices, strict=True):
             after, before = (np.exp(row - np.logaddexp.reduce(row)) for row in rows)
             moves.append(abs(after[before.argmax()] - before.max()))
             tops.append((before.max(), after.max()))
+            agree.append(before.argmax() == after.argmax())
     if not moves:
         return None
     shares = {threshold: (np.array(tops) > threshold).mean(axis=0).tolist() for threshold in SHOWN_THRESHOLDS}
@@ -100,7 +103,17 @@ def describe_probabilities(
         "mean_change": float(np.mean(moves)),
         "p95_change": float(np.percentile(moves, 95)),
         "above": [{"threshold": threshold, "original": a, "share": b} for threshold, (a, b) in shares.items()],
+        "predictions": len(tops),
+        "decisions": [_decisions(np.array(tops) > t, np.array(agree)) | {"threshold": t} for t in DECISION_THRESHOLDS],
     }
+
+
+def _decisions(taken: np.ndarray, agree: np.ndarray) -> dict[str, float]:
+    """Count what changes for a user who acts on a prediction only where it is `taken`: [predictions, both models]."""
+    before, after = taken.T
+    kinds = {"dropped": before & ~after, "added": after & ~before, "relabelled": before & after & ~agree}
+    counts = {name: int(flags.sum()) for name, flags in kinds.items()}
+    return {"original": int(before.sum()), **counts, "changed": sum(counts.values())}
 
 
 def _read(found: Logits, expected: Logits, features: Sequence[Feature], index: int, output: Output) -> Sequence[Any]:

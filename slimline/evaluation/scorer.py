@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from compression_core.batches import Logits, Runner, Signature, length
+from compression_core.errors import InputError
 from compression_core.options import Options
 from compression_core.task import Answer, Evaluator, Feature, Split
 from slimline.data.joining import can_join, run_joined, runs_of
@@ -40,7 +41,7 @@ class Scorer:
 
     def __init__(self, evaluator: Evaluator, signature: Signature, split: Split, metric: str) -> None:
         self.evaluator, self.signature, self.metric = evaluator, signature, metric
-        self.rows, self.labelled = split.take(), split.labelled
+        self.rows, self.labelled, self.source = split.take(), split.labelled, split.source
         self.features = evaluator.encode(self.rows)
         self.references = evaluator.references(self.rows) if split.labelled else None
 
@@ -88,6 +89,15 @@ class Scorer:
         scores = {name: float(value) for name, value in self.evaluator.scores(tallies).items()}
         return Evaluation(scores[self.metric], scores, logits, predictions, tallies)
 
+    def support(self, evaluation: Evaluation) -> int:
+        """Return how many rows the metric rests on."""
+        return int(getattr(self.evaluator, "support", len)(evaluation.tallies))
+
+    def check_support(self, original: Evaluation) -> None:
+        """Stop where the metric could show no loss."""
+        if not self.support(original):
+            raise InputError(f"no row of {self.source} bears on {self.metric}; add some, or choose another --metric")
+
     def agreement(self, predictions: list[Answer], others: list[Answer]) -> float:
         """Return the score of one model's predictions when another's count as right."""
         return float(self.evaluator.scores(self.evaluator.tally(predictions, others))[self.metric])
@@ -99,7 +109,7 @@ class Scorer:
         scores, pairs = self.evaluator.scores, _resampled(original.tallies, candidate.tallies, RESAMPLES, seed)
         drops = [scores(a)[self.metric] - scores(b)[self.metric] for a, b in pairs]
         low, high = np.nanpercentile(drops, [2.5, 97.5]).tolist()
-        drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / len(self.rows), 1)
+        drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / max(self.support(original), 1), 1)
         return max(min(low, drop - unseen), min(original.score - 100, drop)), max(high, drop + unseen)
 
     def lost_classes(self, before: np.ndarray | None, after: np.ndarray | None, options: Options) -> tuple[str, ...]:

@@ -88,7 +88,7 @@ class ModelExporter(Exporter):
     def __init__(self, model: Model, data: TaskData, dev_features: Sequence[Feature]) -> None:
         self.model, self.data, self.features = model, data, dev_features
         self.quantizable, self.parity = QuantizableEncoder(model), Parity(data.signature, dev_features)
-        self.writer = OnnxWriter(model, data.signature, data.options.input_dtype)
+        self.writer = OnnxWriter(model, data.signature, data.options.input_dtype, portable=data.options.portable)
 
     @cached_property
     def quantized_embeddings(self) -> Mapping[str, QuantizedEmbedding]:  # type: ignore[override]

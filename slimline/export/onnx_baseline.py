@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from compression_core.quantization.spec import matmuls
 from slimline.export.onnx_encoder import EncoderWriter
 
@@ -44,14 +40,3 @@ class BaselineEncoder(EncoderWriter):
     def _linear(self, tokens: str, name: str) -> str:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         return self.graph("Add", self.graph("MatMul", tokens, weight), bias)
-
-    def activate(self, values: str) -> str:
-        graph = self.graph
-        if self.config.activation == "relu":
-            return graph("Relu", values)
-        if self.config.activation == "gelu":
-            curve = graph("Erf", graph("Div", values, np.float32(math.sqrt(2))))
-        else:
-            cubic = graph("Add", values, graph("Mul", graph("Pow", values, np.float32(3)), np.float32(0.044715)))
-            curve = graph("Tanh", graph("Mul", cubic, np.float32(math.sqrt(2 / math.pi))))
-        return graph("Mul", graph("Mul", values, graph("Add", curve, np.float32(1))), np.float32(0.5))

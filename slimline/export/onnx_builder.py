@@ -24,9 +24,12 @@ Operand = str | np.ndarray | np.generic | list[int]
 class Builder:
     """Collects nodes and constants. Each is named after the current scope, so that profiles read well."""
 
-    def __init__(self, scope: str, large: dict[str, np.ndarray] | None = None) -> None:
-        """If it is given, `large` gets the large constants as they are, in place of `constants`."""
-        self.scope, self.large = scope, large
+    def __init__(self, scope: str, large: dict[str, np.ndarray] | None = None, *, portable: bool = False) -> None:
+        """If it is given, `large` gets the large constants as they are, in place of `constants`.
+
+        Writers keep to standard operators in a `portable` graph.
+        """
+        self.scope, self.large, self.portable = scope, large, portable
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self._used: Counter[str] = Counter()
@@ -96,9 +99,10 @@ def make_model(
             pending.extend(waiting)
         else:
             placed[pending.pop()] = None
+    domains = {"", *(nodes[index].domain for index in placed)}
     model = helper.make_model(
         helper.make_graph([nodes[index] for index in placed], "slimline", list(inputs), outputs),
-        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)],
+        opset_imports=[helper.make_opsetid(domain, 1 if domain else OPSET) for domain in sorted(domains)],
         ir_version=8,
         producer_name="slimline",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -41,9 +42,17 @@ class EncoderWriter(ABC):
     def matmul(self, tokens: str, name: str) -> str:
         """Write one of the matmuls that a quantisation spec names, with its bias."""
 
-    @abstractmethod
     def activate(self, values: str) -> str:
         """Write the FFN's activation function."""
+        graph = self.graph
+        if self.config.activation == "relu":
+            return graph("Relu", values)
+        if self.config.activation == "gelu":
+            curve = graph("Erf", graph("Div", values, np.float32(math.sqrt(2))))
+        else:
+            cubic = graph("Add", values, graph("Mul", graph("Pow", values, np.float32(3)), np.float32(0.044715)))
+            curve = graph("Tanh", graph("Mul", cubic, np.float32(math.sqrt(2 / math.pi))))
+        return graph("Mul", graph("Mul", values, graph("Add", curve, np.float32(1))), np.float32(0.5))
 
     def attention(self, queries: str, transposed_keys: str, values: str, mask_axes: list[int]) -> str:
         """Write scaled dot-product attention. The scores have the `mask_axes` between their batch and their keys."""

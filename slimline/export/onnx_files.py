@@ -13,6 +13,7 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from slimline.export.onnx_builder import Builder
+from slimline.export.onnx_padding import accept_empty_batches
 from slimline.runtime.session import OnnxRunner, data_file
 
 MOST_BYTES = 2_000_000_000
@@ -71,12 +72,12 @@ class OnnxGraph:
         path.write_bytes(model.SerializeToString())
 
 
-def copy_graph(source: Path, target: Path, endings: Mapping[str, Callable[[Builder, str], str]]) -> None:
-    """Copy a saved graph under another name, with its external data if it has any.
+def copy_graph(source: Path, target: Path, endings: Mapping[str, Callable[[Builder, str], str]] | None) -> None:
+    """Copy a saved graph to be served, with its external data if it has any.
 
-    Each of `endings` writes nodes that one output, by name, is to pass through.
+    Each of `endings` writes nodes that one output, by name, is to pass through. With None, the graph stays as it is.
     """
-    if not (endings or data_file(source).exists()):
+    if endings is None and not data_file(source).exists():
         shutil.copyfile(source, target)
         return
     model, graph = onnx.load(source, load_external_data=False), Builder("ending")
@@ -85,10 +86,11 @@ def copy_graph(source: Path, target: Path, endings: Mapping[str, Callable[[Build
     for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = data_file(target).name
-    for name, ending in endings.items():
+    for name, ending in (endings or {}).items():
         producer = next(node for node in model.graph.node if name in node.output)
         producer.output[0] = f"{name}/raw"
         graph.copy(ending(graph, producer.output[0]), name)
     model.graph.node.extend(graph.nodes)
     model.graph.initializer.extend(graph.constants)
+    accept_empty_batches(model.graph)
     target.write_bytes(model.SerializeToString())

@@ -38,9 +38,11 @@ _ENCODED = "encoded"
 class OnnxWriter:
     """Writes one float model under any number of specs, converting its embeddings and head only once."""
 
-    def __init__(self, model: Model, signature: Signature, input_dtype: str = "int64") -> None:
+    def __init__(
+        self, model: Model, signature: Signature, input_dtype: str = "int64", *, portable: bool = False
+    ) -> None:
         self.config, self.cls_only = model.config, model.head_reads_cls
-        self.signature, self.input_dtype = signature, input_dtype
+        self.signature, self.input_dtype, self.portable = signature, input_dtype, portable
         self.weights = views_of(model.encoder)
         network = model.copy(share_weights=True).network
         self.word_embeddings = _set_word_embeddings_aside(network)
@@ -52,6 +54,7 @@ class OnnxWriter:
     def optimized(self, spec: QuantizationSpec, *, with_states: bool = False) -> OnnxGraph:
         """Return the graph that we serve. `with_states` adds each layer's output, as rows of real tokens."""
         graph, embedded, real = self._start(spec)
+        graph.portable = self.portable and not with_states  # a teacher is never served
         encoder = OptimizedEncoder(graph, self.config, self.weights, real, spec, self.cls_only)
         return self._finish(graph, encoder.write(embedded), encoder.states if with_states else ())
 

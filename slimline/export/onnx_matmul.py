@@ -27,6 +27,11 @@ def quantize_input(graph: Builder, tokens: str, scale: ActivationScale, *, is_ma
         value = graph.constant(scale.value)
         return QuantizedInput(graph("QuantizeLinear", tokens, value, zero_point), value, zero_point, is_static=True)
 
+    if graph.portable:  # runtimes fuse only a scale for the whole input into their integer kernels
+        scales = _token_scales(graph, tokens, scale, keepdims=True)
+        codes = graph("QuantizeLinear", graph("Div", tokens, scales), np.float32(1), zero_point)
+        return QuantizedInput(codes, scales, zero_point, is_static=False)
+
     def by_row(rows: str, scales: str) -> str:
         return graph("QuantizeLinear", rows, scales, graph("Expand", zero_point, graph("Shape", scales)), axis=0)
 
@@ -39,6 +44,13 @@ def quantize_input(graph: Builder, tokens: str, scale: ActivationScale, *, is_ma
 
 def integer_matmul(graph: Builder, x: QuantizedInput, codes: Operand, scales: np.ndarray, bias: np.ndarray) -> str:
     """Write xW + b, where W is `codes` with one of the `scales` for each column."""
+    if graph.portable:
+        inputs = graph("DequantizeLinear", x.codes, x.scale if x.is_static else np.float32(1), x.zero_point)
+        result = graph(
+            "MatMul", inputs, graph("DequantizeLinear", codes, scales, np.zeros(len(scales), np.int8), axis=1)
+        )
+        # ONNX Runtime would fuse an addition into a float Gemm.
+        return graph("Sub", result if x.is_static else graph("Mul", result, x.scale), -bias)
     if x.is_static:
         return graph("MatMulIntegerToFloat", x.codes, codes, x.scale, scales, x.zero_point, "", bias)
     result = graph("MatMulIntegerToFloat", x.codes, codes, np.float32(1), scales, x.zero_point)

@@ -41,19 +41,24 @@ class OptimizedEncoder(EncoderWriter):
         return self.graph("Gather", tokens, self.graph("Gather", self.packing.slots, np.int64(0), axis=1))
 
     def activate(self, values: str) -> str:
+        if self.graph.portable:
+            return super().activate(values)
         return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.config.activation], values)
 
     def self_attention(self, tokens: str, memory: str | None, layer: str, heads: int) -> str:
-        context = self._from_cls(tokens, memory, layer, heads) if memory else self._fused(tokens, layer, heads)
+        context = self._from_cls(tokens, memory, layer, heads) if memory else self._from_all(tokens, layer, heads)
         return self.matmul(context, f"{layer}.attention_out")
 
-    def _fused(self, tokens: str, layer: str, heads: int) -> str:
-        """Hand the projections to the runtime's own attention kernel."""
+    def _from_all(self, tokens: str, layer: str, heads: int) -> str:
+        """Hand the projections to the runtime's own attention kernel, unless the graph is portable."""
         graph, packing, size = self.graph, self.packing, heads * self.config.head_size
         stacked = self.matmul(tokens, f"{layer}.qkv")
-        queries = graph("Gather", graph("Reshape", stacked, [-1, size]), packing.query_slots)
         by_head = graph("Reshape", stacked, [-1, self.config.head_size])
-        keys, values = (graph("Gather", by_head, slots) for slots in packing.key_and_value_slots(heads))
+        queries, keys, values = (graph("Gather", by_head, slots) for slots in packing.head_slots(heads))
+        if graph.portable:
+            context = self.attention(queries, graph("Transpose", keys, perm=[0, 1, 3, 2]), values, [1, 2])
+            return packing.pack(graph("Transpose", context, perm=[0, 2, 1, 3]), size)
+        queries = graph("Gather", graph("Reshape", stacked, [-1, size]), packing.query_slots)
         return packing.pack(graph("MultiHeadAttention", queries, keys, values, "", packing.real, num_heads=heads), size)
 
     def _from_cls(self, tokens: str, memory: str, layer: str, heads: int) -> str:

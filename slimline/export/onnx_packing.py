@@ -24,11 +24,11 @@ class OnnxPacking:
         self.query_slots = graph("Mul", self.slots, np.int32(3))
         self._by_head: dict[int, list[str]] = {}
 
-    def key_and_value_slots(self, heads: int) -> list[str]:
-        """Return their rows [batch, heads, length], where a row is one head, so that nothing is transposed."""
+    def head_slots(self, heads: int) -> list[str]:
+        """Return the rows [batch, heads, length] of Q, K and V. A row is one head, so nothing is transposed."""
         if heads not in self._by_head:
             starts = self.graph("Mul", self.graph("Unsqueeze", self.query_slots, [1]), np.int32(heads))
-            offsets = np.arange(heads, 3 * heads, dtype=np.int32).reshape(2, heads, 1)
+            offsets = np.arange(3 * heads, dtype=np.int32).reshape(3, heads, 1)
             self._by_head[heads] = [self.graph("Add", starts, part) for part in offsets]
         return self._by_head[heads]
 

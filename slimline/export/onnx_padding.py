@@ -1,4 +1,4 @@
-"""Padding on the left. A model counts positions from a row's start, and a classifier reads position 0."""
+"""Batches as other people's code sends them: padded on the left, or with no rows."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import copy
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from compression_core.batches import Signature
 from slimline.export.onnx_builder import Builder
 
 
 def accept_left_padding(graph: Builder, signature: Signature) -> None:
-    """Roll each row to its first real token before the nodes so far, and its outputs by position back after them."""
+    """Roll each row to its first real token before the nodes so far, and its outputs by position back after them.
+
+    A model counts positions from a row's start, and a classifier reads position 0.
+    """
     by_position = [output.name for output in signature.outputs if output.per_position]
     inner = {name: f"{name}/rolled" for name in (*signature.inputs, *by_position)}
     graph.nodes, graph.scope = [_renamed(node, inner) for node in graph.nodes], "padding"
@@ -27,10 +30,31 @@ def accept_left_padding(graph: Builder, signature: Signature) -> None:
         graph.copy(graph("GatherND", inner[name], graph("Unsqueeze", back, [2]), batch_dims=1), name)
 
 
+def accept_empty_batches(body: GraphProto) -> None:
+    """Give a batch of no rows one to compute, since reductions and reshapes fail on none, and drop it at the end."""
+    before, after = Builder("empty_batch"), Builder("real_rows")
+    inner = {value.name: f"{value.name}/filled" for value in (*body.input, *body.output)}
+    rows = before("Shape", "input_ids", end=1)
+    pads = before("Concat", [0, 0], before("Cast", before("Equal", rows, [0]), to=TensorProto.INT64), [0], axis=0)
+    for given in body.input:
+        filler = np.array(
+            given.name == "attention_mask", helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
+        )
+        before.copy(before("Pad", given.name, pads, filler), inner[given.name])
+    for output in body.output:
+        after.copy(after("Slice", inner[output.name], [0], rows, [0]), output.name)
+    nodes = [*before.nodes, *(_renamed(node, inner) for node in body.node), *after.nodes]
+    body.ClearField("node")
+    body.node.extend(nodes)
+    body.initializer.extend([*before.constants, *after.constants])
+
+
 def _renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
     """Return the node with some of its inputs and outputs under other names. Other graphs share it, so it is copied."""
-    if names.keys() & {*node.input, *node.output}:
+    if node.op_type == "If" or names.keys() & {*node.input, *node.output}:
         node = copy.deepcopy(node)
+        for inside in (inside for branch in node.attribute for inside in branch.g.node):
+            inside.CopyFrom(_renamed(inside, names))
         for values in (node.input, node.output):
             values[:] = [names.get(name, name) for name in values]
     return node

@@ -46,7 +46,7 @@ class GraphExporter(Exporter):
             converted = self._load_onnx_beside()
         else:
             converted = convert(graph, self.binding, data.signature, data.options.input_dtype)
-        self.writer = OnnxRewriter(graph, converted)
+        self.writer = OnnxRewriter(graph, converted, data.options.portable)
 
     def require_float(self) -> None:
         if self.graph.is_quantized:

@@ -54,8 +54,8 @@ def convert(graph: Graph, binding: Binding, signature: Signature, input_dtype: s
 class OnnxRewriter:
     """Puts integer matmuls and embedding matrices in place of float ones, and leaves every other node as it is."""
 
-    def __init__(self, graph: Graph, converted: onnx.ModelProto) -> None:
-        self.graph, self.body = graph, converted.graph
+    def __init__(self, graph: Graph, converted: onnx.ModelProto, portable: bool) -> None:
+        self.graph, self.body, self.portable = graph, converted.graph, portable
 
     def under(self, spec: QuantizationSpec, *, one_at_a_time: bool = False) -> onnx.ModelProto:
         """Return the graph under `spec`.
@@ -63,7 +63,8 @@ class OnnxRewriter:
         With `one_at_a_time` it has one more input, `CHOSEN`: the index in the spec of the only matmul to quantise.
         """
         # A graph that is in INT8 already has nodes with that scope, and names must not repeat.
-        builder, inputs = Builder("int8" if spec.inputs else "int8_embeddings"), list(self.body.input)
+        builder = Builder("int8" if spec.inputs else "int8_embeddings", portable=self.portable)
+        inputs = list(self.body.input)
         embeddings = {self._embedding_names[name]: matrix for name, matrix in spec.embeddings.items()}
         sums = {result: (name, tokens) for name in spec.weights for tokens, result in self._uses[name]}
 

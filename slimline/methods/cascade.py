@@ -54,7 +54,7 @@ def cascade_named_stages(store: CandidateStore, named: Sequence[NamedStage]) -> 
     cascade = Cascade(store, ordered, sweep, threshold)
     evaluation = cascade.save(Path(CASCADE_FOLDER, "model"))
     selected = store.candidates[-1]
-    selector = Selector(store, named[-1].source.tokenizer)
+    selector = Selector(store, named[-1].source)
     speeds = selector.time(store.candidates, rounds=1, tokens=3 * TIMING_TOKENS)
     if not within(selector.floor, selected):
         return selector.write_results(speeds, choose(store.candidates, speeds, selector.floor), shortfall=CASCADE_LOSES)

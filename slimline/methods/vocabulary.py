@@ -40,7 +40,7 @@ def cut_vocabulary(store: CandidateStore, cut: Cut) -> tuple[Model, CandidateSto
         store.add_original(store.exporter(original), "uncut", Path(UNCUT_FOLDER))
         with store.folder.writing(UNCUT_FOLDER) as staged:
             write_tokenizer(staged, cut.source.tokenizer)
-        uncut = Uncut(store.original, data, store.scorer, cut.source.tokenizer)
+        uncut = Uncut(store.original, data, store.scorer, cut.source)
         del original
     model, cut_data = open_cut(path, data)
     scorer = Scorer.of(cut_data)

@@ -73,6 +73,7 @@ def make_task_data(
         "id2label": {str(index): label for index, label in enumerate(model.head.labels)},
         "max_seq_length": max(model.source.default_length, *map(length, features)),
         **(built_in.settings(trainer, model, features, options) if built_in else {}),
+        **({"metric": options.metric} if options.metric else {}),
     }
     rows: list[Row] = [{"features": [feature]} for feature in features]
     evaluator, labelled = None, True

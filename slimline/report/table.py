@@ -22,10 +22,20 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Conta
         say("  ".join(cells).rstrip())
 
 
+def show_decisions(probabilities: dict[str, Any] | None) -> None:
+    """Show how many decisions change at each confidence threshold."""
+    if decisions := (probabilities or {}).get("decisions"):
+        rows = {"original": "the original's predictions above it", "changed": "decisions that change"}
+        header = ["confidence threshold", *(f"{row['threshold']:g}" for row in decisions)]
+        show_table(header, [[title, *(f"{row[key]:,}" for row in decisions)] for key, title in rows.items()])
+        say()
+
+
 def show_report(report: dict[str, Any], folder: Path) -> None:
     say()
     _show_models(report)
     say()
+    show_decisions((report["best"] or {}).get("probabilities"))
     for warning in report["warnings"]:
         say(f"Warning: {warning}")
     say(f"The report is {folder / 'report.html'}, and {folder / 'report.json'} for programs.")

@@ -12,12 +12,14 @@ import onnxruntime
 from compression_core.batches import Arrays
 from compression_core.errors import InputError
 
-LEAST_RUNTIME = "1.17.0"
-"""The oldest ONNX Runtime on which our graphs have been checked."""
+LEAST_RUNTIME = "1.19.0"
+"""The oldest ONNX Runtime that imports beside NumPy 2, and on which our graphs are tested."""
 
 EXIT_OUTPUT = "exit_stage"
 """A cascade's second output, which is not among its logits."""
 
+THRESHOLD_METADATA = "confidence_threshold"
+"""Under this key, a cascade's graph says what it routes by."""
 _TYPES = {"tensor(int32)": np.int32, "tensor(float)": np.float32}
 
 
@@ -63,10 +65,17 @@ def graph_size(graph: Path) -> int:
     return sum(file.stat().st_size for file in (graph, data_file(graph)) if file.exists())
 
 
-def open_graph(path: Path, threads: int) -> OnnxRunner:
-    """Return a runner for a file that the user named."""
+def open_graph(path: Path, threads: int, *, with_exits: bool = False) -> OnnxRunner:
+    """Return a runner for a file that the user named. `with_exits`, a cascade also gives each row's stage, last."""
     try:
-        return OnnxRunner(path, threads)
+        runner = OnnxRunner(path, threads)
+        if with_exits and EXIT_OUTPUT not in (output.name for output in runner.session.get_outputs()):
+            declared = EXIT_OUTPUT.encode()  # every cascade computes it, and protobuf appends what follows a message
+            for field in 1, 12, 7:  # the name, of an output, of the graph
+                declared = bytes([field << 3 | 2, len(declared)]) + declared
+            runner = OnnxRunner(path.read_bytes() + declared, threads)
+        runner.outputs += [EXIT_OUTPUT] * with_exits
+        return runner
     except Exception as error:  # the runtime's exceptions have no common base
         raise InputError(
             f"{path}: ONNX Runtime {onnxruntime.__version__} cannot load it ({str(error).strip()}); "

@@ -26,7 +26,9 @@ def describe_changes(scorer: Scorer, original: Evaluation, selected: Evaluation)
         evaluator.tally(evaluation.answers, original.answers).astype(float) for evaluation in (original, selected)
     )
     distances = np.abs(found - same).reshape(len(found), -1).sum(axis=1)
-    changed = [index for index in np.argsort(-distances, kind="stable") if distances[index] > 0]
+    pairs = zip(original.answers, selected.answers, strict=True)
+    differs = [_brief(ours) != _brief(theirs) for ours, theirs in pairs]  # a tally may move with a probability alone
+    changed = [index for index in np.argsort(-distances, kind="stable") if distances[index] > 0 and differs[index]]
     return {
         "classes": [{"label": label, "original": score, "best": after[label]} for label, score in before.items()],
         "count": len(changed),

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from compression_core.batches import Runner, length
+from compression_core.models.source import Source
+from compression_core.models.weights import PADDLE_WEIGHTS
 from slimline.candidates.candidate import ROUNDS, SPEED_TIE, UNOPTIMISED, Candidate, choose, time_candidates, within
 from slimline.candidates.store import CandidateStore
 from slimline.data.subwords import Subwords, find_subwords
@@ -21,7 +21,9 @@ from slimline.export.onnx_files import copy_graph
 from slimline.export.paddle_graph import predictor_runner
 from slimline.export.served import write_served
 from slimline.graph_ptq.exporter import GraphExporter
+from slimline.report.card import licence_of, render_card
 from slimline.report.page import render_page
+from slimline.runtime.card import CARD
 from slimline.runtime.session import graph_size
 from slimline.runtime.timing import Speed, sample_workload
 from slimline.selection.changes import describe_changes
@@ -43,7 +45,7 @@ class Uncut:
     original: Candidate
     data: TaskData
     scorer: Scorer
-    tokenizer: Tokenizer
+    source: Source
 
     def on_own_tokens(self, speed: Speed, timed: Scorer) -> Speed:
         """Return its `speed`, which was taken on the cut tokens of `timed`, for its own shorter texts."""
@@ -56,9 +58,10 @@ class Selector:
     """Times the candidates of a store, and writes the selected one to `best/`, with the reports."""
 
     store: CandidateStore
-    tokenizer: Tokenizer | None
+    source: Source
     uncut: Uncut | None = None
     graph: GraphExporter | None = None  # an exported graph has inputs and outputs of its own
+    named: Source | None = None  # the model that the user named, if `source` is a cut of it
     sections: dict[str, Any] = field(default_factory=dict)  # for the report
 
     @property
@@ -123,7 +126,8 @@ class Selector:
                 report["shortfall"] = self._shortfall(selected, speeds) or shortfall or None
                 report["more_rows"] = self._more_rows(selected, speeds)
                 report["changes"] = describe_changes(store.scorer, original.evaluation, selected.evaluation)
-                report["best"] = best | {"size_bytes": self._write_best(selected)}
+                report["best"] = best
+                self._write_best(selected, report)
             if final and data.task.splits.test is not None:
                 best_data = self._owner(selected).data if selected else None
                 report["test"] = score_test_file(folder.path, original, self._owner(original).data, best_data)
@@ -133,19 +137,37 @@ class Selector:
             (staged / "report.html").write_text(render_page(report), "utf-8", errors="replace")
         return report
 
-    def _write_best(self, selected: Candidate) -> int:
-        """Write `best/`, and return the size of its graph."""
+    def _write_best(self, selected: Candidate, report: dict[str, Any]) -> None:
+        """Write `best/`, and give the report the size of its graph."""
         folder, owner = self.store.folder, self._owner(selected)
         endings = endings_of(selected, self.original, self.store.data.task, self._subwords)
-        tokenizer = owner.tokenizer if isinstance(owner, Uncut) else self.tokenizer
+        source = owner.source if isinstance(owner, Uncut) else self.source
+        is_original = selected.path == self.original.path
         cascade = {"cascade": selected.route.settings} if selected.route else {}
         with folder.writing(BEST, as_a_whole=True, durably=True) as staged:
-            copy_graph(folder.path / selected.path, staged / "model.onnx", endings)
-            if endings:
-                paths = staged / "model.onnx", folder.path / selected.path
-                check_endings(owner.data, owner.scorer, *paths, selected.rescalings)
-            write_served(staged, owner.data, tokenizer, **cascade)
-            return graph_size(staged / "model.onnx")
+            copy_graph(folder.path / selected.path, staged / "model.onnx", None if is_original else endings)
+            paths = staged / "model.onnx", folder.path / selected.path
+            check_endings(owner.data, owner.scorer, *paths, selected.rescalings)
+            write_served(staged, owner.data, source, **cascade)
+            report["best"]["size_bytes"] = graph_size(staged / "model.onnx")
+            (staged / CARD).write_text(self._card(report), "utf-8", errors="replace")
+
+    def _card(self, report: dict[str, Any]) -> str:
+        """An original that this run trained, or that only a task's own code can build, is the run's own graph."""
+        data, folder, source = self.store.data, self.store.folder, self.named or self.source
+        options, original = data.options, dict[str, Any](name=str(folder.path.resolve()))
+        is_trained = str(self.original.path.with_name(PADDLE_WEIGHTS)) in folder.files
+        if source.folder and not (is_trained or self.graph or data.task.head.build):
+            original = source.whereabouts(options.model_revision, options.model_subfolder, options.config)
+            original |= {"lower_case": True} if options.do_lower_case else {}
+        report = describe_run(data, {}, []) | report
+        return render_card(
+            report, source, self._licence, data.task.head.kind, original, bool(data.task.settings.get("pair"))
+        )
+
+    @functools.cached_property
+    def _licence(self) -> str | None:
+        return licence_of(self.named or self.source)
 
     def _owner(self, model: Candidate) -> Uncut | CandidateStore:
         """Return what holds the data and the scorer that use a model's own vocabulary."""
@@ -180,7 +202,7 @@ class Selector:
 
     @functools.cached_property
     def _subwords(self) -> Subwords | None:
-        return find_subwords(self.tokenizer, self.store.data.task.outputs, self.store.scorer.features)
+        return find_subwords(self.source.tokenizer, self.store.data.task.outputs, self.store.scorer.features)
 
     def _compare(self, selected: Candidate) -> dict[str, Any]:
         """Return the interval of the selected model's drop, and its agreement with the original."""

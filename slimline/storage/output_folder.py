@@ -24,6 +24,7 @@ from slimline.storage.lock import locked
 _MODEL_FILES = re.compile(
     r".*/(model\.onnx(\.data)?|config\.json|tokenizer\.json)"
     r"|(?!best/).*/((model|int8|quant_emb)\.(json|pdiparams|scales|onnx(\.data)?)|(model_state|best_quant)\.pdparams)"
+    r"|best/(README\.md|tokenizer_config\.json|special_tokens_map\.json)"
     r"|pretrained_model/(vocab\.txt|tokenizer_config\.json)|resume/index\.json|auto/plan\.json"
 )
 _STAGING = ".writing-"
@@ -32,10 +33,15 @@ _FULL = 1 << 20  # bytes; with fewer free, the disk is to blame for whatever a l
 
 
 def write_json(path: Path, content: Any, *, durably: bool = False) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    replace_file(path, f"{text}\n".encode(), durably=durably)
+
+
+def replace_file(path: Path, content: bytes, *, durably: bool = False) -> None:
     """Replace `path` in one step."""
     staged = path.with_name(f"{_STAGING}{path.name}")
     try:
-        staged.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+        staged.write_bytes(content)
         if durably:
             _flush(staged)
         staged.replace(path)
@@ -237,7 +243,8 @@ def _flush(path: Path) -> None:
 
 def export_folder(options: Options) -> OutputFolder:
     """Return the folder of `--do_export`. An earlier export gives way, since its run can make it again."""
-    names = ("config.json", "tokenizer.json", "model.json", "model.pdiparams", "model.onnx")
+    names = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    names += ["model.json", "model.pdiparams", "model.onnx"]
     return OutputFolder(Path(options.export_model_dir), "export", names, False, "--export_model_dir")
 
 

@@ -102,18 +102,21 @@ class Evaluator:
     def _answer(self, context: str, windows: Sequence[Window]) -> Answer:
         # If none of the best starts and ends pair up, they are all looked at.
         best = self._best_span(windows, self._settings["n_best_size"]) or self._best_span(windows, None)
-        null_logit, null_window = min(((float(w[:, NO_ANSWER].sum()), w) for _, w in windows), key=itemgetter(0))
+        null_logit, null_window = min(((float(w[1][:, NO_ANSWER].sum()), w) for w in windows), key=itemgetter(0))
         threshold = self._settings["null_score_diff_threshold"] if self._settings["allow_no_answer"] else np.inf
         if best is None or null_logit - best[0] > threshold:
-            return {"answer": "", "start": None, "end": None, "score": _probability(null_logit, null_window)}
-        logit, window, start, end = best
-        text = context[start:end]
-        start = end - len(text.lstrip())  # SentencePiece counts the space before a word as part of it
+            score = round(float(_probabilities(null_window)[:, NO_ANSWER].prod()), 6)
+            return {"answer": "", "start": None, "end": None, "score": score}
+        _, window, first, last = best
+        offsets = window[0].offsets
+        text = context[offsets[first, 0] : offsets[last, 1]]
+        start = int(offsets[last, 1]) - len(text.lstrip())  # SentencePiece counts the space before a word as part of it
         text = text.strip()
-        return {"answer": text, "start": start, "end": start + len(text), "score": _probability(logit, window)}
+        score = _probability_of(text, last - first, context, window)
+        return {"answer": text, "start": start, "end": start + len(text), "score": score}
 
-    def _best_span(self, windows: Sequence[Window], n_best: int | None) -> tuple[float, np.ndarray, int, int] | None:
-        """Return the best pair of `n_best` starts and ends: its summed logit, its window's logits, and its offsets."""
+    def _best_span(self, windows: Sequence[Window], n_best: int | None) -> tuple[float, Window, int, int] | None:
+        """Return the best pair of `n_best` starts and ends: its summed logit, its window, and its passage's tokens."""
         spans = []
         for passage, logits in windows:
             position, offsets = passage.position, passage.offsets
@@ -123,14 +126,26 @@ class Evaluator:
             if (allowed := (lengths >= 1) & (lengths <= self._settings["max_answer_length"])).any():
                 sums = np.where(allowed, logits[0, firsts, None] + logits[1, lasts], -np.inf)
                 row, column = divmod(int(sums.argmax()), len(lasts))
-                start, end = offsets[firsts[row] - position, 0], offsets[lasts[column] - position, 1]
-                spans.append((float(sums.max()), logits, int(start), int(end)))
+                spans.append((float(sums.max()), (passage, logits), firsts[row] - position, lasts[column] - position))
         return max(spans, key=itemgetter(0), default=None)
 
 
-def _probability(logit: float, window: np.ndarray) -> float:
-    """Return the probability of a start times that of an end, given the sum of their logits."""
-    return round(float(np.exp(logit - np.logaddexp.reduce(window, axis=1, dtype=np.float64).sum())), 6)
+def _probabilities(window: Window) -> np.ndarray:
+    """Return those of a start and of an end, at [CLS] and then at each token of the passage, as in transformers."""
+    passage, logits = window
+    kept = logits[:, np.r_[NO_ANSWER, passage.position : passage.position + len(passage.offsets)]].astype(np.float64)
+    powers = np.exp(kept - kept.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def _probability_of(answer: str, extent: int, context: str, window: Window) -> float:
+    """Return the probability that the window gives to the answer, summed over the places where it stands."""
+    (starts, ends), offsets = _probabilities(window)[:, 1:], window[0].offsets
+    spans = np.column_stack([offsets[: len(offsets) - extent, 0], offsets[extent:, 1]])
+    products = starts[: len(spans)] * ends[extent:]
+    likely = np.flatnonzero(products >= 1e-6 * products.max())
+    same = [at for at in likely if context[slice(*spans[at])].strip().lower() == answer.lower()]
+    return round(float(products[same].sum()), 6)
 
 
 def _drop_empty_windows(row: Row, windows: list[Feature]) -> list[Feature]:

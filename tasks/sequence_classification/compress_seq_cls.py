@@ -44,6 +44,7 @@ def build_task(options: ClassificationOptions, source: Source, more_fields: More
         **problem,
         "max_seq_length": length,
         "truncation_side": source.truncation_side,
+        **({"metric": options.metric} if options.metric else {}),
     }
     evaluator = Evaluator(settings, source.tokenizer)
     sample = splits.dev.sample(1000, options.seed).take()

@@ -99,7 +99,11 @@ def read_split(
     labels: bool = True,
 ) -> Split:
     """Return a file's examples, in order, for the model that `settings` describes, less any that lack their label."""
-    names, own, problem_type = settings.get("label_names"), label_names(settings), settings["problem_type"]
+    names, own, problem_type = (
+        settings.get("label_names"),
+        label_names(settings),
+        settings["problem_type"] or REGRESSION,
+    )
     given = LabelList("the model's config.json", names, given=True) if names else None
     file = scan(examples_file(as_path(path)), text_columns, label_column, own, problem_type, given, labels)
     head.keep_negative_labels([file], file, class_names(settings), problem_type)
@@ -126,7 +130,7 @@ def _rows(file: DataFile, settings: Mapping[str, Any], remedy: str = "") -> Iter
             "choose the columns with --text_columns"
         )
     note_columns(path, names, file.columns.labels)
-    target = file.target_reader(settings["problem_type"], class_names(settings), remedy)
+    target = file.target_reader(settings["problem_type"] or REGRESSION, class_names(settings), remedy)
     empty, has_text = [], False
     for number, record in file.table:
         where = f"{path}, row {number}"

@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 from tokenizers import Tokenizer
 
+from compression_core.data.label_metrics import LABEL_METRICS, label_metric
 from compression_core.data.labels import are_placeholders, parse_number
 from compression_core.data.store import column_values
 from compression_core.errors import InputError
@@ -21,23 +22,29 @@ METRICS = {
     MULTI_LABEL: ("micro_f1", "macro_f1"),
     REGRESSION: ("spearman", "pearson"),
 }
+RANKING_METRICS = "roc_auc", "average_precision"  # of label 1, for two classes
 
 
 class Evaluator:
     """Made from the settings in `best/config.json` and the model's tokenizer."""
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-        self.problem_type, self.labels = settings["problem_type"], class_names(settings)
+        self.problem_type, self.labels = settings["problem_type"] or REGRESSION, class_names(settings)
         self.is_sigmoid = len(self.labels) > len(settings["id2label"])  # two classes from one output
         is_binary = self.problem_type == SINGLE_LABEL and len(self.labels) == 2
-        self.metrics: tuple[str, ...] = METRICS[self.problem_type] + (("f1",) if is_binary else ())
+        self._counted = METRICS[self.problem_type] + (("f1",) if is_binary else ())
+        chosen, has_labels = settings.get("metric"), self.problem_type != REGRESSION
+        self._ranking = chosen if is_binary and chosen in RANKING_METRICS else None
+        self._of_label = label_metric(chosen, self.labels) if has_labels else None
+        others = [self._of_label.name] if self._of_label else LABEL_METRICS if has_labels else ()
+        self.metrics: tuple[str, ...] = (*self._counted, *RANKING_METRICS * is_binary, *others)
         self._settings, self._ids = settings, {label: number for number, label in enumerate(self.labels)}
         self._fields = ("text", "text_pair") if settings.get("pair") else ("text",)
         self._length, self._side = settings["max_seq_length"], settings.get("truncation_side", "right")
         least = tokenizer.num_special_tokens_to_add(len(self._fields) == 2) + len(self._fields)
         if self._length < least:
             raise InputError(f"--max_seq_length {self._length} leaves no room for the text; give at least {least}")
-        self._tokenizer, self._truncating = tokenizer, Tokenizer.from_str(tokenizer.to_str())
+        self._tokenizer, self._truncating = tokenizer, tokenizer.from_str(tokenizer.to_str())
         self._truncating.no_padding()
         self._truncating.enable_truncation(self._length, strategy="longest_first", direction=self._side)
 
@@ -74,12 +81,19 @@ class Evaluator:
         return [self._answer(row["label"]) for row in rows]
 
     def tally(self, answers: Sequence[Answer], references: Sequence[Answer]) -> np.ndarray:
-        """Return each answer beside its reference: [rows, 2] of ids or values, or [rows, 3 * labels] of flags."""
+        """Return each answer beside its reference: [rows, 2] of ids or values, or [rows, 3 * labels] of flags.
+
+        For a ranking metric, a third column has the probability of label 1.
+        """
         pairs = list(zip(answers, references, strict=True))
         if self.problem_type == REGRESSION:
             return np.array([[answer["value"] for answer in pair] for pair in pairs], float).reshape(-1, 2)
         if self.problem_type == SINGLE_LABEL:
-            return np.array([[self._ids[answer["label"]] for answer in pair] for pair in pairs], int).reshape(-1, 2)
+            ids = np.array([[self._ids[answer["label"]] for answer in pair] for pair in pairs], int).reshape(-1, 2)
+            if not self._ranking:
+                return ids
+            scores = np.array([answer["score"] for answer in answers])
+            return np.column_stack([ids, np.where(self.is_sigmoid | (ids[:, 0] == 1), scores, 1 - scores)])
         flags = np.zeros((len(pairs), 3, len(self.labels)), dtype=bool)  # predicted, true, and both
         for row, pair in enumerate(pairs):
             for side, answer in enumerate(pair):
@@ -90,11 +104,19 @@ class Evaluator:
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         """Return every metric, times 100. A correlation is 0 where a side is constant or not finite."""
         if self.problem_type != REGRESSION:
-            return self._count_scores(*self._counts(tallies))
+            scores = self._count_scores(*(counts := self._counts(tallies)))
+            scores |= {self._of_label.name: self._of_label.score(*counts)} if self._of_label else {}
+            return scores | (_ranking_scores(tallies[:, 2], tallies[:, 1] == 1) if self._ranking else {})
         if not (len(tallies) and np.isfinite(tallies).all() and np.ptp(tallies, axis=0).all()):
-            return dict.fromkeys(self.metrics, 0.0)
+            return dict.fromkeys(self._counted, 0.0)
         sides = {"spearman": scipy.stats.rankdata(tallies, axis=0), "pearson": tallies}
         return {metric: 100 * float(np.corrcoef(values.T)[0, 1]) for metric, values in sides.items()}
+
+    def support(self, tallies: np.ndarray) -> int:
+        """Return how many rows the chosen metric rests on."""
+        if self._ranking:
+            return 2 * int(self._counts(tallies)[1].min())
+        return self._of_label.support(*self._counts(tallies)) if self._of_label else len(tallies)
 
     def class_scores(self, tallies: np.ndarray) -> dict[str, float]:
         """Return the F1 of each label that is some row's reference."""
@@ -115,9 +137,10 @@ class Evaluator:
         """Return the scores of always answering with the commonest label, or with one number."""
         counts = np.array(list(self.label_counts(split).values()))
         if not counts.size:
-            return dict.fromkeys(self.metrics, 0.0)
+            return dict.fromkeys(self._counted, 0.0)
         commonest = np.arange(len(counts)) == counts.argmax()
-        return self._count_scores(commonest * len(split), counts, commonest * counts)
+        scores = self._count_scores(commonest * len(split), counts, commonest * counts)
+        return scores | ({"roc_auc": 50.0, "average_precision": 100 * counts[1] / len(split)} if self._ranking else {})
 
     def _input(self, row: Row) -> str | tuple[str, ...]:
         """Return a row's text or pair. A book is cut well past the tokens that are kept, to spare time and memory."""
@@ -162,7 +185,7 @@ class Evaluator:
         """Return how often each label was predicted, was true, and was both: [3, labels]."""
         if self.problem_type == MULTI_LABEL:
             return tallies.sum(axis=0).reshape(3, -1)
-        given, true = tallies.astype(np.intp, copy=False).T
+        given, true = tallies[:, :2].astype(np.intp, copy=False).T
         return np.array([np.bincount(ids, minlength=len(self.labels)) for ids in (given, true, true[given == true])])
 
     def _count_scores(self, predicted: np.ndarray, true: np.ndarray, both: np.ndarray) -> dict[str, float]:
@@ -177,7 +200,17 @@ class Evaluator:
             "f1": f1[-1],
             "mcc": (both.sum() * rows - predicted @ true) / np.sqrt(spread) if spread > 0 else 0.0,
         }
-        return {metric: 100 * float(shares[metric]) for metric in self.metrics}
+        return {metric: 100 * float(shares[metric]) for metric in self._counted}
+
+
+def _ranking_scores(probabilities: np.ndarray, positive: np.ndarray) -> dict[str, float]:
+    """Return scikit-learn's ROC AUC and average precision, in which equal probabilities share a threshold."""
+    ranks = np.unique(-probabilities, return_inverse=True)[1]
+    hits, misses = (np.bincount(ranks, weights) for weights in (positive, ~positive))
+    pairs = hits.sum() * misses.sum()
+    auc = misses @ (np.cumsum(hits) - hits / 2) / pairs if pairs else 0.5
+    precision = hits @ (np.cumsum(hits) / np.cumsum(hits + misses)) / max(hits.sum(), 1)
+    return dict(zip(RANKING_METRICS, (100 * float(auc), 100 * float(precision)), strict=True))
 
 
 def label_names(settings: Mapping[str, Any]) -> tuple[str, ...]:

@@ -45,6 +45,7 @@ def build_task(options: TaggingOptions, source: Source) -> Task:
         "tag_scheme": tags.scheme,
         "word_unit": word_unit,
         "whole_texts": True,
+        **({"metric": options.metric} if options.metric else {}),
     }
     evaluator = Evaluator(settings, source.tokenizer)
     return Task(
@@ -52,10 +53,10 @@ def build_task(options: TaggingOptions, source: Source) -> Task:
         head=Head(HEAD, tags.labels, fresh=is_new and source.head_kind == HEAD),
         outputs=(Output("logits", "token"),),
         evaluator=evaluator,
-        metrics=Evaluator.metrics,
+        metrics=evaluator.metrics,
         settings=settings,
         label_counts=evaluator.label_counts,
-        chance=lambda split: dict.fromkeys(Evaluator.metrics, 0.0),  # guessing finds next to no chunks
+        chance=lambda split: dict.fromkeys(evaluator.metrics, 0.0),  # guessing finds next to no chunks
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from compression_core.data.chunks import TagSet, entities
+from compression_core.data.label_metrics import LABEL_METRICS, label_metric
 from compression_core.data.store import column_values
 from compression_core.data.words import WordAligner, best_per_word
 from compression_core.task import IGNORED, Answer, Feature, Row, Split
@@ -19,13 +20,19 @@ def tag_set(settings: Mapping[str, Any]) -> TagSet:
     return TagSet([by_id[index] for index in sorted(by_id)], settings["tag_scheme"])
 
 
+def _counts(tallies: np.ndarray) -> np.ndarray:
+    """Return how often each type was found, was wanted, and was both."""
+    return tallies.sum(axis=0).reshape(3, -1)[[1, 2, 0]]
+
+
 class Evaluator:
     """Made from the settings in `best/config.json` and the model's tokenizer."""
 
-    metrics = ("f1", "precision", "recall", "macro_f1")
-
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self._tags = tag_set(settings)
+        self._of_type = label_metric(settings.get("metric"), list(self._tags.types))
+        others = [self._of_type.name] if self._of_type else LABEL_METRICS
+        self.metrics = ("f1", "precision", "recall", "macro_f1", *others)
         self._aligner = WordAligner(tokenizer, settings["max_seq_length"], settings.get("whole_texts", False))
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
@@ -48,7 +55,12 @@ class Evaluator:
         return self._tags.count(*([answer["entities"] for answer in side] for side in (answers, references)))
 
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
-        return self._tags.scores(tallies)
+        of_type = {self._of_type.name: self._of_type.score(*_counts(tallies))} if self._of_type else {}
+        return self._tags.scores(tallies) | of_type
+
+    def support(self, tallies: np.ndarray) -> int:
+        """Return how many cases the chosen metric rests on."""
+        return min(self._of_type.support(*_counts(tallies)), len(tallies)) if self._of_type else len(tallies)
 
     def class_scores(self, tallies: np.ndarray) -> dict[str, float]:
         return self._tags.class_scores(tallies)

@@ -12,7 +12,7 @@ from compression_core.quantization.spec import QuantizationSpec
 from slimline.candidates.route import Route, row_confidences
 from slimline.cascade.graph import cascade_graph
 from slimline.export.exporter import ModelExporter
-from slimline.runtime.session import OnnxRunner
+from slimline.runtime.session import OnnxRunner, open_graph
 
 
 def test_confidence_is_the_mean_over_the_tokens_of_which_the_ignored_count_as_one():
@@ -42,6 +42,9 @@ def test_the_graph_gives_each_sentence_the_tags_of_its_own_stage_in_any_batch(tm
         for runner, size in ((served, 16), (served, 1), (route.reference(runners.get), 16)):
             found = np.vstack([row for (row,) in signature.run(runner, features, size)])
             np.testing.assert_allclose(found, expected, atol=1e-4)
+    (tmp_path / "cascade.onnx").write_bytes(cascade_graph(route, tmp_path, with_exits=False).SerializeToString())
+    _, exits = open_graph(tmp_path / "cascade.onnx", 1, with_exits=True)(signature.collate(features).inputs)
+    assert exits.tolist() == [1] * len(features)
     lengths = [len(feature.inputs["input_ids"]) for feature in features]
     route = replace(route, threshold=0, max_length=sorted(lengths)[8])
     expected = np.vstack([a if n <= route.max_length else b for a, b, n in zip(first, last, lengths, strict=True)])

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from jobs import ROOT
+from peers import assert_pipeline_agrees, hugging_face
 from runs import QUICK_GRID, compress, in_new_process, predict
 from task_building import REAL_DATA, needs_real_data
 from tiny import published
@@ -31,6 +32,11 @@ def run(task, model, train, dev, folder, **options):
     return compress(task, folder, model_name_or_path=model, **files, **options)
 
 
+def assert_optimum_agrees(head, run, examples, capsys):
+    predictions = predict(capsys, run, *(word for parts in examples for word in ("--text", *parts)))
+    assert_pipeline_agrees(head, run / "best", examples, predictions)
+
+
 def test_sentiment(tmp_path):
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     report = run("seq-cls", model, "sst2/train.tsv", "sst2/dev.tsv", tmp_path, strategy="auto", target_speedup=1)
@@ -43,7 +49,7 @@ def test_sentiment(tmp_path):
     assert abs(float(alone.stdout) - best["score"]) < 0.15  # one sentence, should a rounding flip
 
 
-def test_a_cascade_of_a_tiny_model_and_a_fine_tuned_one(tmp_path):
+def test_a_cascade_of_a_tiny_model_and_a_fine_tuned_one(tmp_path, capsys):
     names = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     for name in names:
         published(name, weights=True)
@@ -53,6 +59,9 @@ def test_a_cascade_of_a_tiny_model_and_a_fine_tuned_one(tmp_path):
     report = compress("cascade", tmp_path, **files, **options)
     assert report["best"]["met"]
     assert 30 < report["cascade"]["eval_exit_distribution"][0] < 190
+    assert_optimum_agrees(
+        "SequenceClassification", tmp_path, [["A warm and clever film."], ["It is not unwatchable."]], capsys
+    )
 
 
 def test_named_entities(tmp_path, capsys):
@@ -65,6 +74,8 @@ def test_named_entities(tmp_path, capsys):
         ("PER", "Maria Lopez"),
         ("LOC", "Lisbon"),
     ]
+    examples = [["Maria Lopez moved to Lisbon."], ["Szymborska met the United Nations' envoy in Kraków."]]
+    assert_optimum_agrees("TokenClassification", tmp_path, examples, capsys)
 
 
 def test_question_answering(tmp_path, capsys):
@@ -78,6 +89,20 @@ def test_question_answering(tmp_path, capsys):
     assert report["best"]["drop"] < 3
     (answer,) = predict(capsys, tmp_path, "--text", "Where did Maria move?", "In 2019, Maria moved to Lisbon for work.")
     assert answer["answer"] == "Lisbon"
+    context = "In 2019, Maria moved to Lisbon for work. She has lived in Lisbon ever since."
+    assert_optimum_agrees("QuestionAnswering", tmp_path, [["Where is Maria?", context], ["When?", context]], capsys)
+
+
+def test_a_reranker_keeps_its_scores_as_a_cross_encoder(tmp_path):
+    model = published("cross-encoder/ms-marco-MiniLM-L6-v2", weights=True).name
+    options = {"strategy": "embeddings", "max_eval_samples": 40, "label_column": "none"}
+    compress("seq-cls", tmp_path, model_name_or_path=model, dev_file=REAL_DATA / "mrpc/dev.tsv", **options)
+    pairs = [["Where is Lisbon?", passage] for passage in ("Lisbon is in Portugal.", "Bread is baked.")]
+    ours, theirs = hugging_face(
+        ["cross_encoder", tmp_path / "best", pairs, "onnx"], ["cross_encoder", model, pairs, "torch"]
+    )
+    assert ours == pytest.approx(theirs, abs=0.2)
+    assert ours[1] < -5  # its activation is the identity
 
 
 def test_intents_and_slots(tmp_path):

@@ -12,6 +12,13 @@ from compression_core import InputError, Split
 SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 
 
+METRICS = {
+    SINGLE: ("accuracy", "macro_f1", "mcc"),
+    MULTI: ("micro_f1", "macro_f1"),
+    REGRESSION: ("spearman", "pearson"),
+}
+
+
 def tokenizer():
     made = Tokenizer(models.WordLevel({"[CLS]": 0, "[SEP]": 1, "a": 2, "b": 3}, unk_token="a"))
     made.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -32,7 +39,7 @@ def decode(scorer, logits):
 def scores(scorer, logits, labels):
     references = scorer.references([{"label": label} for label in labels])
     found = scorer.scores(scorer.tally(decode(scorer, logits), references))
-    assert tuple(found) == scorer.metrics
+    assert {scorer.metrics[0]} <= found.keys() <= {*scorer.metrics}
     return {name: score / 100 for name, score in found.items()}
 
 
@@ -116,7 +123,7 @@ def test_a_model_agrees_with_itself_on_any_resample(problem_type, labels):
     random = np.random.default_rng(0)
     answers = decode(scorer, random.normal(size=(40, len(labels))) - [0, 0, 99][: len(labels)])  # never "z"
     resample = scorer.tally(answers, answers)[random.integers(40, size=40)]
-    assert scorer.scores(resample) == pytest.approx(dict.fromkeys(scorer.metrics, 100))
+    assert scorer.scores(resample) == pytest.approx(dict.fromkeys(METRICS[problem_type], 100))
 
 
 @pytest.mark.parametrize(("problem_type", "labels"), [(SINGLE, [1, 1, 1, 0]), (MULTI, [[1], [1], [0, 1], []])])
@@ -126,3 +133,24 @@ def test_chance_is_the_score_of_the_commonest_label(problem_type, labels):
     assert scorer.label_counts(split) == {"x": 1, "y": 3, "z": 0}
     expected = {name: 100 * share for name, share in scores(scorer, [[-1, 1, -1]] * 4, labels).items()}
     assert scorer.chance(split) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("labels", ["xy", "y"])
+def test_the_ranking_metrics_are_scikit_learns(labels):
+    random = np.random.default_rng(0)
+    true = random.integers(2, size=300)
+    margins = (true + random.normal(size=300)).round(1)  # with ties
+    logits = np.column_stack([0 * margins, margins][-len(labels) :])
+    found = scores(evaluator(labels=labels, metric="roc_auc"), logits, true)
+    assert found["roc_auc"] == pytest.approx(metrics.roc_auc_score(true, margins))
+    assert found["average_precision"] == pytest.approx(metrics.average_precision_score(true, margins))
+
+
+@pytest.mark.parametrize("kind", ["recall", "precision"])
+def test_a_named_labels_metric_is_scikit_learns(kind):
+    random = np.random.default_rng(0)
+    true, logits = random.integers(3, size=100), random.normal(size=(100, 3))
+    wanted = getattr(metrics, f"{kind}_score")(true, logits.argmax(axis=1), average=None)[2]
+    assert scores(evaluator(metric=f"{kind}:Z"), logits, true)[f"{kind}:Z"] == pytest.approx(wanted)
+    with pytest.raises(InputError, match="no such label"):
+        evaluator(metric=f"{kind}:w")
