@@ -161,7 +161,7 @@ class CascadeSearch:
             return ()
         ids, subwords = (
             features[0].inputs["input_ids"],
-            find_subwords(self.trials.selector.tokenizer, outputs, features),
+            find_subwords(self.trials.selector.source.tokenizer, outputs, features),
         )
         return ids[0], ids[-1], *(np.flatnonzero(subwords.continues).tolist() if subwords and subwords.by_id else ())
 

@@ -22,7 +22,7 @@ NEAR_MISS = 1.25  # a round of distillation usually recovers a bound of up to th
 STUDENT_FLOPS = {"small": 0.08, "medium": 0.25}
 # So many times what making and trying a student takes must be left, for a second round and a second student to pay.
 SECOND_ROUND, SECOND_STUDENT = 5, 30
-FIRST_ROUND_SHARE = 0.65  # of a student's training; the rest repairs what pruning it has cost
+FIRST_ROUND_SHARE = 0.45  # of a student's training; once pruned, it takes more steps in the same time
 LEAST_HIDDEN_SIZE = 128  # below it, the embeddings lose too much
 PRETRAINED_TOKENS = 2_000_000  # after 500,000, a pretrained student was still behind an untrained one of the original's
 
@@ -38,5 +38,5 @@ LEAST_STEPS, FULL_RATE_STEPS = 50, 400  # fewer only unsettle the weights, and u
 # Shares of the time
 PROFILE_SHARE = 0.12  # of what is left, for the first profile; tokens beyond that gain little
 PRUNING_SHARE = 0.3  # of what is left after it, for pruning a last stage before any student is made
-TIMING_SHARE, FINAL_TIMING_SHARE = 0.005, 0.04  # of the budget: for each trial, and for the selected model
+TIMING_SHARE, FINAL_TIMING_SHARE = 0.003, 0.04  # of the budget: for each trial, and for the selected model
 SLACK = 0.03  # of the budget, for steps that run longer than they did before

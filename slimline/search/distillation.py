@@ -27,8 +27,9 @@ from slimline.training.loop import Objective
 from slimline.training.schedules import Schedule, Snapshot, Step, learning_rates
 
 PACING_STEPS = 7  # at a tenth of the learning rate; all but the first are timed, to set the number of steps
+REPACED_AT = 0.5  # of the planned steps
 _POOL_ROWS = 1500
-OVERRUN = 1.05  # times its planned seconds, at which the clock stops a training
+OVERRUN = 1.03  # times its planned seconds, at which the clock stops a training
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,29 @@ class PlannedSteps(Schedule):
         for _ in range(PACING_STEPS):
             yield step(self.options.learning_rate / 10)
             times.append(self.clock())
-        fitting = (start + self.seconds / OVERRUN - times[-1]) * (PACING_STEPS - 1) / max(times[-1] - times[0], 1e-9)
-        planned = self.plan.decide(f"{self.title}: steps", lambda: max(int(min(fitting, self.most_batches / count)), 0))
+
+        def fitting(since: int, first: float) -> int:
+            """Return how many more steps fit, at the pace of the last `since`, which began at `first`."""
+            now = self.clock()
+            steps = (start + self.seconds / OVERRUN - now) * since / max(now - first, 1e-9)
+            return max(int(min(steps, self.most_batches / count + PACING_STEPS - self.done)), 0)
+
+        planned = self.plan.decide(f"{self.title}: steps", lambda: fitting(PACING_STEPS - 1, times[0]))
         rate_at, taken = learning_rates(replace(self.options, warmup_steps=0), planned), f"{self.title}: steps taken"
         deadline = math.inf if taken in self.plan.given else start + OVERRUN * self.seconds
-        for number in progress(range(int(self.plan.given.get(taken, planned))), self.title):
+
+        most = int(self.plan.given[taken]) if taken in self.plan.given else None
+
+        def positions() -> Iterator[float]:
+            """The rest of the schedule is stretched to the pace of its start, so that the rate ends where it should."""
+            yield from range(early := int(REPACED_AT * planned))
+            rest = self.plan.decide(
+                f"{self.title}: later steps", lambda: fitting(early, times[-1]) if early else planned
+            )
+            yield from np.linspace(early, planned, int(rest), endpoint=False).tolist()
+
+        for position in progress(itertools.islice(positions(), most), self.title, planned):
             if self.clock() > deadline:
                 break
-            yield step(rate_at(number) * min(planned / constants.FULL_RATE_STEPS, 1) ** 0.5)
+            yield step(rate_at(position) * min(planned / constants.FULL_RATE_STEPS, 1) ** 0.5)
         self.plan.decide(taken, lambda: self.done - PACING_STEPS)

@@ -33,7 +33,11 @@ class Plan:
         return self.decisions[name]
 
     def content(self, options: Options) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "time_budget": options.time_budget, "decisions": self.decisions}
+        return {
+            "format_version": FORMAT_VERSION,
+            "time_budget": options.time_budget,
+            "decisions": self.given | self.decisions,
+        }
 
 
 def read_plan(options: Options, fine_tunes: bool) -> dict[str, Any]:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from compression_core.downloads import downloading
 from compression_core.errors import InputError
@@ -62,16 +60,4 @@ def pick_student(original: Source, text: Sequence[Feature], most_weights: float)
             say(f"going on without a pretrained student: {error}")
             return None
     say("no pretrained student of the short list suits this text; --student names another")
-    return None
-
-
-def licence_of(source: Source) -> str | None:
-    """Return the licence that a model's card states, if it has one."""
-    from huggingface_hub import hf_hub_download, metadata_load
-
-    card = Path(source.folder or "", "README.md")
-    with downloading(), suppress(Exception):  # no card, no network, or no YAML
-        if source.location and source.location.revision and not card.is_file():
-            hf_hub_download(source.name, card.name, revision=source.location.revision)
-        return str((metadata_load(card) or {})["license"])
     return None

@@ -24,10 +24,10 @@ from slimline.data.task_data import TaskData
 from slimline.export.exporter import ModelExporter
 from slimline.machine import fair_threads
 from slimline.methods.ptq import tolerated_error
+from slimline.report.card import licence_of
 from slimline.search import constants
 from slimline.search.budget import Budget, pruning_work, trial_work
 from slimline.search.distillation import Distillation, PlannedSteps, replayed, with_labelled, with_teacher
-from slimline.search.pretrained import licence_of
 from slimline.search.quantization import first_spec, spec_like
 from slimline.search.sensitivity import PruningConfig, SensitivityProfile
 from slimline.search.trials import Trial, Trials
@@ -178,10 +178,9 @@ class Steps:
         """Return what a model with that `share` of the FLOPs learns, and on which batches."""
         task, embeddings = self.text.task, next(iter(self.exporter.writer.word_embeddings.values()), None)
         text = self.new_text(len(self.trials.all) + 1).batches(constants.STEP_TOKENS, embeddings)
-        taught = with_teacher(text, self._teacher, len(task.outputs), projection, states=states)
-        first = [*itertools.islice(taught, constants.FISHER_BATCHES * states)]
-        weightings = fisher_weightings(model, task.outputs, ((b, b.states) for b in first)) if first else ()
-        batches, spared = itertools.chain(first, taught), len(constants.REPLAY_LAGS)
+        batches = with_teacher(text, self._teacher, len(task.outputs), projection, states=states)
+        first = ((batch, batch.states) for batch in itertools.islice(batches, constants.FISHER_BATCHES))
+        weightings, spared = fisher_weightings(model, task.outputs, first) if states else (), len(constants.REPLAY_LAGS)
         if share >= 1 / (1 + spared):  # or else the teacher would take longer than the student
             return Distillation(model, self.data, False, weightings), batches
         # A label for every token teaches more than a replay does, and reaches the embeddings of rare words.

@@ -158,7 +158,7 @@ class Trials:
     def _time(self, trial: Trial) -> None:
         """Time a new model briefly, against the first, which is quicker than the original. Only a target reads this."""
         first = self.all[0] if self.all else None
-        share = constants.TIMING_SHARE * (3 if self.options.target_speedup else 1)
+        share = constants.TIMING_SHARE * (5 if self.options.target_speedup else 1)
         self.time([trial], share * self.options.budget_seconds, first)
         if self.options.target_speedup:
             trial.cost = 1 / self.plan.decide(f"speed-up of {trial.name}", lambda: trial.relative_speed.throughput)

@@ -46,14 +46,16 @@ def test_the_student_nears_the_teacher_and_no_optimizer_is_left_in_memory(tmp_pa
     assert error() < 0.9 * error_before
 
 
-def test_the_clock_stops_an_overrun_and_the_plan_then_stops_at_the_same_step():
+@pytest.mark.parametrize(("slows_at", "anneals"), [(20, True), (70, False)])
+def test_a_machine_that_slows_takes_fewer_steps_and_the_plan_then_takes_the_same(slows_at, anneals):
     def rates(plan, clock):
         schedule = PlannedSteps("it", Options(output_dir="unused"), itertools.count(), 1, plan, 100, 1000, clock)
         return [step.learning_rate for step in schedule.steps([], None)]
 
-    slowing, plan = itertools.chain(range(20), itertools.count(20, 5)), Plan({})
+    slowing, plan = itertools.chain(range(slows_at), itertools.count(slows_at, 1.3 if anneals else 5)), Plan({})
     first = rates(plan, slowing.__next__)
-    assert plan.decisions == {"it: steps": 88, "it: steps taken": 30}
+    assert plan.decisions["it: steps taken"] < plan.decisions["it: steps"]
+    assert (first[-1] < 0.1 * max(first)) == anneals
     assert rates(Plan(plan.decisions), itertools.count(0, 1000).__next__) == first
 
 
