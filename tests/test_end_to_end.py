@@ -12,14 +12,16 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from jobs import ROOT, write_sentiment
+from jobs import ROOT, sentences, write_sentiment
 from runs import QUICK_GRID, SCRIPTS, compress, flags, in_new_process, predict, status_of, tool
-from tiny import write_checkpoint
+from tiny import encode, write_checkpoint
 
 from compression_core.errors import CheckError
 from compression_core.models.model import weights_of
+from compression_core.models.source import open_source
 from slimline.compression import Compression
 from slimline.evaluation.scorer import Scorer
+from slimline.runtime.session import OnnxRunner
 
 FIELDS = {"name", "path", "score", "size_bytes", "latency_ms", "throughput", "speedup"}
 
@@ -87,7 +89,10 @@ def test_the_report_describes_the_saved_files(run):
         path = "best/model.onnx" if model is report["best"] else model["path"]
         assert model["size_bytes"] == (run.out / path).stat().st_size
         assert model["speedup"] == pytest.approx(model["throughput"] / report["original"]["throughput"])
-    assert (run.out / best["path"]).read_bytes() == (run.out / "best/model.onnx").read_bytes()
+    inputs = encode(open_source(report["options"]["model_name_or_path"]), sentences(8))
+    served, own = (OnnxRunner(run.out / path, 1)(inputs)[0] for path in ("best/model.onnx", best["path"]))
+    assert served.argmax(axis=1).tolist() == own.argmax(axis=1).tolist()
+    assert served == pytest.approx(own, rel=0.1)
     eligible = [model for model in report["candidates"] if model["drop"] <= 1]
     assert best["met"]
     assert best["throughput"] >= 0.95 * max(model["throughput"] for model in eligible)

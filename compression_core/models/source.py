@@ -90,7 +90,7 @@ class Source:
         check_head_is_named(self.config, self.family, stored.head, self.name)
         return stored
 
-    def whereabouts(self, revision: str | None, subfolder: str | None, config_file: str | None) -> dict[str, Any]:
+    def open_arguments(self, revision: str | None, subfolder: str | None, config_file: str | None) -> dict[str, Any]:
         """Return the `name` and the other arguments of `open_source` that open this very model from any folder."""
         found = {"name": self.name, "revision": revision, "subfolder": subfolder}
         if Path(self.name).expanduser().is_dir():

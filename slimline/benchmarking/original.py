@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,8 @@ from slimline.runtime.session import open_graph
 from slimline.storage.formats import read_versioned
 from slimline.storage.layout import REPORT
 
+_WEIGHTS = "*.safetensors", "*.bin", "*.pdparams"
+
 
 @dataclass(frozen=True)
 class Original:
@@ -26,26 +29,23 @@ class Original:
 
 def open_original(served: Served, threads: int, name: str, **where: Any) -> Original:
     """Open the model `name`. `where` are further arguments of `open_source`."""
-    path = Path(name).expanduser()
-    if (path / REPORT).is_file():
-        report = read_versioned(path / REPORT)
-        _check_alike(name, report["task"] == served.config["task"], (), served)
-        path /= report["original"]["path"]
-    elif (path / "model.onnx").is_file() and (path / "config.json").is_file() and not any(path.glob("*.pdparams")):
-        config = (
-            read_versioned(path / "config.json") if b"format_version" in (path / "config.json").read_bytes() else {}
+    folder = Path(name).expanduser()
+    if (folder / REPORT).is_file():
+        described = read_versioned(folder / REPORT)
+        graph = folder / described["original"]["path"]
+    elif (folder / "model.onnx").is_file() and not any(map(any, map(folder.glob, _WEIGHTS))):
+        described, graph = (
+            read_versioned(folder / "config.json", "give --against its float model"),
+            folder / "model.onnx",
         )
-        if config:
-            _check_alike(
-                name, config.get("task") == served.config["task"], [*config.get("id2label", {}).values()], served
-            )
-            path /= "model.onnx"
-    if path.suffix != ".onnx":
+    else:
         return _from_checkpoint(served, threads, name, where)
-    own = path.with_name("tokenizer.json")
-    return Original(
-        open_graph(path, threads), served.evaluator_with(own) if own.is_file() else served.evaluator, served.signature
+    _check_alike(
+        name, described.get("task") == served.config["task"], [*described.get("id2label", {}).values()], served
     )
+    own = graph.with_name("tokenizer.json")
+    evaluator = served.evaluator_with(own) if own.is_file() else served.evaluator
+    return Original(open_graph(graph, threads), evaluator, served.signature)
 
 
 def _from_checkpoint(served: Served, threads: int, name: str, where: dict[str, Any]) -> Original:
@@ -68,7 +68,7 @@ def _from_checkpoint(served: Served, threads: int, name: str, where: dict[str, A
     return Original(runner, served.evaluator_with(source.tokenizer), signature)
 
 
-def _check_alike(name: str, same_task: bool, labels: Any, served: Served) -> None:
+def _check_alike(name: str, same_task: bool, labels: Sequence[str], served: Served) -> None:
     ours = [*served.config.get("id2label", {}).values()]
     if not same_task:
         raise InputError(f"{name} is for another task than {served.folder}; give --against its original")

@@ -158,7 +158,7 @@ class Selector:
         options, original = data.options, dict[str, Any](name=str(folder.path.resolve()))
         is_trained = str(self.original.path.with_name(PADDLE_WEIGHTS)) in folder.files
         if source.folder and not (is_trained or self.graph or data.task.head.build):
-            original = source.whereabouts(options.model_revision, options.model_subfolder, options.config)
+            original = source.open_arguments(options.model_revision, options.model_subfolder, options.config)
             original |= {"lower_case": True} if options.do_lower_case else {}
         report = describe_run(data, {}, []) | report
         return render_card(
