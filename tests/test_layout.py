@@ -13,6 +13,7 @@ from dataclasses import fields
 
 import pytest
 from jobs import ROOT, write_sentiment
+from peers import assert_pipeline_agrees
 from runs import SCRIPTS
 from tiny import write_checkpoint
 
@@ -97,10 +98,8 @@ def test_the_installed_command_compresses_outside_the_checkout(repository, tmp_p
     options = "--strategy", "embeddings", "--output_dir", "out"
     python(slimline, "seq-cls", "--model_name_or_path", model, "--train_file", data, *options)
     assert "ORTModelForSequenceClassification" in (tmp_path / "out/best/README.md").read_text()
-    assert json.loads(python(slimline, "predict", "out/best", "--text", "a good film"))["label"] in (
-        "negative",
-        "positive",
-    )
+    answer = json.loads(python(slimline, "predict", "out/best", "--text", "a good film"))
+    assert_pipeline_agrees("SequenceClassification", tmp_path / "out/best", [["a good film"]], [answer])
 
 
 @pytest.mark.parametrize("task", SCRIPTS)

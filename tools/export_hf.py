@@ -14,7 +14,10 @@ from slimline.arguments import Parser
 from slimline.cli import exit_status, quietly_with_paddle
 
 FILES = "model.safetensors", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"
-_PROBES = ["A few plain words.", ("Who wrote the second of these two texts?", "Nobody knows, in 2024.")]
+_PROBES: list[str | tuple[str, str]] = [
+    "A few plain words.",
+    ("Who wrote the second of these two texts?", "Nobody knows, in 2024."),
+]
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -48,7 +51,7 @@ def find_checkpoint(folder: Path) -> Path:
             f"{run / BEST} is a cascade, so it fits no stock architecture; {REMEDY}. Its stages are in {folders}"
         )
     path = Path(best["path"])
-    for place in () if path.is_relative_to(UNCUT_FOLDER) else (*path.parents, CUT_FOLDER):
+    for place in () if path.is_relative_to(UNCUT_FOLDER) else (*path.parents, Path(CUT_FOLDER)):
         if (run / place / "model_state.pdparams").is_file():
             return run / place
     raise InputError(f"{run / BEST} is not pruned, so in float it is the original; for a smaller one, {REMEDY}")

@@ -49,7 +49,8 @@ def check(arguments: Namespace, tasks: Path) -> dict[str, Any]:
     before = theirs(original.runner, arguments.batch_size)
     theirs.check_support(before)
     ours.references = theirs.references  # without labels, the original's predictions
-    after, by_class = ours(run, arguments.batch_size), getattr(served.evaluator, "class_scores", lambda _: {})
+    after = ours(run, arguments.batch_size)
+    by_class: Any = getattr(served.evaluator, "class_scores", lambda _: {})
     classes, drop = (
         zip(by_class(before.tallies).items(), by_class(after.tallies).values(), strict=True),
         before.score - after.score,
@@ -123,9 +124,11 @@ def _show(result: dict[str, Any]) -> None:
     if "early_exits" in result:
         counts = ", ".join(f"{count:,}" for count in result["exit_distribution"])
         say(f"{result['early_exits']:.0%} of the rows exit early; at each stage: {counts}.")
-    allowed = f"{result['max_metric_drop']:.3g} points may be lost"
+    allowed = f"it allows a drop of {result['max_metric_drop']:.2f} points"
     if result["within_floor"]:
         say(f"The floor holds: {allowed}.")
     else:
-        lost = f", and it loses too much of {', '.join(result['lost_classes'])}" if result["lost_classes"] else ""
+        lost = (
+            f", and the model loses too much of {', '.join(result['lost_classes'])}" if result["lost_classes"] else ""
+        )
         say(f"NOT MET: the floor is broken: {allowed}{lost}.")

@@ -91,7 +91,7 @@ class Scorer:
 
     def support(self, evaluation: Evaluation) -> int:
         """Return how many rows the metric rests on."""
-        return int(getattr(self.evaluator, "support", len)(evaluation.tallies))
+        return int(getattr(self.evaluator, "support", len)(np.asarray(evaluation.tallies)))
 
     def check_support(self, original: Evaluation) -> None:
         """Stop where the metric could show no loss."""

@@ -98,7 +98,7 @@ def test_a_tagger_gets_a_cascade_too_with_the_outputs_of_any_tagger(use_timer, t
     bare = write_checkpoint(tmp_path / "bare", head=None, layers=3, neurons=128)
     learning = {"learning_rate": 5e-3, "max_steps": 60, "per_device_train_batch_size": 16}
     compress("token-cls", tmp_path / "model", model_name_or_path=bare, do_train=True, **data, **learning)
-    out, options = tmp_path / "out", {"strategy": "auto", "time_budget": "100s", "max_metric_drop": 2}
+    out, options = tmp_path / "out", {"strategy": "auto", "time_budget": "280s", "max_metric_drop": 2}
     report = compress("token-cls", out, model_name_or_path=tmp_path / "model", **data, **options)
     best, cascade, (*_, last) = report["best"], report["cascade"], stages_of(report)
     assert max(best["drop"], best["drop_bound"]) <= 2

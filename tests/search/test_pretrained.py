@@ -52,10 +52,10 @@ def test_the_first_that_is_small_enough_and_has_the_texts_words_is_picked(tmp_pa
 @pytest.mark.usefixtures("use_timer")
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "tried"), [({}, True), ({"student": "none"}, False)])
-def test_with_time_enough_one_is_picked_unless_that_is_forbidden(trained, tmp_path, monkeypatch, options, tried):
+def test_with_time_enough_one_is_picked_unless_that_is_forbidden(noisy, tmp_path, monkeypatch, options, tried):
     student = write_checkpoint(tmp_path / "student", head=None, layers=1, hidden=16, heads=2, neurons=16)
     for module in "pretrained", "auto":
         monkeypatch.setattr(f"slimline.search.{module}.SHORT_LIST", {str(student): 1500})
     monkeypatch.setattr("slimline.search.constants.PRETRAINED_TOKENS", 1000)
-    report = compress("seq-cls", tmp_path / "out", time_budget="110s", **trained, **options)
+    report = compress("seq-cls", tmp_path / "out", time_budget="110s", **noisy, **options)
     assert any("student" in model for model in report["candidates"]) == tried

@@ -24,6 +24,7 @@ def brief_timing(monkeypatch):
     monkeypatch.setattr("slimline.candidates.candidate.time_models", once)
     monkeypatch.setattr("slimline.cascade.measurement.time_models", once)
     monkeypatch.setattr("slimline.methods.cascade.SWEEP_SECONDS", 1)
+    monkeypatch.setattr("slimline.evaluation.scorer.JOINED_TOKENS", 2000)
 
 
 def run(task, model, train, dev, folder, **options):
