@@ -50,11 +50,7 @@ def check(arguments: Namespace, tasks: Path) -> dict[str, Any]:
     theirs.check_support(before)
     ours.references = theirs.references  # without labels, the original's predictions
     after = ours(run, arguments.batch_size)
-    by_class: Any = getattr(served.evaluator, "class_scores", lambda _: {})
-    classes, drop = (
-        zip(by_class(before.tallies).items(), by_class(after.tallies).values(), strict=True),
-        before.score - after.score,
-    )
+    drop = before.score - after.score
     result = {
         "format_version": FORMAT_VERSION,
         "against": where["name"],
@@ -67,7 +63,7 @@ def check(arguments: Namespace, tasks: Path) -> dict[str, Any]:
         "drop_interval": ours.drop_interval(before, after, arguments.seed),
         "agreement": ours.agreement(after.answers, before.answers),
         "max_metric_drop": floor.max_metric_drop,
-        "classes": [{"label": label, "original": score, "best": found} for (label, score), found in classes],
+        "classes": ours.class_changes(before, after),
         "lost_classes": list(ours.lost_classes(before.tallies, after.tallies, floor)),
     }
     result["within_floor"] = drop <= floor.max_metric_drop + 1e-9 and not result["lost_classes"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -111,6 +112,12 @@ class Scorer:
         low, high = np.nanpercentile(drops, [2.5, 97.5]).tolist()
         drop, unseen = original.score - candidate.score, 100 * min(UNSEEN_ROWS / max(self.support(original), 1), 1)
         return max(min(low, drop - unseen), min(original.score - 100, drop)), max(high, drop + unseen)
+
+    def class_changes(self, original: Evaluation, candidate: Evaluation) -> list[dict[str, Any]]:
+        """Return both models' scores for each class, where the task has any."""
+        by_class: Any = getattr(self.evaluator, "class_scores", lambda _: {})
+        before, after = by_class(original.tallies), by_class(candidate.tallies)
+        return [{"label": label, "original": score, "best": after[label]} for label, score in before.items()]
 
     def lost_classes(self, before: np.ndarray | None, after: np.ndarray | None, options: Options) -> tuple[str, ...]:
         """Return the classes that lose more than `max_class_drop` of their score between two tallies, and not by luck.

@@ -20,8 +20,6 @@ def describe_changes(scorer: Scorer, original: Evaluation, selected: Evaluation)
     if original.tallies is None or selected.tallies is None or scorer.references is None:
         return None
     evaluator = scorer.evaluator
-    by_class: Any = getattr(evaluator, "class_scores", lambda _: {})
-    before, after = by_class(original.tallies), by_class(selected.tallies)
     same, found = (
         evaluator.tally(evaluation.answers, original.answers).astype(float) for evaluation in (original, selected)
     )
@@ -30,7 +28,7 @@ def describe_changes(scorer: Scorer, original: Evaluation, selected: Evaluation)
     differs = [_brief(ours) != _brief(theirs) for ours, theirs in pairs]  # a tally may move with a probability alone
     changed = [index for index in np.argsort(-distances, kind="stable") if distances[index] > 0 and differs[index]]
     return {
-        "classes": [{"label": label, "original": score, "best": after[label]} for label, score in before.items()],
+        "classes": scorer.class_changes(original, selected),
         "count": len(changed),
         "examples": [
             {
