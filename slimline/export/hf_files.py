@@ -43,8 +43,8 @@ def write_tokenizer_files(folder: Path, source: Source, inputs: Sequence[str], m
     """Write the tokenizer under the base class, since a family's own would overrule it, as by lower-casing."""
     tokenizer = source.tokenizer
     tokens = {f"{role}_token": token for role, token in special_tokens(tokenizer, {}).items()}
-    first, *_, last = tokenizer.encode("").tokens or [None]
-    tokens |= {"cls_token": first, "sep_token": last, "pad_token": tokenizer.id_to_token(source.pad_token_id)}
+    added = tokenizer.encode("").tokens  # at least one, since a tokenizer that adds none is refused
+    tokens |= {"cls_token": added[0], "sep_token": added[-1], "pad_token": tokenizer.id_to_token(source.pad_token_id)}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": list(inputs),

@@ -12,6 +12,7 @@ from jobs import ROOT, dev_batch, dev_features, make_data, sentences
 from peers import assert_same_answers, environment, hugging_face, python
 from runs import compress, predict
 from tiny import CLASSES, tiny_model, write_checkpoint
+from tokenizers import processors
 
 from compression_core.batches import text_batches
 from compression_core.pruning.pruner import Pruner
@@ -86,6 +87,13 @@ def test_the_tokenizer_is_saved_under_the_class_that_changes_nothing(tmp_path, f
     assert (config["model_type"], config["architectures"]) == (family, [f"{CLASSES[family]}ForSequenceClassification"])
     assert (settings["tokenizer_class"], settings["model_input_names"]) == ("PreTrainedTokenizerFast", config["inputs"])
     assert model.source.tokenizer.token_to_id(settings["pad_token"]) == config["pad_token_id"]
+
+
+def test_a_tokenizer_that_adds_only_its_first_token_is_saved(tmp_path):
+    model = tiny_model(tmp_path)
+    model.source.tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 2)])
+    write_served(tmp_path, make_data(model), model.source)
+    assert json.loads((tmp_path / "special_tokens_map.json").read_text())["cls_token"] == "[CLS]"
 
 
 @slow
