@@ -50,7 +50,7 @@ def distillation_loss(
         loss = output.kind.distillation_loss(ours, paddle.to_tensor(theirs), batch.read, temperature)
         total += loss * batch.weight() if output.kind.per_token else loss
     errors = 0
-    for index, error in enumerate(_state_errors(trace, teacher_states)):
+    for index, error in enumerate(_state_errors(student, trace, teacher_states)):
         error = paddle.matmul(error, paddle.to_tensor(weightings[index])) if weightings else error
         errors += (error * error).mean()
     return temperature**2 * total / len(outputs) + hidden_weight * errors * batch.weight()
@@ -70,7 +70,7 @@ def fisher_weightings(
             logits = student.forward(batch.inputs)
             for state in (states := trace.states[-len(teacher_states) :]):
                 state.retain_grads()
-            errors = [error.numpy() for error in _state_errors(trace, teacher_states)]
+            errors = [error.numpy() for error in _state_errors(student, trace, teacher_states)]
             probes = [probe(output, ours.numpy(), batch, random) for output, ours in zip(outputs, logits, strict=True)]
             paddle.autograd.backward(list(logits), probes)
             gradients = [state.grad.numpy() for state in states]
@@ -86,12 +86,14 @@ def _weighting(fisher: np.ndarray, errors: np.ndarray) -> np.ndarray:
     return (root * np.sqrt((np.trace(errors) + 1e-12) / (np.vdot(root, errors @ root) + 1e-12))).astype(np.float32)
 
 
-def _state_errors(trace: Trace, teacher_states: Sequence[np.ndarray]) -> Iterator[Tensor]:
+def _state_errors(student: Model, trace: Trace, teacher_states: Sequence[np.ndarray]) -> Iterator[Tensor]:
     """Yield each layer's difference from the teacher's, at the tokens that the student has kept."""
     for layer, theirs in enumerate(teacher_states, len(trace.states) - len(teacher_states)):
         ours = trace.states[layer]
         kept = theirs if len(theirs) == len(ours) else theirs[trace.packings[layer].token_indices(ours)]
-        yield ours - paddle.to_tensor(kept)
+        error = ours - paddle.to_tensor(kept)
+        # No norm bounds a pre-norm encoder's residual stream, and a few tokens grow a thousandfold.
+        yield error / paddle.to_tensor(kept.std(axis=1, keepdims=True) + 1e-6) if student.config.pre_norm else error
 
 
 def task_loss(task: Task, logits: Sequence[Tensor], batch: Batch) -> Tensor:

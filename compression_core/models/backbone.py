@@ -19,8 +19,11 @@ _OPERATIONS = {
     "tanh": paddle.tanh,
     "relu": functional.relu,
     "gelu": functional.gelu,
+    "silu": functional.silu,
 }
 """The steps of a head that have no weights."""
+
+_FROM_CONFIG = ("head_act", "classifier_pooling")
 
 
 class Embeddings(nn.Layer):
@@ -32,7 +35,8 @@ class Embeddings(nn.Layer):
         self.first_position = config.pad_token_id + 1 if family.positions_after_padding else 0
         self.width = getattr(config, "embedding_size", config.hidden_size)
         self.word_embeddings = self._matrix(config.vocab_size)
-        self.position_embeddings = self._matrix(config.max_position_embeddings)
+        has_positions = getattr(config, "position_biased_input", True)
+        self.position_embeddings = self._matrix(config.max_position_embeddings) if has_positions else None
         self.token_type_embeddings = self._matrix(config.type_vocab_size) if config.type_vocab_size else None
         has_tasks = getattr(config, "use_task_id", False)
         self.task_type_embeddings = self._matrix(config.task_type_vocab_size) if has_tasks else None
@@ -50,7 +54,9 @@ class Embeddings(nn.Layer):
             positions = paddle.cumsum(real, axis=1) * real + self.config.pad_token_id
         else:
             positions = paddle.cumsum(zeros + 1, axis=1) - 1
-        total = self.word_embeddings(input_ids) + self.position_embeddings(positions)
+        total = self.word_embeddings(input_ids)
+        if self.position_embeddings is not None:
+            total = total + self.position_embeddings(positions)
         if self.token_type_embeddings is not None:
             total = total + self.token_type_embeddings(zeros if token_type_ids is None else token_type_ids)
         if self.task_type_embeddings is not None:
@@ -105,13 +111,16 @@ class TaskNetwork(nn.Layer):
         super().__init__()
         config, family = backbone.config, backbone.family
         self.kind, self.backbone_name = kind, family.backbone_name
-        self.steps = [config.head_act if step == "head_act" else step for step in family.head_steps(kind)]
+        steps = [vars(config)[step] if step in _FROM_CONFIG else step for step in family.head_steps(kind)]
+        self.steps = ["first" if step == "cls" else step for step in steps]
+        self.pools_by_mean = "mean" in self.steps
         self.add_sublayer(self.backbone_name, backbone)
         rate = config.classifier_dropout
         self.dropout = nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
-        *hidden, last = (step for step in self.steps if step not in ("pooler", "dropout", *_OPERATIONS))
+        *hidden, last = (step for step in self.steps if step not in ("pooler", "mean", "dropout", *_OPERATIONS))
         for name in hidden:
-            _add_nested(self, name, _random_linear(config, config.hidden_size))
+            size, is_norm = config.hidden_size, name.endswith("norm")
+            _add_nested(self, name, LayerNorm(size, config.layer_norm_eps) if is_norm else _random_linear(config, size))
         _add_nested(self, last, _random_linear(config, 2 if kind == "QuestionAnswering" else config.num_labels))
 
     def forward(
@@ -124,6 +133,10 @@ class TaskNetwork(nn.Layer):
         for step in self.steps:
             if step == "pooler":
                 values = encoded[1]
+            elif step == "mean":
+                real = input_ids != backbone.config.pad_token_id if attention_mask is None else attention_mask
+                weights = real.astype("float32").unsqueeze(2)
+                values = (values * weights).sum(axis=1) / weights.sum(axis=1)
             elif step in _OPERATIONS:
                 values = _OPERATIONS[step](values)
             else:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from compression_core.errors import InputError
 from compression_core.models.encoder_config import EncoderConfig
-from compression_core.models.families import HEAD_KINDS, Family, require_family
+from compression_core.models.families import FAMILIES, HEAD_KINDS, Family, require_family
 
 FORMAT_VERSION = 1
 """Of our own checkpoints."""
@@ -101,16 +101,33 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
         "num_attention_heads": config["hidden_size"] % config["num_attention_heads"],
         "layer_norm_eps": not (isinstance(config["layer_norm_eps"], int | float) and config["layer_norm_eps"] <= 1e-3),
         **{key: config.get(key) for key in ("pruned_heads", "is_decoder", "is_causal", "add_cross_attention", "fuse")},
+        **(_unsupported_layers(config) if family.encoder and "stack" not in config else {}),
     }
     if variant := next((key for key, found in unsupported.items() if found), None):
         raise InputError(
             f"{origin}: {variant} = {json.dumps(config[variant])} is not supported; use a plain, unpruned encoder "
-            "with absolute positions, heads that divide the hidden size, an epsilon up to 0.001, and GELU or ReLU"
+            "with its family's usual positions, heads that divide the hidden size, an epsilon up to 0.001, and GELU or ReLU"
         )
     # ELECTRA's sequence classifier has a GELU in Hugging Face, and the encoder's activation in PaddleNLP.
     paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw
     config.setdefault("head_act", "relu" if paddle_relu else "gelu")
     return config
+
+
+def _unsupported_layers(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return, by key, whether a family with layers of its own has a variant of them that we lack."""
+    hidden, ropes = config["hidden_size"], config.get("rope_parameters", {}).values()
+    head_size = hidden // config["num_attention_heads"]
+    return {
+        "head_act": config.get("head_act", "gelu") not in ("gelu", "relu", "tanh", "silu"),
+        "classifier_pooling": config.get("classifier_pooling", "cls") not in ("cls", "mean"),
+        "rope_scaling": config.get("rope_scaling"),
+        "rope_parameters": any(not isinstance(r, dict) or r.get("rope_type", "default") != "default" for r in ropes),
+        "embedding_size": config.get("embedding_size", hidden) != hidden,
+        "attention_head_size": config.get("attention_head_size", head_size) != head_size,
+        "conv_groups": config.get("conv_groups", 1) != 1,
+        "conv_act": config.get("conv_act", "tanh") not in ("gelu", "tanh"),
+    }
 
 
 def cross_encoder_settings(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,15 +141,16 @@ def cross_encoder_settings(folder: Path, config: Mapping[str, Any]) -> dict[str,
 def network_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """Return the entries of a normalised config that the family's network is built from."""
     keys = (*SIZES, "intermediate_size", "head_act", *DEFAULTS, *family.defaults, *family.constants)
-    own = ("resized", "embedding_size") if config.get("resized") else ()  # a student may have one in any family
+    # A student has the embeddings of its own kind, in any family.
+    own = ("resized", "embedding_size", "position_biased_input") if config.get("resized") else ()
     return {key: config[key] for key in (*keys, *own) if key in config}
 
 
 def read_encoder_config(config: Mapping[str, Any]) -> EncoderConfig:
     """Return the sizes of the encoder: as our checkpoint records them, or the same for every layer."""
     if stack := config.get("stack"):
-        lists = {key: tuple(stack.get(key, ())) for key in ("heads", "neurons", "gates", "forks")}
-        return EncoderConfig(**stack | lists)
+        return EncoderConfig(**stack | {key: tuple(value) for key, value in stack.items() if isinstance(value, list)})
+    family = FAMILIES.get(config["model_type"])
     return EncoderConfig(
         hidden_size=config["hidden_size"],
         head_size=config["hidden_size"] // config["num_attention_heads"],
@@ -142,6 +160,7 @@ def read_encoder_config(config: Mapping[str, Any]) -> EncoderConfig:
         norm_epsilon=config["layer_norm_eps"],
         dropout=config["hidden_dropout_prob"],
         attention_dropout=config["attention_probs_dropout_prob"],
+        **(family.encoder(config) if family and family.encoder else {}),
     )
 
 

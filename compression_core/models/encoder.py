@@ -19,6 +19,7 @@ from compression_core.errors import InputError
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.models.layers import LayerNorm, Linear, is_eager_on_cpu
 from compression_core.models.packing import Packing
+from compression_core.models.positions import RelativePositions
 from compression_core.outputs import MASKED
 
 
@@ -70,8 +71,10 @@ class Trace:
 class Attention(nn.Layer):
     """Self-attention with as many heads as its projections give."""
 
-    def __init__(self, config: EncoderConfig, heads: int) -> None:
+    def __init__(self, config: EncoderConfig, layer: int) -> None:
         super().__init__()
+        heads = config.heads[layer]
+        self.positions = RelativePositions(config, layer) if heads and config.has_relative_positions else None
         self.heads, self.head_size, self.dropout = heads, config.head_size, config.attention_dropout
         size = heads * config.head_size
         if heads:
@@ -100,7 +103,11 @@ class Attention(nn.Layer):
             queries, mask = self.q_proj(tokens).unsqueeze(1), mask[:, :, :1]
         if past is not None:
             keys, values = paddle.concat([past[0], keys], axis=2), paddle.concat([past[1], values], axis=2)
-        scores = paddle.matmul(self._split(queries) * self.head_size**-0.5, keys, transpose_y=True)
+        queries = self._split(queries)
+        if self.positions is not None:
+            queries, keys, bias = self.positions(queries, keys, packing.positions, memory is not None)
+            mask = mask + bias
+        scores = paddle.matmul(queries * self.head_size**-0.5, keys, transpose_y=True)
         if is_eager_on_cpu(scores):  # several times as fast as broadcasting it
             mask = mask.expand(scores.shape)
         probabilities = _dropout(functional.softmax(scores + mask), self.dropout, self.training)
@@ -123,11 +130,14 @@ class Block(nn.Layer):
         super().__init__()
         self.config, self.neurons, self.routed_neurons = config, config.neurons[layer], config.routed_neurons(layer)
         self.fork = Gate(config.hidden_size) if self.routed_neurons else None  # a routed FFN's router
-        self.self_attn = Attention(config, config.heads[layer])
+        self.self_attn = Attention(config, layer)
         if self.neurons:
             self.linear1 = empty_linear(config.hidden_size, self.neurons)
+        self.linear1_gate = (
+            empty_linear(config.hidden_size, self.neurons) if self.neurons and config.gated_ffn else None
+        )
         self.linear2 = empty_linear(self.neurons, config.hidden_size)
-        self.norm1 = LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.norm1 = LayerNorm(config.hidden_size, config.norm_epsilon) if layer or config.first_norm else nn.Identity()
         self.norm2 = LayerNorm(config.hidden_size, config.norm_epsilon)
         self.sum1, self.sum2 = nn.Identity(), nn.Identity()  # where hooks can see the residual sums
 
@@ -140,7 +150,10 @@ class Block(nn.Layer):
 
     def intermediate(self, tokens: Tensor) -> Tensor:
         """Return the neurons' outputs. In a routed FFN, those of the branch that a token does not take are zero."""
-        values = activate(self.linear1(self.norm2(tokens) if self.config.pre_norm else tokens), self.config.activation)
+        normed = self.norm2(tokens) if self.config.pre_norm else tokens
+        values = activate(self.linear1(normed), self.config.activation)
+        if self.linear1_gate is not None:
+            values = values * self.linear1_gate(normed)
         if self.fork is None:
             return values
         taken = self.fork(tokens).unsqueeze(1) == (paddle.arange(self.neurons) < self.routed_neurons)
@@ -155,6 +168,21 @@ class Block(nn.Layer):
         return total if self.config.pre_norm else norm(total)
 
 
+class Convolution(nn.Layer):
+    """DeBERTa-v2's convolution over the embeddings, with its own residual sum and norm."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.activation, size = config.conv_activation, config.hidden_size
+        self.conv = nn.Conv1D(size, size, config.conv_kernel, padding=config.conv_kernel // 2, data_format="NLC")
+        self.norm = LayerNorm(size, config.norm_epsilon)
+
+    def forward(self, tokens: Tensor, embedded: Tensor, packing: Packing, cls_only: bool) -> Tensor:
+        padded = packing.pad(embedded) * packing.real.astype("float32").unsqueeze(2)
+        update = packing.pack(activate(self.conv(padded), self.activation))
+        return self.norm(tokens + (packing.first(update) if cls_only else update))
+
+
 class Encoder(nn.Layer):
     """The layers. It takes the arguments of Paddle's `TransformerEncoder`, so it can stand in any live network."""
 
@@ -163,6 +191,7 @@ class Encoder(nn.Layer):
         self.config = config
         self.layers = nn.LayerList([Block(config, layer) for layer in range(len(config.heads))])
         self.norm = LayerNorm(config.hidden_size, config.norm_epsilon) if config.final_norm else None
+        self.conv = Convolution(config) if config.conv_kernel else None
         self.gates = nn.LayerDict({str(layer): Gate(config.hidden_size) for layer in config.gates})
         # The output at every token that has been pruned.
         self.filler = self.create_parameter([config.hidden_size], is_bias=True) if config.gates else None
@@ -199,6 +228,8 @@ class Encoder(nn.Layer):
                 tokens, memory = packing.first(tokens), tokens
             heads, past = head_mask[index] if per_layer else head_mask, cache[index] if cache else None
             tokens, attention = block(tokens, memory, packing, mask, heads, past)
+            if self.conv is not None and not index:
+                tokens = self.conv(tokens, states[0], packing, memory is not None)
             states.append(tokens)
             attentions.append(attention)
         if self.norm is not None:
@@ -250,8 +281,8 @@ def real_positions(mask: Tensor) -> Tensor:
 
 
 def activate(values: Tensor, activation: str) -> Tensor:
-    if activation == "relu":
-        return functional.relu(values)
+    if activation in ("relu", "tanh"):
+        return getattr(functional, activation)(values)
     return functional.gelu(values, approximate=activation == "gelu_tanh")
 
 

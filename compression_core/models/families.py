@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compression_core.errors import InputError
+from compression_core.models import conversions
 
 HEAD_KINDS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 """The heads that every family has, by the end of their class names."""
@@ -41,6 +42,30 @@ DISTILBERT_NAMES = {
     "embeddings.LayerNorm.": "embeddings.layer_norm.",
     "qa_outputs.": "classifier.",
 }
+MPNET_NAMES = {
+    **{f"attention.attn.{part}.": f"self_attn.{part}_proj." for part in "qkv"},
+    "attention.attn.o.": "self_attn.out_proj.",
+    "attention.LayerNorm.": "norm1.",
+    **BERT_NAMES,
+}
+DEBERTA_NAMES = {
+    **{f"attention.self.{part}_proj.": f"self_attn.{part[0]}_proj." for part in ("query", "key", "value")},
+    **{f"attention.self.pos_{part}_proj.": f"self_attn.pos_{part[0]}_proj." for part in ("query", "key")},
+    "conv.LayerNorm.": "conv.norm.",
+    **BERT_NAMES,
+}
+MODERNBERT_NAMES = {
+    "encoder.layers.": "layers.",  # so that our own names come out as they were
+    "layers.": "encoder.layers.",
+    "attn.Wqkv.": "self_attn.qkv.",
+    "attn.Wo.": "self_attn.out_proj.",
+    "attn_norm.": "norm1.",
+    "mlp.Wo.": "linear2.",
+    "mlp_norm.": "norm2.",
+    "final_norm.": "encoder.norm.",
+    "tok_embeddings.": "word_embeddings.",
+    "embeddings.norm.": "embeddings.layer_norm.",
+}
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -49,8 +74,9 @@ class Family:
     """How one family of encoders differs from BERT. `register_family` makes its checkpoints loadable.
 
     A head is a list of steps on the last layer's output: "first" (take position 0), "pooler" (take the pooler's
-    output), "dropout", "tanh", "relu", "gelu", "head_act" (the activation under that key of the config), or else
-    the name of a linear layer. The last linear layer gives the logits.
+    output), "mean" (of the real positions), "dropout", "tanh", "relu", "gelu", "head_act" or "classifier_pooling" (the
+    step under that key of the config), or else the name of a linear layer, or of a norm if it ends in "norm". The last
+    linear layer gives the logits.
 
     With `embedding_size` among its `defaults`, a family has an embedding projection, as ELECTRA has.
     """
@@ -69,11 +95,17 @@ class Family:
     sequence_head: tuple[str, ...] = ("pooler", "dropout", "classifier")
     token_head: tuple[str, ...] = ("dropout", "classifier")
     span_head: tuple[str, ...] = ("classifier",)
+    pretrained_head: tuple[str, ...] = ()  # how the names start of the pretraining weights that a new head keeps
+    prefix: str = ""  # the backbone's name, where that is not `classes` in lower case
+    # Where its layers are not BERT's: the config -> further fields of `EncoderConfig`; and a function that changes
+    # (the backbone's renamed weights, the head's) to suit, in place, given the config.
+    encoder: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    convert: Callable[[Any, Any, Mapping[str, Any]], None] | None = None
 
     @property
     def backbone_name(self) -> str:
         """What the backbone is called in a network with a head, as in `bert.embeddings`."""
-        return self.classes.lower()
+        return self.prefix or self.classes.lower()
 
     def renamed(self, name: str) -> str:
         """Return PaddleNLP's name for a weight of Hugging Face's."""
@@ -120,6 +152,67 @@ ROBERTA = Family(
     sequence_head=("dropout", "first", "dropout", "classifier.dense", "tanh", "dropout", "classifier.out_proj"),
 )
 XLM_ROBERTA = replace(ROBERTA, name="xlm-roberta", tokenizer_class="XLMRobertaTokenizer")
+CAMEMBERT = replace(ROBERTA, name="camembert", tokenizer_class="CamembertTokenizer")
+MPNET = Family(
+    "mpnet",
+    "MPNet",
+    weight_names=MPNET_NAMES,
+    ignored_keys=("position_embedding_type",),
+    defaults={"pad_token_id": 1},
+    constants={"type_vocab_size": 0},
+    tokenizer_class="MPNetTokenizer",
+    positions_after_padding=True,
+    pooler=False,
+    sequence_head=ROBERTA.sequence_head[1:],
+    encoder=conversions.mpnet_encoder,
+    convert=conversions.mpnet_weights,
+)
+DEBERTA = Family(
+    "deberta-v2",
+    "DebertaV2",
+    weight_names=DEBERTA_NAMES,
+    config_names={"pooler_hidden_act": "head_act", "cls_dropout": "classifier_dropout"},
+    ignored_keys=("position_embedding_type",),
+    defaults={"type_vocab_size": 0, "layer_norm_eps": 1e-7, "position_biased_input": True},
+    tokenizer_class="DebertaV2Tokenizer",
+    pooler=False,
+    sequence_head=("first", "pooler.dense", "head_act", "dropout", "classifier"),
+    prefix="deberta",
+    encoder=conversions.deberta_encoder,
+    convert=conversions.deberta_weights,
+)
+"""DeBERTa-v3 is of this family too."""
+_MODERNBERT_HEAD = ("head.dense", "head_act", "head.norm", "dropout", "classifier")
+MODERNBERT = Family(
+    "modernbert",
+    "ModernBert",
+    weight_names=MODERNBERT_NAMES,
+    config_names={
+        "hidden_activation": "hidden_act",
+        "norm_eps": "layer_norm_eps",
+        "mlp_dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+        "classifier_activation": "head_act",
+    },
+    ignored_keys=("hidden_act", "layer_norm_eps", "position_embedding_type"),
+    defaults={
+        "layer_norm_eps": 1e-5,
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+        "classifier_pooling": "cls",
+        "position_biased_input": False,
+    },
+    constants={"type_vocab_size": 0},
+    tokenizer_class="PreTrainedTokenizerFast",
+    pooler=False,
+    sequence_head=("classifier_pooling", *_MODERNBERT_HEAD),
+    token_head=_MODERNBERT_HEAD,
+    span_head=_MODERNBERT_HEAD,
+    pretrained_head=("head.",),
+    prefix="model",
+    encoder=conversions.modernbert_encoder,
+    convert=conversions.modernbert_weights,
+)
 ERNIE = Family(
     "ernie",
     "Ernie",
@@ -139,7 +232,8 @@ TINYBERT = Family("tinybert", "TinyBert", sequence_head=("pooler", "relu", "clas
 OWN_NETWORK = Family("own", "")
 """A live network of no known family, which only its own class can build again."""
 
-FAMILIES = {family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ERNIE, ELECTRA, TINYBERT)}
+_BUILT_IN = BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, CAMEMBERT, ERNIE, ELECTRA, TINYBERT, MPNET, DEBERTA, MODERNBERT
+FAMILIES = {family.name: family for family in _BUILT_IN}
 
 
 def register_family(family: Family) -> None:

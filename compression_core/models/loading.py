@@ -45,6 +45,8 @@ def load_model(source: Source, head: Head | None = None, seed: int = 0) -> Model
             warn(
                 f"{file}: a {head.kind} head has no place for {_listed(unused)}; they are left out, as in transformers"
             )
+    elif head.build is None:
+        weights |= {name: a for name, a in stored.head.items() if name.startswith(source.family.pretrained_head)}
     if missing := [name for name in required if name not in weights]:
         raise InputError(f"{file} lacks {_listed(missing)}; {_REMEDY}")
     essential = (f"{prefix}embeddings", f"{prefix}encoder.")

@@ -40,7 +40,7 @@ class Model:
 
     @property
     def head_reads_cls(self) -> bool:
-        return self.head.reads == "first"
+        return self.head.reads == "first" and not getattr(self.network, "pools_by_mean", False)
 
     def forward(self, inputs: Arrays) -> tuple[Tensor, ...]:
         """Return the network's outputs, in its current mode and with gradients."""

@@ -39,6 +39,15 @@ class Packing:
     def mask(self) -> Tensor:
         return ((1.0 - self.real.astype("float32")) * MASKED).unsqueeze([1, 2])
 
+    @cached_property
+    def positions(self) -> Tensor:
+        """Where each token stood in its sequence: [batch, length], or [1, length] while none has been dropped."""
+        if self.whole is None:
+            return paddle.cumsum(paddle.ones_like(self.real[:1], dtype="int64"), axis=1) - 1
+        before = self.whole.pack(paddle.cumsum(self.whole.real.astype("int64"), axis=1) - 1)
+        kept = paddle.gather(before, paddle.nonzero(self.numbers).reshape([-1]))
+        return paddle.gather(kept, self.slots).reshape(self.size)
+
     def token_indices(self, packed: Tensor | np.ndarray) -> np.ndarray:
         """Return which of the batch's real tokens the rows are: all that are left, or each sequence's first."""
         indices = np.arange(len(self.rows)) if self.numbers is None else np.flatnonzero(self.numbers.numpy())

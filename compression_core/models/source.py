@@ -88,7 +88,7 @@ class Source:
         stored = read_weights(files[:-1] if self.adapter else files, self.family, self.encoder_config.hidden_size)
         stored = self.adapter.merged(stored, self.family) if self.adapter else stored
         check_head_is_named(self.config, self.family, stored.head, self.name)
-        return stored
+        return stored.converted(self.family, self.config, self.name)
 
     def open_arguments(self, revision: str | None, subfolder: str | None, config_file: str | None) -> dict[str, Any]:
         """Return the `name` and the other arguments of `open_source` that open this very model from any folder."""

@@ -27,6 +27,7 @@ def student_of(original: Model, pretrained: Model, seed: int = 0) -> Model:
         raise InputError("a student needs an original that was loaded from a folder or a hub")
     theirs = find_backbone(pretrained.network)
     sizes = {name: pretrained.source.config[name] for name in _SIZES} | {"embedding_size": theirs.embeddings.width}
+    sizes["position_biased_input"] = theirs.embeddings.position_embeddings is not None
     student = with_sizes(original, pretrained.config, sizes, seed)
     ours = find_backbone(student.network)
     for name in "encoder", "embeddings_project":
@@ -74,6 +75,8 @@ def token_pieces(tokenizer: Tokenizer, other: Tokenizer) -> tuple[list[list[int]
 
 def _move_positions_and_types(theirs: Embeddings, ours: Embeddings) -> None:
     """What every token gets is added to the positions. Past the last that was trained, those start again."""
+    if theirs.position_embeddings is None:
+        return
     positions = theirs.position_embeddings.weight.numpy()[theirs.first_position :]
     if theirs.task_type_embeddings is not None:
         positions += theirs.task_type_embeddings.weight.numpy()[theirs.config.task_id]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from compression_core.errors import InputError
 from compression_core.models.tokenizer_config import (
     BYTE_PAIRS,
     CLASSES,
+    DEBERTA_PIECES,
     SENTENCEPIECE,
     SETTINGS_FILES,
     WHOLE,
@@ -23,7 +24,7 @@ from compression_core.models.tokenizer_config import (
     tokenizer_config,
 )
 
-VOCABULARY_FILES = (WHOLE, SENTENCEPIECE, BYTE_PAIRS, WORD_PIECES)
+VOCABULARY_FILES = (WHOLE, SENTENCEPIECE, BYTE_PAIRS, WORD_PIECES, DEBERTA_PIECES)
 TOKENIZER_FILES = (*SETTINGS_FILES, *VOCABULARY_FILES, "vocab.json", "spm_cased_simp_sampled.model")
 BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "unk": "[UNK]", "mask": "[MASK]"}
 ROBERTA_TOKENS = {"cls": "<s>", "sep": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
@@ -36,6 +37,7 @@ def read_tokenizer(folder: Path, config: Settings | None = None) -> tuple[Tokeni
     It has neither truncation nor padding.
     """
     readers = {WHOLE: _whole, SENTENCEPIECE: _sentencepiece, BYTE_PAIRS: _byte_pairs, WORD_PIECES: _word_pieces}
+    readers[DEBERTA_PIECES] = _deberta_pieces
     path = folder / SETTINGS_FILES[0]
     try:
         settings = read_settings(folder, config or {})
@@ -43,7 +45,7 @@ def read_tokenizer(folder: Path, config: Settings | None = None) -> tuple[Tokeni
         if not names:
             raise InputError(
                 f"{folder} has no tokenizer (tokenizer.json, vocab.txt, vocab.json with merges.txt, or "
-                "sentencepiece.bpe.model); save the model's tokenizer into that folder"
+                "a SentencePiece model); save the model's tokenizer into that folder"
             )
         path = folder / names[0]
         tokenizer = readers[path.name](path, settings)
@@ -121,7 +123,7 @@ def _post_processor(tokenizer: Tokenizer, path: Path, settings: Settings) -> pro
             "sep_token in tokenizer_config.json"
         )
     cls, sep = ((tokens[role], tokenizer.token_to_id(tokens[role])) for role in ("cls", "sep"))
-    if isinstance(tokenizer.model, models.WordPiece):
+    if isinstance(tokenizer.model, models.WordPiece) or path.name == DEBERTA_PIECES:
         return processors.BertProcessing(sep, cls)
     trims = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("trim_offsets", True)
     return processors.RobertaProcessing(sep, cls, bool(trims), bool(settings.get("add_prefix_space")))
@@ -162,13 +164,30 @@ def _byte_pairs(path: Path, settings: Settings) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(path: Path, settings: Settings) -> Tokenizer:
-    """Return XLM-RoBERTa's tokenizer: a unigram model, with four special tokens in place of its own three."""
+def _unigram_model(path: Path) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
     model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     if not model.pieces or model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
         raise ValueError("it is not a unigram model")
+    return model
+
+
+def _deberta_pieces(path: Path, settings: Settings) -> Tokenizer:
+    model = _unigram_model(path)
+    tokenizer = Tokenizer(models.Unigram([(p.piece, p.score) for p in model.pieces], model.trainer_spec.unk_id))
+    steps = [*[normalizers.Lowercase()] * bool(settings.get("do_lower_case")), normalizers.Strip()]
+    steps += map(normalizers.Precompiled, filter(None, [model.normalizer_spec.precompiled_charsmap]))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex(" {2,}"), " ")])
+    splitters = [pre_tokenizers.Punctuation()] * bool(settings.get("split_by_punct"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splitters, pre_tokenizers.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
+def _sentencepiece(path: Path, settings: Settings) -> Tokenizer:
+    """Return XLM-RoBERTa's tokenizer: a unigram model, with four special tokens in place of its own three."""
+    model = _unigram_model(path)
     pieces = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
     pieces += [*((piece.piece, piece.score) for piece in model.pieces[3:]), ("<mask>", 0.0)]
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))

@@ -14,6 +14,7 @@ from compression_core.models.families import BERT, FAMILIES
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "sentence_bert_config.json")
 WHOLE, WORD_PIECES, BYTE_PAIRS, SENTENCEPIECE = "tokenizer.json", "vocab.txt", "merges.txt", "sentencepiece.bpe.model"
+DEBERTA_PIECES = "spm.model"
 
 # Tokenizer classes, less the "Tokenizer" or "TokenizerFast" at their ends, with the file that each is built from
 # where there is no tokenizer.json. Any other class has code of its own, such as a word splitter.
@@ -22,6 +23,7 @@ CLASSES = {
     **dict.fromkeys(("Ernie", "TinyBert", "PPMiniLM", "RobertaChinese"), WORD_PIECES),  # PaddleNLP's
     **dict.fromkeys(("Roberta", "RobertaBPE", "Bart", "Longformer"), BYTE_PAIRS),
     "XLMRoberta": SENTENCEPIECE,
+    "DebertaV2": DEBERTA_PIECES,
     **dict.fromkeys(("PreTrained", "TokenizersBackend", "Albert", "Camembert", "Herbert", "MPNet"), WHOLE),
 }
 _WITHOUT_TOKEN_TYPES = ("DistilBert", "Roberta", "Bart", "Longformer", "XLMRoberta", "Camembert", "MPNet")
@@ -58,7 +60,7 @@ def read_settings(folder: Path, config: Settings) -> dict[str, Any]:
     if short not in CLASSES:
         raise InputError(
             f"{folder}: tokenizer_class is {name}, which splits text with code of its own that best/ could not run; "
-            "use a model with a BERT, RoBERTa or XLM-RoBERTa tokenizer, or a PreTrainedTokenizerFast"
+            "use a model with a BERT, RoBERTa, XLM-RoBERTa or DeBERTa-v2 tokenizer, or a PreTrainedTokenizerFast"
         )
     files = [file for file in (WHOLE, BYTE_PAIRS, WORD_PIECES) if (folder / file).is_file()]
     if short == "Roberta" and files == [WORD_PIECES]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -28,7 +28,7 @@ WEIGHT_FILES = tuple(
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
-PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_", "discriminator_predictions.", "fit_dense")
+PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_", "discriminator_predictions.", "fit_dense", "decoder.")
 """Fine-tuned checkpoints often still carry these."""
 
 Shapes = dict[str, tuple[int, ...]]
@@ -49,6 +49,20 @@ class StoredWeights:
         """Return a whole network's arrays, of which those under `prefix` are the backbone's."""
         bare = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
         return cls(bare, {name: array for name, array in arrays.items() if not name.startswith(prefix)}, prefix)
+
+    def converted(self, family: Family, config: Mapping[str, Any], origin: str) -> StoredWeights:
+        """Return the weights as our encoder takes them, for a family whose layers are not BERT's."""
+        if family.convert is None:
+            return self
+        bare, head = (
+            {name: as_float32(array) if array.dtype.char in "efdH" else array for name, array in part.items()}
+            for part in (self.bare, self.head)
+        )
+        try:
+            family.convert(bare, head, config)
+        except (ValueError, IndexError) as error:
+            raise InputError(f"{origin}: its weights do not fit its config ({error}); use a pair that do") from None
+        return StoredWeights(bare, head, self.prefix)
 
 
 def read_weights(paths: Sequence[Path], family: Family, hidden_size: int) -> StoredWeights:

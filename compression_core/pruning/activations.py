@@ -34,6 +34,13 @@ class CachedBatch:
     logits: list[np.ndarray]
 
 
+def hidden_states(model: Model, cached: CachedBatch, sublayer: Sublayer) -> np.ndarray:
+    """Return the hidden states that leave one of the model's sublayers."""
+    total = paddle.to_tensor(cached.residuals[sublayer].sums).astype("float32")
+    with paddle.no_grad():
+        return sublayer.normalize(model.encoder.layers[sublayer.layer], total).numpy()
+
+
 def cache_batch(model: Model, batch: Batch) -> tuple[CachedBatch, tuple[Tensor, ...], dict[Sublayer, Tensor]]:
     """Run a batch. Return its cache, then the logits and the residual sums as tensors to take gradients of."""
     sums: dict[Sublayer, Tensor] = {}

@@ -26,7 +26,7 @@ class FlopCounter:
 
     def of_unit(self, sublayer: Sublayer, config: EncoderConfig) -> float:
         """Return the cost of one head or neuron."""
-        cost: float = 2 * config.hidden_size
+        cost: float = config.ffn_matrices * config.hidden_size
         if sublayer.is_attention:
             cost = config.head_size * (4 * config.hidden_size + 2 * self.mean_keys)
         return cost / self.mean_length if sublayer.layer >= config.cls_only_from(self.head_reads_cls) else cost

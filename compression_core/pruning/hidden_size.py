@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +21,8 @@ from scipy.fft import dct
 from compression_core.models.backbone import Backbone, find_backbone
 from compression_core.models.building import with_sizes
 from compression_core.models.encoder import Block
-from compression_core.models.model import Model, hooked
-from compression_core.pruning.activations import CachedBatch
+from compression_core.models.model import Model, hooked, load_weights, views_of
+from compression_core.pruning.activations import CachedBatch, hidden_states
 from compression_core.pruning.reconstruction import State, fit_projection
 from compression_core.pruning.sublayers import Sublayer, sublayers
 
@@ -32,7 +32,9 @@ RIDGE = 0.01  # of a decoder, as a share of its inputs' variance
 def can_project(model: Model) -> bool:
     """A live network cannot be built at another size, and the hidden size is pruned before any token is."""
     config = model.config
-    return model.source.folder is not None and not (config.gates or config.first_layers or config.forks)
+    return model.source.folder is not None and not (
+        config.gates or config.first_layers or config.forks or config.conv_kernel
+    )
 
 
 def principal_directions(
@@ -46,7 +48,7 @@ def principal_directions(
     hidden = model.config.hidden_size
     covariance, fisher = np.zeros((2, hidden, hidden))
     for sublayer, moments in gradients.items():
-        states = np.vstack([_state(model, cached, sublayer) for cached in cache[::2]])
+        states = np.vstack([hidden_states(model, cached, sublayer) for cached in cache[::2]])
         own = np.cov(states, rowvar=False, bias=True)
         covariance += own / (np.median(np.diag(own)) + 1e-12) * len(states)
         fisher += moments / (np.trace(moments) + 1e-30) * len(states)
@@ -68,10 +70,14 @@ def project(pruned: Model, original: Model, cache: Sequence[CachedBatch], projec
         for sublayer in sublayers(config):
             block, source = (model.encoder.layers[sublayer.layer] for model in (result, pruned))
             if sublayer.count(config):
-                decoder = _regression(np.vstack([s.tokens.numpy() for s in states]), np.vstack(wide), projection.T)
+                found = np.vstack([sublayer.read(block, state.tokens).numpy() for state in states])
+                wanted = sublayer.read(source, paddle.to_tensor(np.vstack(wide))).numpy()
+                decoder = _regression(found, wanted, projection.T)
                 for ours, theirs in zip(_readers(block, sublayer), _readers(source, sublayer), strict=True):
                     _set(ours, decoder @ theirs.weight.numpy())
                     ours.bias.set_value(ours.bias + theirs.bias)
+            if sublayer.is_attention and block.self_attn.positions is not None:
+                load_weights(block.self_attn.positions, views_of(source.self_attn.positions))
             if sublayer.is_attention and sublayer.layer == config.cls_only_from(pruned.head_reads_cls):
                 states = [replace(s, tokens=s.packing.first(s.tokens), memory=s.tokens) for s in states]
             writer = sublayer.projection(block)
@@ -80,23 +86,23 @@ def project(pruned: Model, original: Model, cache: Sequence[CachedBatch], projec
             units = [sublayer.units(block, state.tokens, state.packing, state.memory) for state in states]
             fit_projection(writer, sublayer, states, units, projection)
             sums = [state.tokens + writer(part) for state, part in zip(states, units, strict=True)]
-            wide = [_state(original, cached, sublayer) for cached in cache]
-            norm = block.norm1 if sublayer.is_attention else block.norm2
-            states = _through_norm(norm, states, sums, wide, projection)
+            wide = [hidden_states(original, cached, sublayer) for cached in cache]
+            if config.pre_norm:
+                states = [replace(state, tokens=total) for state, total in zip(states, sums, strict=True)]
+            else:
+                states = _through_norm(sublayer.norm(block), states, sums, wide, projection)
+        if config.final_norm:
+            wide = [original.encoder.norm(paddle.to_tensor(rows)).numpy() for rows in wide]
+            states = _through_norm(result.encoder.norm, states, [state.tokens for state in states], wide, projection)
         _fit_head(result, original, states, wide)
     return result
 
 
-def _state(model: Model, cached: CachedBatch, sublayer: Sublayer) -> np.ndarray:
-    """Return the hidden states that leave one of the model's sublayers."""
-    total = paddle.to_tensor(cached.residuals[sublayer].sums).astype("float32")
-    with paddle.no_grad():
-        return sublayer.normalize(model.encoder.layers[sublayer.layer], total).numpy()
-
-
 def _readers(block: Block, sublayer: Sublayer) -> list[nn.Layer]:
     attention = block.self_attn
-    return [attention.q_proj, attention.k_proj, attention.v_proj] if sublayer.is_attention else [block.linear1]
+    if sublayer.is_attention:
+        return [attention.q_proj, attention.k_proj, attention.v_proj]
+    return [block.linear1, block.linear1_gate][: 1 + block.config.gated_ffn]
 
 
 def _project_embeddings(
@@ -146,21 +152,21 @@ def _set(linear: nn.Layer, weights: np.ndarray) -> None:
 
 def _fit_head(result: Model, original: Model, states: Sequence[State], wide: Sequence[np.ndarray]) -> None:
     """Fit each of the head's linear layers in turn to the original's outputs there, or to as many as it has."""
-    expected = _head_activations(original, states, [*map(paddle.to_tensor, wide)])
-    layers = dict(result.network.named_sublayers())
-    for name in (name for name in expected if name in layers):
-        inputs, shape = (
-            _head_activations(result, states, [s.tokens for s in states])[name][0],
-            layers[name].weight.shape,
-        )
+    layers = {name: layer for name, layer in result.network.named_sublayers() if isinstance(layer, nn.Linear)}
+    expected = _head_activations(original, layers, states, [*map(paddle.to_tensor, wide)])
+    for name in expected:
+        inputs, _ = _head_activations(result, [name], states, [state.tokens for state in states])[name]
+        shape = layers[name].weight.shape
         _set(layers[name], _regression(inputs, expected[name][1][:, : shape[1]], np.zeros(shape, np.float32)))
 
 
-def _head_activations(model: Model, states: Sequence[State], encoded: Sequence[Tensor]) -> dict[str, list[np.ndarray]]:
-    """Return the inputs and outputs of the linear layers around the encoder, in running order, given its outputs."""
+def _head_activations(
+    model: Model, layers: Collection[str], states: Sequence[State], encoded: Sequence[Tensor]
+) -> dict[str, list[np.ndarray]]:
+    """Return the inputs and outputs of those `layers` that are around the encoder, in running order, given its outputs."""
     model, stand_in, seen = model.copy(share_weights=True), nn.Identity(), defaultdict(list)
     find_backbone(model.network).encoder = stand_in
-    names = [name for name, layer in model.network.named_sublayers() if isinstance(layer, nn.Linear)]
+    names = [name for name, _ in model.network.named_sublayers() if name in layers]
 
     def keep(name: str, real: np.ndarray, *tensors: Tensor) -> None:
         arrays = (tensor.numpy() for tensor in tensors)

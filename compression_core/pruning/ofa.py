@@ -30,6 +30,7 @@ def elastic(model: Model, width: Fraction, full: EncoderConfig | None = None) ->
             outputs[f"layers.{index}.self_attn.out_proj"] = config.hidden_size
         if neurons:
             outputs |= {f"layers.{index}.linear1": neurons, f"layers.{index}.linear2": config.hidden_size}
+            outputs |= {f"layers.{index}.linear1_gate": neurons} if config.gated_ffn else {}
     layers = dict(encoder.named_sublayers())
     try:
         for name, size in outputs.items():

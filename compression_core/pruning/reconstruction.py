@@ -50,6 +50,10 @@ class State:
         tokens, packing = self.packing.keeping(self.tokens, gate(self.tokens) & paddle.to_tensor(has_target))
         return replace(self, tokens=tokens, packing=packing)
 
+    def convolved(self, conv: nn.Layer) -> State:
+        embedded = paddle.to_tensor(self.cached.embedded)
+        return replace(self, tokens=conv(self.tokens, embedded, self.packing, self.memory is not None))
+
     def targets(self, sublayer: Sublayer) -> tuple[np.ndarray, np.ndarray]:
         """Return the original's residual sums at these tokens, and their weights."""
         residuals = self.cached.residuals[sublayer]
@@ -94,6 +98,8 @@ def reconstruct(
                 replace(state, tokens=sublayer.normalize(block, state.tokens + projection(part)))
                 for state, part in zip(states, units, strict=True)
             ]
+            if encoder.conv is not None and sublayer == Sublayer(0, False):
+                states = [state.convolved(encoder.conv) for state in states]
     filler = importance.filler([state.token_indices for state in states]) if importance else None
     if filler is not None and encoder.filler is not None:
         encoder.filler.set_value(filler)

@@ -42,11 +42,16 @@ class Sublayer:
             return block.intermediate(tokens)
         return block.self_attn.attend(block.normed(tokens), block.normed(memory), packing, packing.mask).context
 
+    def norm(self, block: Block) -> nn.Layer:
+        return block.norm1 if self.is_attention else block.norm2
+
+    def read(self, block: Block, tokens: Tensor) -> Tensor:
+        """Return the hidden states as its first matmuls get them."""
+        return self.norm(block)(tokens) if block.config.pre_norm else tokens
+
     def normalize(self, block: Block, residual_sum: Tensor) -> Tensor:
         """Return what the next sublayer gets."""
-        if block.config.pre_norm:
-            return residual_sum
-        return (block.norm1 if self.is_attention else block.norm2)(residual_sum)
+        return residual_sum if block.config.pre_norm else self.norm(block)(residual_sum)
 
 
 def sublayers(config: EncoderConfig) -> list[Sublayer]:

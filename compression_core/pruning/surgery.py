@@ -32,17 +32,16 @@ def keep_units(model: Model, heads: Sequence[np.ndarray], neurons: Sequence[np.n
 
     def select(producers: Sequence[str], projection: str, kept: np.ndarray) -> None:
         """Keep the outputs `kept` of the layers that compute a sublayer's units, and those inputs of its projection."""
-        axes = {f"{name}.{part}": -1 for name in producers for part in ("weight", "bias")} | {f"{projection}.weight": 0}
-        for name, axis in axes.items():
-            if len(kept):
-                weights[name] = weights[name].take(kept, axis)
-            else:
-                weights.pop(name, None)
+        for name in [name for name in weights if name.startswith((*producers, f"{projection}.weight"))]:
+            weights[name] = weights[name].take(kept, 0 if name.startswith(projection) else -1)
 
     for index, (kept_heads, kept_neurons) in enumerate(zip(heads, neurons, strict=True)):
         layer = f"layers.{index}"
         columns = head_columns(np.asarray(kept_heads, dtype=int), model.config.head_size)
-        select([f"{layer}.self_attn.{part}_proj" for part in "qkv"], f"{layer}.self_attn.out_proj", columns)
+        parts = "q_proj", "k_proj", "v_proj", "positions.keys", "positions.queries"
+        select([f"{layer}.self_attn.{part}" for part in parts], f"{layer}.self_attn.out_proj", columns)
+        if (bias := f"{layer}.self_attn.positions.bias") in weights:
+            weights[bias] = weights[bias].take(np.asarray(kept_heads, dtype=int), -1)
         select([f"{layer}.linear1"], f"{layer}.linear2", np.asarray(kept_neurons, dtype=int))
         first_branch = int(np.sum(np.less(kept_neurons, model.config.routed_neurons(index))))
         routed.append(first_branch if first_branch < len(kept_neurons) else 0)

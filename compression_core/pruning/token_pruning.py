@@ -9,7 +9,7 @@ import paddle
 
 from compression_core.batches import Batch
 from compression_core.models.model import Model
-from compression_core.pruning.activations import CachedBatch
+from compression_core.pruning.activations import CachedBatch, hidden_states
 from compression_core.pruning.gram import Gram, with_intercept
 from compression_core.pruning.sublayers import Sublayer
 from compression_core.task import Output
@@ -32,6 +32,7 @@ class TokenImportance:
 
     def __init__(self, model: Model, outputs: Sequence[Output], cache: Sequence[CachedBatch]) -> None:
         self.model, self.cache = model, cache
+        self._pools_all = not (model.head_reads_cls or any(output.per_position for output in outputs))
         batches = [cached.batch for cached in cache]
         self.risks = [np.zeros(len(cached.embedded)) for cached in cache]
         for index, output in enumerate(outputs):
@@ -43,6 +44,8 @@ class TokenImportance:
 
     def gate_layers(self) -> list[int]:
         """Return the layers that may have a gate. After one layer, too little of a token has reached the others."""
+        if self._pools_all:  # every token's own output counts, and nothing here measures by how much
+            return list(self.model.config.gates)
         end = self.model.config.cls_only_from(self.model.head_reads_cls)
         spaced = {round(end * n / (MOST_GATES + 1)) for n in range(1, MOST_GATES + 1)}
         return sorted((spaced - {0, 1, end}) | {*self.model.config.gates})
@@ -105,13 +108,11 @@ class TokenImportance:
         return norms
 
     def _states(self, sublayer: Sublayer) -> list[np.ndarray]:
-        """Return the hidden states that leave a sublayer, for each batch."""
-        encoder = self.model.encoder
-        final_norm = encoder.norm if sublayer == Sublayer(len(encoder.layers) - 1, False) else None
-        with paddle.no_grad():
-            sums = (paddle.to_tensor(cached.residuals[sublayer].sums).astype("float32") for cached in self.cache)
-            states = (sublayer.normalize(encoder.layers[sublayer.layer], total) for total in sums)
-            return [(final_norm(state) if final_norm else state).numpy() for state in states]
+        """Return the hidden states that leave a sublayer, for each batch. The last pass through any final norm."""
+        states, encoder = [hidden_states(self.model, cached, sublayer) for cached in self.cache], self.model.encoder
+        if encoder.norm is None or sublayer != Sublayer(len(encoder.layers) - 1, False):
+            return states
+        return [encoder.norm(paddle.to_tensor(rows)).numpy() for rows in states]
 
 
 def fit_gate(states: np.ndarray, importance: np.ndarray) -> np.ndarray:

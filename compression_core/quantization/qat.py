@@ -99,7 +99,7 @@ class FakeQuantModel:
             self.quantizers[matmul] = quantizer = InputQuantizer(observer(), bound)
             for name in names:
                 # Q, K and V share one quantizer. K is the first to run, and it always sees every token.
-                observed = not name.endswith(("q_proj", "v_proj"))
+                observed = not name.endswith(("q_proj", "v_proj", "linear1_gate"))
                 self.linears[name] = FakeQuantLinear(layers[name], quantizer, observed, factors.get(matmul), axis)
                 replace_sublayer(self.model.encoder, name, self.linears[name])
         owners = {f"{matmul}.input_bound": quantizer for matmul, quantizer in self.quantizers.items()}

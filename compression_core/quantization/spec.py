@@ -128,7 +128,7 @@ def matmuls(config: EncoderConfig) -> dict[str, tuple[str, ...]]:
         if heads:
             found[f"{layer}.attention_out"] = (f"{layer}.self_attn.out_proj",)
         if neurons:
-            found[f"{layer}.ffn_in"] = (f"{layer}.linear1",)
+            found[f"{layer}.ffn_in"] = (f"{layer}.linear1", f"{layer}.linear1_gate")[: 1 + config.gated_ffn]
             found[f"{layer}.ffn_out"] = (f"{layer}.linear2",)
     return found
 

@@ -19,6 +19,10 @@ CLASSES = {
     "xlm-roberta": "XLMRoberta",
     "ernie": "Ernie",
     "electra": "Electra",
+    "camembert": "Camembert",
+    "mpnet": "MPNet",
+    "deberta-v2": "DebertaV2",
+    "modernbert": "ModernBert",
 }
 """The families that transformers has, with the start of their class names."""
 

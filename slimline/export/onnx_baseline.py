@@ -22,16 +22,23 @@ class BaselineEncoder(EncoderWriter):
     def cls_tokens(self, tokens: str) -> str:
         return self.graph("Gather", tokens, [0], axis=1)
 
-    def self_attention(self, tokens: str, memory: str | None, layer: str, heads: int) -> str:
-        graph, size = self.graph, self.config.head_size
+    def as_tokens(self, padded: str) -> str:
+        return padded
 
-        def split(part: str, order: list[int]) -> str:
-            projected = self._linear(tokens if part == "q" else memory or tokens, f"{layer}.self_attn.{part}_proj")
-            return graph("Transpose", graph("Reshape", projected, [0, 0, heads, size]), perm=order)
+    def self_attention(self, tokens: str, memory: str | None, index: int) -> str:
+        graph, heads, size = self.graph, self.config.heads[index], self.config.head_size
 
-        context = self.attention(split("q", [0, 2, 1, 3]), split("k", [0, 2, 3, 1]), split("v", [0, 2, 1, 3]), [1, 2])
-        context = graph("Reshape", graph("Transpose", context, perm=[0, 2, 1, 3]), [0, 0, heads * size])
-        return self.matmul(context, f"{layer}.attention_out")
+        def split(part: str) -> str:
+            projected = self._linear(
+                tokens if part == "q" else memory or tokens, f"layers.{index}.self_attn.{part}_proj"
+            )
+            return graph("Transpose", graph("Reshape", projected, [0, 0, heads, size]), perm=[0, 2, 1, 3])
+
+        context = self.attention_by_head(index, *map(split, "qkv"), cls_only=bool(memory))
+        return self.matmul(graph("Reshape", context, [0, 0, heads * size]), f"layers.{index}.attention_out")
+
+    def ffn_inputs(self, tokens: str, index: int) -> list[str]:
+        return [self._linear(tokens, linear) for linear in matmuls(self.config)[f"layers.{index}.ffn_in"]]
 
     def matmul(self, tokens: str, name: str) -> str:
         (linear,) = matmuls(self.config)[name]

@@ -32,7 +32,7 @@ class OptimizedEncoder(EncoderWriter):
 
     def write(self, embedded: str) -> str:
         cls_only_from = self.config.cls_only_from(self.cls_only)
-        tokens = self.layers(self.packing.pack(embedded), cls_only_from)
+        tokens = self.layers(embedded, cls_only_from)
         if cls_only_from < len(self.config.heads):
             return self.graph("Unsqueeze", tokens, [1])
         return self.packing.restore(tokens, self.weights.get("filler"))
@@ -40,26 +40,45 @@ class OptimizedEncoder(EncoderWriter):
     def cls_tokens(self, tokens: str) -> str:
         return self.graph("Gather", tokens, self.graph("Gather", self.packing.slots, np.int64(0), axis=1))
 
-    def activate(self, values: str) -> str:
-        if self.graph.portable:
-            return super().activate(values)
-        return self.graph({"gelu": "Gelu", "gelu_tanh": "FastGelu", "relu": "Relu"}[self.config.activation], values)
+    def as_tokens(self, padded: str) -> str:
+        return self.packing.pack(padded)
 
-    def self_attention(self, tokens: str, memory: str | None, layer: str, heads: int) -> str:
-        context = self._from_cls(tokens, memory, layer, heads) if memory else self._from_all(tokens, layer, heads)
-        return self.matmul(context, f"{layer}.attention_out")
+    def activate(self, values: str, activation: str) -> str:
+        fused = None if self.graph.portable else {"gelu": "Gelu", "gelu_tanh": "FastGelu"}.get(activation)
+        return self.graph(fused, values) if fused else super().activate(values, activation)
 
-    def _from_all(self, tokens: str, layer: str, heads: int) -> str:
-        """Hand the projections to the runtime's own attention kernel, unless the graph is portable."""
-        graph, packing, size = self.graph, self.packing, heads * self.config.head_size
-        stacked = self.matmul(tokens, f"{layer}.qkv")
+    def self_attention(self, tokens: str, memory: str | None, index: int) -> str:
+        if not memory:
+            context = self._from_all(tokens, index)
+        elif self.config.has_relative_positions:
+            context = self._from_cls_with_keys(tokens, memory, index)
+        else:
+            context = self._from_cls(tokens, memory, f"layers.{index}", self.config.heads[index])
+        return self.matmul(context, f"layers.{index}.attention_out")
+
+    def _from_all(self, tokens: str, index: int) -> str:
+        """Hand the projections to the runtime's own attention kernel, where that will do."""
+        graph, packing, heads = self.graph, self.packing, self.config.heads[index]
+        stacked, size = self.matmul(tokens, f"layers.{index}.qkv"), heads * self.config.head_size
         by_head = graph("Reshape", stacked, [-1, self.config.head_size])
         queries, keys, values = (graph("Gather", by_head, slots) for slots in packing.head_slots(heads))
-        if graph.portable:
-            context = self.attention(queries, graph("Transpose", keys, perm=[0, 1, 3, 2]), values, [1, 2])
-            return packing.pack(graph("Transpose", context, perm=[0, 2, 1, 3]), size)
+        if graph.portable or self.config.has_relative_positions:
+            return packing.pack(self.attention_by_head(index, queries, keys, values, cls_only=False), size)
         queries = graph("Gather", graph("Reshape", stacked, [-1, size]), packing.query_slots)
         return packing.pack(graph("MultiHeadAttention", queries, keys, values, "", packing.real, num_heads=heads), size)
+
+    def _from_cls_with_keys(self, tokens: str, memory: str, index: int) -> str:
+        """Attend from [CLS] where positions need the keys themselves."""
+        graph, name, heads, size = self.graph, f"layers.{index}.qkv", self.config.heads[index], self.config.head_size
+
+        def of_memory(linear: str) -> str:
+            padded = self.packing.pad(self.matmul(memory, name, (linear,)))
+            return graph("Transpose", graph("Reshape", padded, [0, 0, heads, size]), perm=[0, 2, 1, 3])
+
+        query, key, value = self.linears[name]
+        queries = graph("Reshape", self.matmul(tokens, name, (query,)), [-1, heads, 1, size])
+        context = self.attention_by_head(index, queries, of_memory(key), of_memory(value), cls_only=True)
+        return graph("Reshape", context, [-1, heads * size])
 
     def _from_cls(self, tokens: str, memory: str, layer: str, heads: int) -> str:
         """Attend from [CLS] with the key and value projections absorbed: q·(XW_k)ᵀ = (W_k q)·Xᵀ, p·(XW_v) = (pX)·W_v.

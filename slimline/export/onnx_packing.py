@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 from onnx import TensorProto
 
@@ -23,6 +25,16 @@ class OnnxPacking:
         # With Q, K and V side by side in each row, one lookup both splits and pads each of them.
         self.query_slots = graph("Mul", self.slots, np.int32(3))
         self._by_head: dict[int, list[str]] = {}
+
+    @cached_property
+    def positions(self) -> str:
+        graph = self.graph
+        if self.whole is None:
+            size = graph("Gather", graph("Shape", self.real), np.int64(1))
+            return graph("Unsqueeze", graph("Range", np.int64(0), size, np.int64(1)), [0])
+        counted = graph("CumSum", graph("Cast", self.whole.real, to=TensorProto.INT64), np.int64(1), exclusive=1)
+        before = graph("Reshape", self.whole.pack(counted, 1), [-1])
+        return self.pad(graph("Gather", before, graph("Reshape", graph("NonZero", self.numbers), [-1])))
 
     def head_slots(self, heads: int) -> list[str]:
         """Return the rows [batch, heads, length] of Q, K and V. A row is one head, so nothing is transposed."""

@@ -59,7 +59,8 @@ def apply_spec(model: Model, spec: QuantizationSpec, onnx_format: bool = True) -
     layers = dict(result.encoder.named_sublayers())
     # Where only [CLS] is read, the ONNX graph never forms the last keys and values.
     last = f"layers.{len(model.config.heads) - 1}.self_attn"
-    folded = {f"{last}.k_proj", f"{last}.v_proj"} if model.head_reads_cls else set()
+    absorbs = model.head_reads_cls and not model.config.has_relative_positions
+    folded = {f"{last}.k_proj", f"{last}.v_proj"} if absorbs else set()
     linears = matmuls(model.config)
     for matmul, scale in spec.inputs.items():
         for name in linears[matmul]:

@@ -18,7 +18,7 @@ from slimline.storage.output_folder import write_json
 
 REMEDY = "--strategy prune or --strategy dynabert, with or without ptq, makes a model that does"
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu"}
-_OURS_ALONE = ("resized", "head_act", "pool_act", "task_id")
+_OURS_ALONE = ("resized", "head_act", "pool_act", "task_id", "position_biased_input")
 
 
 def check_fit(source: Source) -> None:
@@ -27,6 +27,8 @@ def check_fit(source: Source) -> None:
     plain_head = config.get("pool_act") == "tanh" and (family.name != "electra" or config["head_act"] == "gelu")
     if family.name not in CLASSES or source.head_kind not in (*HEAD_KINDS, None) or not plain_head:
         raise InputError(f"transformers has no class for {source.name}, with its family and head; serve best/ instead")
+    if family.convert or encoder.has_relative_positions:
+        raise InputError(f"{source.name} has relative positions, which export-hf cannot write; serve best/ instead")
     hidden, most_heads = encoder.hidden_size, max(encoder.heads)
     misfits = {
         "has token pruning": encoder.gates,

@@ -30,9 +30,8 @@ class CostModel:
     def of_unit(self, sublayer: Sublayer, config: EncoderConfig, share: float = 1.0) -> float:
         """Return the cost of a head or a neuron, in a layer that this share of the tokens reaches."""
         tokens, size = self._tokens(sublayer.layer, config, share), config.head_size
-        weights, values = (
-            (4 * size * config.hidden_size, 4 * size) if sublayer.is_attention else (2 * config.hidden_size, 1)
-        )
+        values = 4 * size if sublayer.is_attention else config.ffn_matrices - 1
+        weights = config.hidden_size * (4 * size if sublayer.is_attention else config.ffn_matrices)
         keys = size * share * self.lengths.mean_keys if sublayer.is_attention else 0
         matmuls = self.matmul_cost * weights * (tokens + constants.WEIGHT_READING * self.batches_a_row)
         return matmuls + tokens * (constants.UNIT_COST * values + constants.KEY_COST * keys)

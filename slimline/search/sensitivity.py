@@ -60,7 +60,8 @@ class SensitivityProfile:
         importance = self.pruner.token_importance
         tokens = {layer: importance.saliencies(layer) for layer in importance.gate_layers()}
         configs = [*self._configs_with(config.first_layers, 0.0, tokens, scale)]
-        most = min(layers // 2, layers - max(config.gates, default=0) - 1) if model.head_reads_cls else 0
+        absorbs = model.head_reads_cls and not config.has_relative_positions  # else keys and values cost in full
+        most = min(layers // 2, layers - max(config.gates, default=0) - 1) if absorbs else 0
         for count in range(layers - config.cls_only_from(True) + 1, most + 1):
             found = self.data.signature.run(with_cls_layers(model, count), probe, 16)
             diverged = divergence(found, logits, probe, outputs)

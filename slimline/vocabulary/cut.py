@@ -6,7 +6,7 @@ import itertools
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,8 @@ class Cut:
         source = self.source
         stored = source.weights()
         config = {key: value for key, value in source.config.items() if key not in _STALE_KEYS}
+        if source.family.convert:  # its weights are now our encoder's
+            config["stack"] = asdict(source.encoder_config)
         if source.head_kind is None:
             weights = stored.bare
             config = {key: value for key, value in config.items() if key not in _HEAD_KEYS}

@@ -29,13 +29,13 @@ def cut_weights(
     if family.positions_after_padding:  # so the rows move by as much as the padding id does
         old, new = config["pad_token_id"], changes["pad_token_id"]
         positions = np.maximum(np.arange(new + 1 + length) - new + old, 0)
-    changes |= {"vocab_size": len(kept), "max_position_embeddings": len(positions)}
+    cuts: list[tuple[str, str, Any]] = [(WORD_EMBEDDINGS, "vocab_size", kept)]
+    if config.get("position_biased_input", True):
+        cuts.append((POSITION_EMBEDDINGS, "max_position_embeddings", positions))
+    changes |= {key: len(rows) for _, key, rows in cuts}
 
     result = {name: array for name, array in weights.items() if not name.endswith(BUFFERS)}
-    for matrix, key, rows in (
-        (WORD_EMBEDDINGS, "vocab_size", kept),
-        (POSITION_EMBEDDINGS, "max_position_embeddings", positions),
-    ):
+    for matrix, key, rows in cuts:
         names = [name for name in weights if name.endswith(matrix)]
         if not names or any(len(weights[name]) != config[key] for name in names):
             raise InputError(
