@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import paddle
@@ -10,8 +10,9 @@ from paddle import Tensor
 
 from compression_core.batches import Batch
 from compression_core.models.encoder import Trace
-from compression_core.models.model import Model
+from compression_core.models.model import Model, load_weights
 from compression_core.pruning.fisher import probe
+from compression_core.pruning.gram import ridge_regression
 from compression_core.task import Output, Task
 
 FISHER_POWER, FISHER_DAMPING = 0.75, 0.02  # a student's own Fisher information is only a guide to the teacher's
@@ -37,11 +38,12 @@ def distillation_loss(
     temperature: float = 1.0,
     hidden_weight: float = 0.0,
     weightings: Sequence[np.ndarray] = (),
+    label_loss: Callable[[Sequence[Tensor], Batch], Tensor] | None = None,
 ) -> Tensor:
     """Run the student, and return its loss against the teacher's logits and hidden states.
 
     `teacher_states` are [real tokens, hidden] each, and end with the last layer's. Their mean squared errors add up,
-    each under its matrix from `fisher_weightings` if those are given.
+    each under its matrix from `fisher_weightings` if those are given. Any `label_loss` is added.
     """
     with student.tracing() as trace:
         logits = student.forward(batch.inputs)
@@ -53,7 +55,29 @@ def distillation_loss(
     for index, error in enumerate(_state_errors(student, trace, teacher_states)):
         error = paddle.matmul(error, paddle.to_tensor(weightings[index])) if weightings else error
         errors += (error * error).mean()
-    return temperature**2 * total / len(outputs) + hidden_weight * errors * batch.weight()
+    total = temperature**2 * total / len(outputs) + hidden_weight * errors * batch.weight()
+    return total + label_loss(logits, batch) if label_loss else total
+
+
+def fit_head_projection(student: Model, teacher: Model, batches: Iterable[tuple[Batch, np.ndarray]]) -> None:
+    """Fit the student's `Head.projection` in place, given each batch with its teacher's last hidden states.
+
+    It is fitted to each sequence's mean, since most of what tells single tokens apart cancels in pooling.
+    """
+
+    def means(rows: np.ndarray, batch: Batch) -> np.ndarray:
+        is_pooled = len(rows) == len(batch.lengths)
+        return rows if is_pooled else np.add.reduceat(rows, batch.starts) / batch.lengths[:, None].astype(np.float32)
+
+    pairs = []
+    with student.tracing() as trace:
+        for batch, states in batches:
+            student(batch.inputs)
+            pairs.append((means(trace.states[-1].numpy(), batch), means(states, batch)))
+    found, wanted = map(np.vstack, zip(*pairs, strict=True))
+    ours, theirs = (dict(model.network.named_sublayers())[model.head.projection] for model in (student, teacher))
+    weights = ridge_regression(found, theirs(paddle.to_tensor(wanted)).numpy(), np.zeros(ours.weight.shape, np.float32))
+    load_weights(ours, {"weight": weights[:-1], "bias": weights[-1]})
 
 
 def fisher_weightings(

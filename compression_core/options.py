@@ -19,6 +19,7 @@ ALGORITHMS = ("abs_max", "min_max", "avg", "mse", "emd", "hist", "KL")
 DYNAMIC = "dynamic"  # the PTQ candidate whose activation scales are dynamic
 CLASSIC_STRATEGY = "dynabert+ptq"  # PaddleNLP's default
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
+FLOPS = 140e9  # of two slow cores. It is not measured, so that a command takes the same rows on any machine
 
 
 def option(
@@ -212,6 +213,10 @@ class Options:
     @property
     def budget_seconds(self) -> float:
         return parse_duration(self.time_budget)
+
+    def tokens_within(self, share: float, weights: int) -> float:
+        """Return how many tokens a float encoder with so many weights reads in that share of the time budget."""
+        return share * self.budget_seconds * FLOPS / (2 * max(weights, 1))
 
     @property
     def prune_folder(self) -> str:

@@ -30,6 +30,7 @@ class OutputKind(ABC):
     per_position = False  # the logits have a length axis after the batch axis
     per_token = False  # so have the targets
     has_confidence = False  # the largest softmax probability may decide on a cascade's early exit
+    error_tolerance = 1.0  # how many times the relative error of a classifier's logits costs it as much score
     # How a compressed model's logits are put back on the original's scale; see slimline/evaluation/rescaling.py.
     rescaling: Literal["margin", "span", "sign", "moments"] | None = None
 

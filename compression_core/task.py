@@ -23,6 +23,9 @@ Answer = dict[str, Any]
 IGNORED = -100
 """The target of a position or a row that no loss or score looks at."""
 
+CORPUS = "corpus"
+"""Among the targets of a batch of `Splits.supervised`: the original's first output for each row of dev's corpus."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -31,6 +34,7 @@ class Split:
     source: str  # the file, for messages
     rows: Any  # a memory-mapped `datasets.Dataset`, or any sequence of rows
     labelled: bool = True
+    corpus: Sequence[Row] = ()  # rows that every example is scored against, by the evaluator's `search`
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,6 +63,7 @@ class Splits:
     train: Split
     dev: Split
     test: Split | None = None
+    supervised: Split | None = None  # rows whose labels `auto`'s students learn by `Task.loss`, beside the teacher
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,13 @@ class Head:
     build: Callable[[Any], Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # saved with a checkpoint, for `build`
     fresh: bool = False  # train a new head even if the source has one of this kind
+    pretrained: bool = False  # `build` gives it whole, so that it needs no fine-tuning
+    # The sublayer that takes the last layer's tokens into the original's space: the identity, or in a student a linear
+    # layer. The served graph gives its output too.
+    projection: str | None = None
+
+    def is_trained_in(self, source: Any) -> bool:
+        return self.pretrained or source.head_kind == self.kind
 
 
 class Evaluator(Protocol):
@@ -113,7 +125,8 @@ class Evaluator(Protocol):
 
     It is made from `Task.settings` and the tokenizer, so that a `best/` folder is enough to make it again.
     With a `class_scores(tallies)` that gives a score by label, the report shows how each label fared. If the metric
-    rests on fewer cases than there are rows, as one label's recall does, `support(tallies)` counts those.
+    rests on fewer cases than there are rows, as one label's recall does, `support(tallies)` counts those. The other
+    optional members, such as those for a corpus, are in docs/new-task.md.
     """
 
     def encode(self, rows: Sequence[Row]) -> list[Feature]:
@@ -152,4 +165,6 @@ class Task:
     chance: Callable[[Split], dict[str, float]] | None = None
     # Replaces the outputs' own losses: (logits by output, batch) -> a scalar tensor.
     loss: Callable[[Sequence[Any], Any], Any] | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # further ones for a served folder, by relative path
+    serving: tuple[str, str] | None = None  # for the model card: its pipeline tag, and Markdown on how to load it
     program: str = ""  # how to run the task's script, for the report; a run fills it in

@@ -21,8 +21,8 @@ from slimline.stopwatch import Stopwatch
 def compress(task: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Compress a model, and return the content of `report.json`, or a dry run's plan.
 
-    `task` is `seq-cls`, `token-cls`, `qa`, `cascade`, or the path of a task's folder or script. The options are
-    that script's flags. Bad input raises `InputError`.
+    `task` is `seq-cls`, `token-cls`, `qa`, `rerank`, `embed`, `cascade`, or the path of a task's folder or script. The
+    options are that script's flags. Bad input raises `InputError`.
     """
     stopwatch = Stopwatch()
     use_widest_kernels()

@@ -25,6 +25,8 @@ COMMANDS = {
     "seq-cls": ("tasks.sequence_classification.compress_seq_cls", "compress a sequence classifier"),
     "token-cls": ("tasks.token_classification.compress_token_cls", "compress a tagger"),
     "qa": ("tasks.question_answering.compress_qa", "compress an extractive question-answering model"),
+    "rerank": ("tasks.reranking.compress_reranker", "compress a reranker"),
+    "embed": ("tasks.embedding.compress_embedder", "compress an embedder, so that its vectors still fit your index"),
     "cascade": ("tasks.sequence_classification.compress_cascade", "make a cascade of classifiers"),
     "cut-embeddings": ("tools.cut_embeddings", "cut a model's vocabulary to a corpus"),
     "predict": ("tools.predict", "run a best/ folder on text or a file"),

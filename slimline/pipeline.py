@@ -68,7 +68,7 @@ def run_from_files(build_task: Callable[[Any, Source], Task], options: Options, 
         if stages := open_stages(data, source):
             data, fine_tunes = with_all_inputs(data, stages), any(stage.trains for stage in stages)
         else:
-            untrained = source.head_kind != task.head.kind and not options.input_infer_model_path
+            untrained = not task.head.is_trained_in(source) and not options.input_infer_model_path
             if untrained and not task.head.fresh:
                 say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
             data, fine_tunes = within_the_budget(data, source.encoder_config), untrained or options.do_train

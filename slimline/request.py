@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -54,6 +55,7 @@ class Request:
         described += filter(
             None, [self.search_plan, self.student and self.student.fingerprint(with_weights=not options.dry_run)]
         )
+        described += [hashlib.sha256(content).hexdigest() for content in self.data.task.files.values()]
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
@@ -66,6 +68,6 @@ def rows_digest(splits: Splits) -> str:
     digest = hashlib.sha256()
     for split in (splits.train, splits.dev, splits.test):
         digest.update(b"split")
-        for row in each_row(split.rows) if split else ():
+        for row in itertools.chain(each_row(split.rows), split.corpus) if split else ():
             digest.update(repr(row).encode())
     return digest.hexdigest()

@@ -19,6 +19,8 @@ SCRIPTS = {
     "cascade": ROOT / "tasks/sequence_classification/compress_cascade.py",
     "token-cls": ROOT / "tasks/token_classification/compress_token_cls.py",
     "qa": ROOT / "tasks/question_answering/compress_qa.py",
+    "rerank": ROOT / "tasks/reranking/compress_reranker.py",
+    "embed": ROOT / "tasks/embedding/compress_embedder.py",
     "intent": ROOT / "tasks/intent_and_slots/compress_intent_slots.py",
 }
 QUICK_GRID = {"algo_list": "mse", "batch_size_list": 8}

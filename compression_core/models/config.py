@@ -106,7 +106,7 @@ def normalise(raw: Mapping[str, Any], family: Family, origin: str) -> dict[str, 
     if variant := next((key for key, found in unsupported.items() if found), None):
         raise InputError(
             f"{origin}: {variant} = {json.dumps(config[variant])} is not supported; use a plain, unpruned encoder "
-            "with its family's usual positions, heads that divide the hidden size, an epsilon up to 0.001, and GELU or ReLU"
+            "with its family's positions, heads that divide the hidden size, an epsilon up to 0.001, and GELU or ReLU"
         )
     # ELECTRA's sequence classifier has a GELU in Hugging Face, and the encoder's activation in PaddleNLP.
     paddle_relu = config["hidden_act"] == "relu" and "paddlenlp_version" in raw

@@ -1,7 +1,6 @@
 """MPNet, DeBERTa and ModernBERT in the terms of our encoder: the fields of its config, and its weights.
 
-The weights come renamed, in float32, with linear layers as [inputs, outputs]. Those of our own checkpoints stay as
-they are.
+The weights come renamed, in float32, with linear layers as [inputs, outputs].
 """
 
 from __future__ import annotations
@@ -44,8 +43,6 @@ def deberta_encoder(config: Config) -> dict[str, Any]:
 
 def deberta_weights(bare: Arrays, _: Arrays, config: Config) -> None:
     """Project the position embeddings once for each layer, and fold the scores' further scale into the queries."""
-    if "stack" in config:
-        return
     terms, head_size = _position_terms(config), config["hidden_size"] // config["num_attention_heads"]
     embeddings = bare.pop("encoder.rel_embeddings.weight", None)
     scale, shift = bare.pop("encoder.LayerNorm.weight", None), bare.pop("encoder.LayerNorm.bias", 0)

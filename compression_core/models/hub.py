@@ -59,7 +59,8 @@ class _Snapshot(Location):
 
     def download(self, file: str) -> None:
         if self.offline:
-            raise InputError(f"the weights of {self.name} are not in the cache, and {self.offline}")
+            what = f"{file} of {self.name} is" if file.endswith(("config.json", "modules.json")) else None
+            raise InputError(f"{what or f'the weights of {self.name} are'} not in the cache, and {self.offline}")
         say(f"Downloading {file} of {self.name}")
         try:
             self.request(file)
@@ -94,7 +95,7 @@ class _RemoteFile(AbstractBufferedFile):
 def _snapshot(
     name: str, commit: str, subfolder: PurePosixPath, files: Iterable[str], offline: str | None = None
 ) -> _Snapshot:
-    listed = [path.name for path in map(PurePosixPath, files) if path.parent == subfolder]
+    listed = [str(path.relative_to(subfolder)) for path in map(PurePosixPath, files) if path.is_relative_to(subfolder)]
     folder, revision = _cache(name) / "snapshots" / commit / subfolder, str(commit / subfolder)
     return _Snapshot(folder, revision, listed, name=name, commit=commit, subfolder=subfolder, offline=offline)
 

@@ -31,6 +31,10 @@ class Location:
     def has_any(self, files: Collection[str]) -> bool:
         return any((self.folder / file).is_file() for file in files)
 
+    def fetched(self, file: str) -> Path | None:
+        """Return any file of the model's, by its relative path, after downloading it if need be."""
+        return self._fetched(file) if file in self.listed or (self.folder / file).is_file() else None
+
     def weight_files(self) -> list[Path]:
         """Return the file or the shards that hold the weights, after downloading them if need be."""
         return [self._fetched(file) for file in self._shards()]

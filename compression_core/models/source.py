@@ -82,6 +82,11 @@ class Source:
             raise InputError(f"{self.name} is a live network, with no weight files; save it first")
         return [*self.location.weight_files(), *([self.adapter.file] if self.adapter else [])]
 
+    def fetched(self, file: str) -> Path | None:
+        """Return a file that was saved with the model, by its relative path, if there is one."""
+        location = self.adapter.location if self.adapter else self.location
+        return location.fetched(file) if location else None
+
     def weights(self) -> StoredWeights:
         """Return the weights, with any adapter merged into them."""
         files = self.weight_files()

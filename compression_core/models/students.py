@@ -19,8 +19,9 @@ CASE_SCALE = 0.3  # of the vector for a token's letter case, beside a typical ro
 
 
 def student_of(original: Model, pretrained: Model, seed: int = 0) -> Model:
-    """Return the `pretrained` model's embeddings and encoder, with the original's tokenizer and a new head.
+    """Return the `pretrained` model's embeddings and encoder, with the original's tokenizer and kind of head.
 
+    That head is new, unless the pretrained model has a trained one and is of the same family.
     Each of the original's tokens takes the mean of the pretrained model's pieces for it, plus a vector for its case.
     """
     if original.source.folder is None:
@@ -33,6 +34,9 @@ def student_of(original: Model, pretrained: Model, seed: int = 0) -> Model:
     for name in "encoder", "embeddings_project":
         if layer := getattr(theirs, name):
             load_weights(getattr(ours, name), views_of(layer))
+    if pretrained.source.head_kind and pretrained.source.family is original.source.family:
+        trained = {name: array for name, array in views_of(pretrained.network).items() if ".embeddings." not in name}
+        load_weights(student.network, views_of(student.network) | trained)
     load_weights(ours.embeddings.layer_norm, views_of(theirs.embeddings.layer_norm))
     _move_positions_and_types(theirs.embeddings, ours.embeddings)
 

@@ -52,7 +52,7 @@ class StoredWeights:
 
     def converted(self, family: Family, config: Mapping[str, Any], origin: str) -> StoredWeights:
         """Return the weights as our encoder takes them, for a family whose layers are not BERT's."""
-        if family.convert is None:
+        if family.convert is None or "stack" in config:  # which only our own checkpoints have
             return self
         bare, head = (
             {name: as_float32(array) if array.dtype.char in "efdH" else array for name, array in part.items()}

@@ -1,9 +1,11 @@
-"""Gram matrices and their inverses, in half the operations that general matrices take."""
+"""Gram matrices, their inverses in half the operations that general matrices take, and ridge regression."""
 
 from __future__ import annotations
 
 import numpy as np
 from scipy.linalg import blas, lapack
+
+RIDGE = 0.01  # as a share of the inputs' variance
 
 
 class Gram:
@@ -34,3 +36,13 @@ def _mirrored(upper: np.ndarray) -> np.ndarray:
     whole = np.add(upper, upper.T, order="C")
     np.fill_diagonal(whole, np.diag(upper))
     return whole
+
+
+def ridge_regression(inputs: np.ndarray, targets: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """Return the weights, with the bias as a last row, of a ridge regression that is pulled towards `prior`."""
+    mean = inputs.mean(axis=0)
+    centred, missing = inputs - mean, targets - inputs @ prior
+    gram = (centred.T @ centred).astype(np.float64)
+    gram += (RIDGE * np.trace(gram) / len(gram) * max(1, 10 * len(gram) / len(inputs)) + 1e-12) * np.eye(len(gram))
+    change = np.linalg.solve(gram, centred.T @ missing)
+    return np.vstack([prior + change, missing.mean(axis=0) - mean @ change]).astype(np.float32)

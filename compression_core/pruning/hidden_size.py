@@ -23,10 +23,9 @@ from compression_core.models.building import with_sizes
 from compression_core.models.encoder import Block
 from compression_core.models.model import Model, hooked, load_weights, views_of
 from compression_core.pruning.activations import CachedBatch, hidden_states
+from compression_core.pruning.gram import ridge_regression
 from compression_core.pruning.reconstruction import State, fit_projection
 from compression_core.pruning.sublayers import Sublayer, sublayers
-
-RIDGE = 0.01  # of a decoder, as a share of its inputs' variance
 
 
 def can_project(model: Model) -> bool:
@@ -72,7 +71,7 @@ def project(pruned: Model, original: Model, cache: Sequence[CachedBatch], projec
             if sublayer.count(config):
                 found = np.vstack([sublayer.read(block, state.tokens).numpy() for state in states])
                 wanted = sublayer.read(source, paddle.to_tensor(np.vstack(wide))).numpy()
-                decoder = _regression(found, wanted, projection.T)
+                decoder = ridge_regression(found, wanted, projection.T)
                 for ours, theirs in zip(_readers(block, sublayer), _readers(source, sublayer), strict=True):
                     _set(ours, decoder @ theirs.weight.numpy())
                     ours.bias.set_value(ours.bias + theirs.bias)
@@ -134,16 +133,6 @@ def _through_norm(
     return [replace(state, tokens=norm(total)) for state, total in zip(states, sums, strict=True)]
 
 
-def _regression(inputs: np.ndarray, targets: np.ndarray, prior: np.ndarray) -> np.ndarray:
-    """Return the weights, with the bias as a last row, of a ridge regression that is pulled towards `prior`."""
-    mean = inputs.mean(axis=0)
-    centred, missing = inputs - mean, targets - inputs @ prior
-    gram = (centred.T @ centred).astype(np.float64)
-    gram += (RIDGE * np.trace(gram) / len(gram) * max(1, 10 * len(gram) / len(inputs)) + 1e-12) * np.eye(len(gram))
-    change = np.linalg.solve(gram, centred.T @ missing)
-    return np.vstack([prior + change, missing.mean(axis=0) - mean @ change]).astype(np.float32)
-
-
 def _set(linear: nn.Layer, weights: np.ndarray) -> None:
     linear.weight.set_value(np.ascontiguousarray(weights[:-1]))
     if linear.bias is not None:
@@ -157,13 +146,13 @@ def _fit_head(result: Model, original: Model, states: Sequence[State], wide: Seq
     for name in expected:
         inputs, _ = _head_activations(result, [name], states, [state.tokens for state in states])[name]
         shape = layers[name].weight.shape
-        _set(layers[name], _regression(inputs, expected[name][1][:, : shape[1]], np.zeros(shape, np.float32)))
+        _set(layers[name], ridge_regression(inputs, expected[name][1][:, : shape[1]], np.zeros(shape, np.float32)))
 
 
 def _head_activations(
     model: Model, layers: Collection[str], states: Sequence[State], encoded: Sequence[Tensor]
 ) -> dict[str, list[np.ndarray]]:
-    """Return the inputs and outputs of those `layers` that are around the encoder, in running order, given its outputs."""
+    """Return the inputs and outputs of the `layers` around the encoder, in running order, given its outputs."""
     model, stand_in, seen = model.copy(share_weights=True), nn.Identity(), defaultdict(list)
     find_backbone(model.network).encoder = stand_in
     names = [name for name, _ in model.network.named_sublayers() if name in layers]

@@ -13,7 +13,7 @@ from typing import Any
 from compression_core.batches import Arrays, Runner
 from compression_core.errors import InputError
 from compression_core.terminal import say
-from slimline.runtime.session import data_file, graph_size, open_graph
+from slimline.runtime.session import TOKENS_OUTPUT, data_file, graph_size, open_graph
 from slimline.storage.formats import read_versioned
 
 
@@ -104,6 +104,7 @@ class Baselines:
         core = openvino.Core()
         model = core.read_model(self.graph)
         input_names = [given.any_name for given in model.inputs]
+        first = int(TOKENS_OUTPUT in model.outputs[0].names)
         hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
 
         def feed(inputs: Arrays) -> Arrays:
@@ -114,7 +115,7 @@ class Baselines:
             request = executable.create_infer_request()
             openvino.save_model(graph, self.scratch / "openvino.xml", compress_to_fp16=False)
             size = (self.scratch / "openvino.bin").stat().st_size
-            return BenchmarkModel(name, lambda inputs: request.infer(feed(inputs)).to_tuple(), size)
+            return BenchmarkModel(name, lambda inputs: request.infer(feed(inputs)).to_tuple()[first:], size)
 
         say("quantising the original with NNCF")
         samples, count = nncf.Dataset([feed(inputs) for inputs in self.calibration]), len(self.calibration)

@@ -48,7 +48,7 @@ def check(arguments: Namespace, tasks: Path) -> dict[str, Any]:
     theirs, ours = (Scorer(model.evaluator, model.signature, dev, metric) for model in (original, served))
     before = theirs(original.runner, arguments.batch_size)
     theirs.check_support(before)
-    ours.references = theirs.references  # without labels, the original's predictions
+    ours.follow(theirs)
     after = ours(run, arguments.batch_size)
     drop = before.score - after.score
     result = {
@@ -66,7 +66,10 @@ def check(arguments: Namespace, tasks: Path) -> dict[str, Any]:
         "classes": ours.class_changes(before, after),
         "lost_classes": list(ours.lost_classes(before.tallies, after.tallies, floor)),
     }
-    result["within_floor"] = drop <= floor.max_metric_drop + 1e-9 and not result["lost_classes"]
+    result["within_floor"] = (
+        ours.worst_drop(before, after) <= floor.max_metric_drop + 1e-9 and not result["lost_classes"]
+    )
+    result |= {"notes": notes, "scores": after.scores} if (notes := ours.notes(before, after)) else {}
     if [f.inputs for f in ours.features] == [f.inputs for f in theirs.features]:
         result["probabilities"] = describe_probabilities(
             after.logits, before.logits, ours.features, served.signature.outputs
@@ -117,6 +120,8 @@ def _show(result: dict[str, Any]) -> None:
     else:
         say(f"The {result['rows']:,} rows have no labels, so the original's predictions count as right: {change}.")
     say(f"Its agreement with {result['against']} is {result['agreement']:.2f}, by {metric}.")
+    for note in result.get("notes", ()):
+        say(note)
     if "early_exits" in result:
         counts = ", ".join(f"{count:,}" for count in result["exit_distribution"])
         say(f"{result['early_exits']:.0%} of the rows exit early; at each stage: {counts}.")

@@ -89,6 +89,7 @@ class CandidateStore:
         self._show(self.original)
         self.estimator = DropEstimator(self.scorer, evaluation, self.options.seed)
         self.scorer.references = self.scorer.references or evaluation.answers
+        self.scorer.index = self.scorer.index or evaluation.index
         if self.joined and self.original.joined:
             self.joined.references = self.joined.references or self.original.joined.answers
 
@@ -200,11 +201,12 @@ class CandidateStore:
             candidate = replace(candidate, joined=replace(joined, logits=[]), joined_score=score)
         if (moved := describe_probabilities(evaluation.logits, *reference)) and self.uncut:
             moved["against"] = "original" if reference[0] is self.uncut.logits else "cut model"
+        others = [0, *(self.estimator.original.scores[m] - evaluation.scores[m] for m in self.scorer.floors[1:])]
         return replace(
             candidate,
-            evaluation=replace(evaluation, logits=[], unlabelled=None),
+            evaluation=replace(evaluation, logits=[], unlabelled=None, index=None),
             drop=drop,
-            score_bound=self.estimator.original.score - drop.bound,
+            score_bound=self.estimator.original.score - max(drop.bound, *others),
             logit_error=logit_error,
             details={**candidate.details, "probabilities": moved},
             rescalings=rescalings,

@@ -9,9 +9,9 @@ from compression_core.models.encoder_config import EncoderConfig
 from compression_core.terminal import say
 from slimline.data.task_data import TaskData
 
-BUDGET_SHARE = 0.1  # for scoring the original once
-FLOPS = 140e9  # of two slow cores. It is not measured, so that a command takes the same rows on any machine
-LEAST_ROWS = 300
+# For scoring the original once. Rows of many features are so few that the floor gains more from them than from training.
+BUDGET_SHARE, MANY_FEATURES_SHARE = 0.1, 0.17
+LEAST_FEATURES, LEAST_ROWS = 300, 50
 _SAMPLED_ROWS = 200
 
 
@@ -25,8 +25,11 @@ def within_the_budget(data: TaskData, config: EncoderConfig) -> TaskData:
         if split is None or len(split) <= LEAST_ROWS:
             continue
         rows = split.sample(_SAMPLED_ROWS, options.seed).take()
-        row_flops = 2 * max(config.weights, 1) * sum(map(length, data.task.evaluator.encode(rows))) / len(rows)
-        size = max(int(BUDGET_SHARE * options.budget_seconds * FLOPS / row_flops) // 100 * 100, LEAST_ROWS)
+        features = data.task.evaluator.encode(rows)
+        each = len(features) // len(rows)
+        tokens = options.tokens_within(MANY_FEATURES_SHARE if each > 1 else BUDGET_SHARE, config.weights)
+        size, least = int(tokens * len(rows) / sum(map(length, features))), max(LEAST_FEATURES // each, LEAST_ROWS)
+        size = max(size - size % (100 if size > LEAST_FEATURES else 10), least)
         if size < len(split):
             say(
                 f"--time_budget {options.time_budget} has time to score {size:,} of the {len(split):,} {name} rows, "

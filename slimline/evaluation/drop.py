@@ -3,6 +3,8 @@
 On labels alone the test is weak, since only the rows whose prediction changed count, and whether those few were right
 before is mostly luck. So, as in prediction-powered inference, the drop is first taken against imputed labels, which are
 sampled from the original's calibrated logits. The real labels then correct it, by as much as their noise allows.
+That takes a model to be no better than its original. One that has learnt from labels may be, and if the labels alone
+show it clearly, their own bound counts.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from compression_core.task import Answer
 from slimline.evaluation.scorer import Evaluation, Scorer
 
 Z = 1.28  # a one-sided 90% bound
+LABELS_Z = 1.96  # 97.5%, for the test on labels alone, so that having two tests costs the bound little
 # The prior on the true drop, set by simulation on four pools (docs/results.md). Both are shares of the disagreement.
 PRIOR_SHIFT = 0.1  # of its mean, from the imputed drop towards the worst case, in which every change is for the worse
 PRIOR_SPREAD = 0.15  # its standard deviation
@@ -40,14 +43,18 @@ class Drop:
     imputed_variance: float = 0.0
     correction: float = 0.0  # the drop on the real labels, less the imputed one on the same rows
     correction_variance: float = 0.0
+    label_variance: float = math.inf  # of the drop on the real labels
+    on_labels: float = 0.0
+    labelled_rows: int = 1
 
     @property
     def expected(self) -> float:
-        return self._posterior(1)[0]
+        return min(self._posterior(1)[0], self.bound)
 
     @property
     def bound(self) -> float:
-        return self._posterior(1)[1]
+        on_labels = self.on_labels + _margin(LABELS_Z, self.label_variance, 100 / self.labelled_rows)
+        return min(self._posterior(1)[1], max(on_labels, 0))
 
     def growth_needed(self, allowed: float) -> float | None:
         """Return how many times as many rows should bring the bound within `allowed`, or None if too many."""
@@ -55,15 +62,14 @@ class Drop:
         return next((float(f) for f in factors if self._posterior(f, self.expected)[1] <= allowed), None)
 
     def _posterior(self, growth: float, mean: float | None = None) -> tuple[float, float]:
-        """Return the mean and the upper bound, with `growth` times the rows. The bound is Wilson's, for rare events."""
+        """Return the mean and the upper bound, with `growth` times the rows."""
         one_row = 100 * min(1 / (growth * self.rows), self.divergence)  # a model this close changes few, seen or not
         shift = PRIOR_SHIFT * max(self.disagreement - self.imputed, 0)
         prior, noise = (PRIOR_SPREAD * (self.disagreement + one_row)) ** 2, self.correction_variance / growth
         weight = prior / (prior + noise) if noise else 1.0
         if mean is None:
             mean = max(self.imputed + shift + weight * (self.correction - shift), 0)
-        unseen = Z * UNSEEN_CHANGE_COST * one_row / 2
-        return mean, mean + Z * (unseen + math.sqrt(self.imputed_variance / growth + weight * noise + unseen**2))
+        return mean, mean + _margin(Z, self.imputed_variance / growth + weight * noise, one_row)
 
     def with_unlabelled(self, other: Drop) -> Drop:
         """Return the drop, narrowed by the `other` on unlabelled rows. A lower divergence there is made up for."""
@@ -78,6 +84,12 @@ class Drop:
         )
 
 
+def _margin(z: float, variance: float, one_row: float) -> float:
+    """Return Wilson's margin, which allows for rare events. One row is worth `one_row` points."""
+    unseen = z * UNSEEN_CHANGE_COST * one_row / 2
+    return z * (unseen + math.sqrt(variance + unseen**2))
+
+
 def drop_between(original: np.ndarray, found: np.ndarray, rows: int, divergence: float) -> Drop:
     """Return the drop between two models' scores, as `DropEstimator.jackknife` gives them."""
     real, disagreement, imputed = np.nan_to_num(original - found).T
@@ -86,7 +98,8 @@ def drop_between(original: np.ndarray, found: np.ndarray, rows: int, divergence:
         return float(values[1:].var() * (len(values) - 2)) if len(values) > 1 else 0.0
 
     figures = disagreement[0], imputed[0], variance(imputed), real[0] - imputed[0], variance(real - imputed)
-    return Drop(rows, divergence, *map(float, figures))
+    on_labels = {"label_variance": variance(real), "on_labels": float(real[0]), "labelled_rows": rows}
+    return replace(Drop(rows, divergence, *map(float, figures)), **on_labels)
 
 
 class DropEstimator:
@@ -103,8 +116,9 @@ class DropEstimator:
             drop, rows = self.original.score - found.score, len(self.scorer.features)
             variance = max(3 * abs(drop), 100 * divergence) * 100 / rows
             return Drop(rows, divergence, max(drop, 0), drop, variance)
-        rows = max(self.scorer.support(self.original), 1)
-        return drop_between(self._own, self.jackknife(self.tallies(found)), rows, divergence)
+        rows, tallies = max(self.scorer.support(self.original), 1), self.tallies(found)
+        drops = (drop_between(own, self.jackknife(tallies, name), rows, divergence) for name, own in self._own.items())
+        return max(drops, key=lambda drop: drop.bound)
 
     def tallies(self, found: Evaluation, scale: float | None = None) -> np.ndarray:
         """Return a model's tallies [rows, sets of labels, ...]: real, the original's predictions, then imputed."""
@@ -113,18 +127,18 @@ class DropEstimator:
         sets = [self._imputed(0.0, 0), *(self._imputed(scale, sample) for sample in range(self._samples))]
         tallies = np.stack([found.tallies, *(own for _, own in sets)], axis=1)
         differs = self.scorer.evaluator.tally(found.answers, self.original.answers) != sets[0][1]
-        changed = np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1)).tolist()
+        changed = np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1) | self._is_sampled).tolist()
         for index, (references, _) in enumerate(sets if changed else (), 1):
             pairs = ([side[row] for row in changed] for side in (found.answers, references))
             tallies[changed, index] = self.scorer.evaluator.tally(*pairs)
         return tallies
 
-    def jackknife(self, tallies: np.ndarray) -> np.ndarray:
+    def jackknife(self, tallies: np.ndarray, metric: str | None = None) -> np.ndarray:
         """Return the scores on those three kinds of labels: on all the rows, and then without each group of them."""
         groups = np.arange(len(tallies)) % GROUPS
         parts = (tallies[groups != group] for group in range(-1, min(GROUPS, len(tallies)) * (len(tallies) > 1)))
         kinds = ((part[:, 0], part[:, 1], part[:, 2:].reshape(-1, *part.shape[2:])) for part in parts)
-        return np.array([[*map(self._score, each)] for each in kinds])
+        return np.array([[self._score(kind, metric) for kind in each] for each in kinds])
 
     def calibrate(self, rows: np.ndarray | slice = slice(None)) -> float:
         """Return the scale of noise at which the original scores on imputed labels as it does on the real ones."""
@@ -142,8 +156,13 @@ class DropEstimator:
         return self.calibrate() if self.scorer.labelled else self._given_scale or 0.0
 
     @functools.cached_property
-    def _own(self) -> np.ndarray:
-        return self.jackknife(self.tallies(self.original))
+    def _own(self) -> dict[str, np.ndarray]:
+        return {metric: self.jackknife(self.tallies(self.original), metric) for metric in self.scorer.floors}
+
+    @property
+    def _is_sampled(self) -> bool:
+        """Whether the evaluator samples labels itself, as it must where they are not of the shape of its answers."""
+        return self.scorer.labelled and hasattr(self.scorer.evaluator, "sample_references")
 
     @functools.cached_property
     def _calibrated(self) -> list[Rows]:
@@ -156,18 +175,25 @@ class DropEstimator:
         return wanted if self.scorer.labelled or self._given_scale else 1
 
     def _imputed(self, scale: float, sample: int) -> tuple[list[Answer], np.ndarray]:
-        """Return one set of references, decoded from the original's logits with logistic noise, and its own tallies."""
+        """Return one set of references, and the original's own tallies on it."""
         if (scale, sample) not in self._references:
-            scorer, random, columns = self.scorer, np.random.default_rng([self.seed, sample]), []
-            for parts in self._calibrated if scale else ():
-                flat = np.concatenate([part.ravel() for part in parts])
-                flat += scale * flat.std() * random.logistic(size=len(flat))
-                pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]], dtype=int))
-                columns.append([piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)])
-            logits, references = [*zip(*columns, strict=True)], self.original.answers
-            references = scorer.evaluator.decode(scorer.rows, scorer.features, logits) if scale else references
-            self._references[scale, sample] = references, scorer.evaluator.tally(self.original.answers, references)
+            scorer, answers, random = self.scorer, self.original.answers, np.random.default_rng([self.seed, sample])
+            if self._is_sampled:
+                references = scorer.evaluator.sample_references(answers, scorer.references, scale, random)
+            else:
+                references = self._decoded(scale, random) if scale else answers
+            self._references[scale, sample] = references, scorer.evaluator.tally(answers, references)
         return self._references[scale, sample]
 
-    def _score(self, tallies: np.ndarray) -> float:
-        return float(self.scorer.evaluator.scores(tallies)[self.scorer.metric])
+    def _decoded(self, scale: float, random: np.random.Generator) -> list[Answer]:
+        """Return the answers for the original's logits with logistic noise."""
+        columns = []
+        for parts in self._calibrated:
+            flat = np.concatenate([part.ravel() for part in parts])
+            flat += scale * flat.std() * random.logistic(size=len(flat))
+            pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]], dtype=int))
+            columns.append([piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)])
+        return self.scorer.predictions(self.scorer.rows, self.scorer.features, [*zip(*columns, strict=True)])
+
+    def _score(self, tallies: np.ndarray, metric: str | None = None) -> float:
+        return float(self.scorer.evaluator.scores(tallies)[metric or self.scorer.metric])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from compression_core.batches import Logits, Runner, Signature, length
 from compression_core.errors import InputError
 from compression_core.options import Options
-from compression_core.task import Answer, Evaluator, Feature, Split
+from compression_core.task import Answer, Evaluator, Feature, Row, Split
 from slimline.data.joining import can_join, run_joined, runs_of
 from slimline.data.task_data import TaskData
 from slimline.evaluation.rescaling import Rescalings, rescaled
@@ -33,18 +33,30 @@ class Evaluation:
     answers: list[Answer] = field(repr=False)  # the decoded predictions
     tallies: np.ndarray | None = field(repr=False)  # None where the user's own function gave the score
     unlabelled: Evaluation | None = field(default=None, repr=False)  # the same model, on held-out training text
+    index: Logits | None = field(default=None, repr=False)  # of the split's corpus, if this model made it
 
 
 class Scorer:
-    """Scores against the labels or, without any, against the first model that it is shown."""
+    """Scores against the labels or, without any, against the first model that it is shown.
 
+    That model also makes the index of any corpus. Later ones encode the corpus only if the evaluator `encodes_corpus`.
+    """
+
+    evaluator: Any = None
     references: list[Answer] | None = None
+    corpus: Sequence[Row] = ()
+    index: Logits | None = None
+    _passages: Sequence[Feature] = ()
 
     def __init__(self, evaluator: Evaluator, signature: Signature, split: Split, metric: str) -> None:
         self.evaluator, self.signature, self.metric = evaluator, signature, metric
         self.rows, self.labelled, self.source = split.take(), split.labelled, split.source
         self.features = evaluator.encode(self.rows)
         self.references = evaluator.references(self.rows) if split.labelled else None
+        if split.corpus:
+            self.corpus, first = split.corpus, len(self.rows)
+            self._passages = [replace(f, example=first + f.example) for f in evaluator.encode(split.corpus)]
+            self.features += self._passages if self.encodes_corpus else []
 
     @classmethod
     def of(cls, data: TaskData) -> Scorer:
@@ -66,7 +78,41 @@ class Scorer:
         return max(round(BATCH_TOKENS / self.mean_length), 1)
 
     def __call__(self, runner: Runner, batch_size: int) -> Evaluation:
-        return self._evaluation(self.signature.run(runner, self.features, batch_size))
+        logits = self.signature.run(runner, self.features, batch_size)
+        if not self.corpus or self.index is not None:
+            return self._evaluation(logits)
+        size = max(BATCH_TOKENS * len(self._passages) // sum(map(length, self._passages)), 1)
+        self.index = logits[len(self.rows) :] or self.signature.run(runner, self._passages, size)
+        return replace(self._evaluation(logits), index=self.index)
+
+    def follow(self, other: Scorer) -> None:
+        """Score against the same first model as a scorer of the same split does."""
+        self.references, self.index = other.references, other.index
+
+    @property
+    def floors(self) -> tuple[str, ...]:
+        """The metrics that the floor holds for."""
+        return self.metric, *getattr(self.evaluator, "other_floors", ())
+
+    def worst_drop(self, original: Evaluation, found: Evaluation) -> float:
+        others = (original.scores[metric] - found.scores[metric] for metric in self.floors[1:])
+        return max([original.score - found.score, *others])
+
+    def share_of_first_run(self, times: float) -> float:
+        """Return the tokens that a later model reads for so many `times` the rows, over those that the first read."""
+        own = sum(map(length, self.features[: -len(self._passages)] if self.encodes_corpus else self.features))
+        passages = sum(map(length, self._passages))
+        return (own * times + passages * self.encodes_corpus) / (own + passages)
+
+    @property
+    def encodes_corpus(self) -> bool:
+        return bool(self.corpus and self.evaluator.encodes_corpus)
+
+    def predictions(self, rows: Sequence[Row], features: Sequence[Feature], logits: Logits) -> list[Answer]:
+        """Return the answers that are scored. A corpus's logits may follow those of the rows."""
+        if self.corpus:
+            return self.evaluator.search(logits[: len(rows)], self.corpus, self.index, logits[len(rows) :])
+        return self.evaluator.decode(rows, features, logits)
 
     def rescaled(self, evaluation: Evaluation, rescalings: Rescalings, runner: Runner | None) -> Evaluation:
         """Return the evaluation once its logits are rescaled. A user's own function needs the model's `runner`."""
@@ -83,7 +129,7 @@ class Scorer:
         return _JoinedScorer(self, [runs[index] for index in order[fits]]) if runs else None
 
     def _evaluation(self, logits: Logits) -> Evaluation:
-        predictions = self.evaluator.decode(self.rows, self.features, logits)
+        predictions = self.predictions(self.rows, self.features, logits)
         if self.references is None:
             self.references = predictions
         tallies = self.evaluator.tally(predictions, self.references)
@@ -102,6 +148,13 @@ class Scorer:
     def agreement(self, predictions: list[Answer], others: list[Answer]) -> float:
         """Return the score of one model's predictions when another's count as right."""
         return float(self.evaluator.scores(self.evaluator.tally(predictions, others))[self.metric])
+
+    def notes(self, original: Evaluation, found: Evaluation) -> list[str]:
+        """Return what the evaluator has to say of a model, beyond its score."""
+        if not hasattr(self.evaluator, "notes"):
+            return []
+        agreement = self.evaluator.scores(self.evaluator.tally(found.answers, original.answers))
+        return self.evaluator.notes(original.scores, found.scores, agreement)
 
     def drop_interval(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
         """Return a 95% interval for the points lost. A paired bootstrap alone is too narrow if few rows changed."""

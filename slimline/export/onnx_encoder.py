@@ -60,7 +60,7 @@ class EncoderWriter(ABC):
         return graph("Mul", graph("Mul", values, graph("Add", curve, np.float32(1))), np.float32(0.5))
 
     def attention_by_head(self, index: int, queries: str, keys: str, values: str, *, cls_only: bool) -> str:
-        """Write attention with any relative positions, from [batch, heads, length, head size] to [batch, length, ...]."""
+        """Write attention with any relative positions. It takes the heads before the length, and gives them after."""
         graph, biases = self.graph, list[str]()
         if self.config.has_relative_positions:
             queries, keys, biases = self.positions(index, queries, keys, self.packing.positions, cls_only)

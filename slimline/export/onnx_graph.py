@@ -23,7 +23,7 @@ from compression_core.batches import Signature
 from compression_core.errors import CheckError
 from compression_core.models.encoder import additive_mask, as_paddlenlp_output, find_encoder, real_positions
 from compression_core.models.families import WORD_EMBEDDINGS
-from compression_core.models.model import Model, as_outputs, replace_sublayer, set_training, views_of
+from compression_core.models.model import Model, as_outputs, hooked, replace_sublayer, set_training, views_of
 from compression_core.quantization.spec import QuantizationSpec
 from slimline.export.onnx_baseline import BaselineEncoder
 from slimline.export.onnx_builder import OPSET, Builder, make_model, token_inputs
@@ -31,6 +31,7 @@ from slimline.export.onnx_files import OnnxGraph
 from slimline.export.onnx_optimized import OptimizedEncoder
 from slimline.export.onnx_padding import accept_left_padding
 from slimline.export.paddle_graph import input_specs, save_traced
+from slimline.runtime.session import TOKENS_OUTPUT
 
 _ENCODED = "encoded"
 
@@ -46,7 +47,7 @@ class OnnxWriter:
         self.weights = views_of(model.encoder)
         network = model.copy(share_weights=True).network
         self.word_embeddings = _set_word_embeddings_aside(network)
-        self.converted = _convert_around_encoder(network, self.config.hidden_size, signature, input_dtype)
+        self.converted = _convert_around_encoder(network, model, signature, input_dtype)
         self.weight_names = {
             name: layer.weight.name for name, layer in network.named_sublayers() if isinstance(layer, nn.Embedding)
         }
@@ -79,12 +80,18 @@ class OnnxWriter:
         """Connect the encoder's output to the head, and return the graph of the logits and of the `states`."""
         graph.copy(encoded, _ENCODED)
         outputs = []
-        for output, converted in zip(self.signature.outputs, self.converted.output[2:], strict=True):
+        results, has_tokens = self.converted.output[2:], len(self.converted.output) > len(self.signature.outputs) + 2
+        if has_tokens and not states:  # a head that reads only the first position may get only that
+            graph.copy(results[-1].name, TOKENS_OUTPUT)
+            width = results[-1].type.tensor_type.shape.dim[2].dim_value
+            shape = ["batch", "positions" if self.cls_only else "length", width]
+            outputs.append(helper.make_tensor_value_info(TOKENS_OUTPUT, TensorProto.FLOAT, shape))
+        for output, converted in zip(self.signature.outputs, results, strict=False):
             graph.copy(converted.name, output.name)
             axes = ["batch", "length"] if output.per_position else ["batch"]
             sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
             outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
-        accept_left_padding(graph, self.signature)
+        accept_left_padding(graph, self.signature, [TOKENS_OUTPUT] * (has_tokens and not (states or self.cls_only)))
         outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in states]
         large = graph.large or {}
         small = (constant for constant in (*self.converted.initializer, *graph.constants) if constant.name not in large)
@@ -119,18 +126,21 @@ def _set_word_embeddings_aside(network: nn.Layer) -> dict[str, np.ndarray]:
     return matrices
 
 
-def _convert_around_encoder(
-    network: nn.Layer, hidden_size: int, signature: Signature, input_dtype: str
-) -> onnx.GraphProto:
-    """Return the graph from (inputs, the encoder's output) to (the encoder's input, real positions, logits)."""
-    placeholder = _Placeholder()
+def _convert_around_encoder(network: nn.Layer, model: Model, signature: Signature, input_dtype: str) -> onnx.GraphProto:
+    """Return the graph from (inputs, the encoder's output) to (the encoder's input, real positions, logits).
+
+    The output of any `Head.projection` comes last.
+    """
+    placeholder, tokens, hidden_size = _Placeholder(), list[Tensor](), model.config.hidden_size
+    hooks = {name: lambda _, result: tokens.append(result * 1.0) for name in filter(None, [model.head.projection])}
     replace_sublayer(network, find_encoder(network)[0], placeholder)
     set_training(network, False)
 
     def forward(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         placeholder.values[_ENCODED] = inputs.pop(_ENCODED)
-        results = as_outputs(network(**inputs))
-        return placeholder.values["embedded"], placeholder.values["real"], *results
+        with hooked(network, hooks):
+            results = as_outputs(network(**inputs))
+        return placeholder.values["embedded"], placeholder.values["real"], *results, *tokens[-1:]
 
     specs = [*input_specs(signature, input_dtype), InputSpec([None, None, hidden_size], name=_ENCODED)]
     with tempfile.TemporaryDirectory() as folder:
@@ -140,8 +150,8 @@ def _convert_around_encoder(
             graph = convert_saved(prefix)
         except Exception as error:
             raise CheckError(f"paddle2onnx cannot convert the model's embeddings or head: {error}") from error
-    if len(graph.output) != len(signature.outputs) + 2:
-        raise CheckError(f"the model has {len(graph.output) - 2} outputs, but its task names {len(signature.outputs)}")
+    if (count := len(graph.output) - 2 - len(hooks)) != len(signature.outputs):
+        raise CheckError(f"the model has {count} outputs, but its task names {len(signature.outputs)}")
     return graph
 
 

@@ -77,8 +77,12 @@ class OptimizedEncoder(EncoderWriter):
 
         query, key, value = self.linears[name]
         queries = graph("Reshape", self.matmul(tokens, name, (query,)), [-1, heads, 1, size])
-        context = self.attention_by_head(index, queries, of_memory(key), of_memory(value), cls_only=True)
-        return graph("Reshape", context, [-1, heads * size])
+        context = self.attention_by_head(index, self._doubled(queries), of_memory(key), of_memory(value), cls_only=True)
+        return graph("Reshape", graph("Gather", context, [0], axis=1), [-1, heads * size])
+
+    def _doubled(self, query: str) -> str:
+        """The kernel for a single row sums in an order that depends on the padding, so a lone query goes twice."""
+        return self.graph("Concat", query, query, axis=-2)
 
     def _from_cls(self, tokens: str, memory: str, layer: str, heads: int) -> str:
         """Attend from [CLS] with the key and value projections absorbed: q·(XW_k)ᵀ = (W_k q)·Xᵀ, p·(XW_v) = (pX)·W_v.
@@ -89,22 +93,30 @@ class OptimizedEncoder(EncoderWriter):
         graph, size = self.graph, self.config.head_size
         query, key, value = self.linears[f"{layer}.qkv"]
 
-        def swap(values: str) -> str:  # between [batch, heads, ...] and [heads, batch, ...]
-            return graph("Transpose", values, perm=[1, 0, 2])
+        def times(rows: str, linear: str, order: tuple[int, int, int]) -> str:
+            """Each row goes alone. A batch would take another kernel, whose last bits could change an INT8 code."""
+            alone = graph("Unsqueeze", graph("Transpose", rows, perm=[1, 0, 2]), [2])
+            products = graph("Squeeze", graph("MatMul", alone, self._by_head(linear, heads, order)), [2])
+            return graph("Transpose", products, perm=[1, 0, 2])
 
-        queries = swap(graph("Reshape", self.matmul(tokens, f"{layer}.qkv", (query,)), [-1, heads, size]))
-        queries = swap(graph("MatMul", queries, self._by_head(key, heads, (1, 2, 0))))
+        queries = graph("Reshape", self.matmul(tokens, f"{layer}.qkv", (query,)), [-1, heads, size])
+        queries = times(queries, key, (1, 2, 0))
         padded = self.packing.pad(self._smoothed(memory, f"{layer}.qkv"))
-        mixed = self.attention(queries, graph("Transpose", padded, perm=[0, 2, 1]), padded, [1])
-        context = swap(graph("MatMul", swap(mixed), self._by_head(value, heads, (1, 0, 2))))
+        transposed = graph("Transpose", padded, perm=[0, 2, 1])
+        if heads > 1:
+            mixed = self.attention(queries, transposed, padded, [1])
+        else:
+            mixed = graph("Gather", self.attention(self._doubled(queries), transposed, padded, [1]), [0], axis=1)
+        context = times(mixed, value, (1, 0, 2))
         return graph("Add", graph("Reshape", context, [-1, heads * size]), self.weights[f"{value}.bias"])
 
     def _by_head(self, linear: str, heads: int, order: tuple[int, int, int]) -> Operand:
-        """Return a projection's weights as [hidden, heads, head size], with the axes put in `order`."""
+        """Return a projection's weights as [hidden, heads, head size], with the axes put in `order`, and one to broadcast."""
 
         def arranged(matrix: np.ndarray) -> np.ndarray:
             columns = np.broadcast_to(matrix, (len(matrix), heads * self.config.head_size))
-            return columns.reshape(len(matrix), heads, -1).transpose(order)
+            by_head = columns.reshape(len(matrix), heads, -1).transpose(order)
+            return by_head[:, None] if heads > 1 else by_head[0]  # a lone matrix has one kernel for any batch
 
         if (stored := self.spec.weights.get(linear)) is None:
             return arranged(self.weights[f"{linear}.weight"])

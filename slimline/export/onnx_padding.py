@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
@@ -12,12 +12,12 @@ from compression_core.batches import Signature
 from slimline.export.onnx_builder import Builder
 
 
-def accept_left_padding(graph: Builder, signature: Signature) -> None:
+def accept_left_padding(graph: Builder, signature: Signature, more: Sequence[str] = ()) -> None:
     """Roll each row to its first real token before the nodes so far, and its outputs by position back after them.
 
-    A model counts positions from a row's start, and a classifier reads position 0.
+    A model counts positions from a row's start, and a classifier reads position 0. `more` are outputs by position too.
     """
-    by_position = [output.name for output in signature.outputs if output.per_position]
+    by_position = [output.name for output in signature.outputs if output.per_position] + [*more]
     inner = {name: f"{name}/rolled" for name in (*signature.inputs, *by_position)}
     graph.nodes, graph.scope = [_renamed(node, inner) for node in graph.nodes], "padding"
     size = graph("Gather", graph("Shape", "attention_mask"), np.int64(1))

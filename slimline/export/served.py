@@ -11,7 +11,7 @@ from slimline.data.task_data import TaskData
 from slimline.export.hf_files import class_config, write_tokenizer_files
 from slimline.runtime.session import LEAST_RUNTIME
 from slimline.storage.formats import FORMAT_VERSION
-from slimline.storage.output_folder import write_json
+from slimline.storage.output_folder import write_files, write_json
 
 
 def write_served(folder: Path, data: TaskData, source: Source, **more: Any) -> None:
@@ -36,4 +36,5 @@ def write_served(folder: Path, data: TaskData, source: Source, **more: Any) -> N
         config["problem_type"] = None
     if custom := {o.name: o.per_position for o in data.signature.outputs if KINDS.get(o.kind.name) is not o.kind}:
         config["per_position"] = custom  # all that serving needs to know of a task's own kinds
+    write_files(folder, data.task.files)
     write_json(folder / "config.json", config | more)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from compression_core.options import DYNAMIC, Options
+from compression_core.options import DYNAMIC
 from compression_core.quantization.calibration import dynamic_scales, feature_ranges, static_scales
 from compression_core.quantization.quantizable import Factors, Quantizable
 from compression_core.quantization.rounding import quantize_weights
@@ -69,15 +69,16 @@ def rounded_weights(model: Quantizable, data: TaskData, factors: Factors) -> Qua
     )
 
 
-def tolerated_error(options: Options) -> float:
+def tolerated_error(data: TaskData) -> float:
     """Return the relative error of the logits beyond which matmuls fall back.
 
     Noise flips predictions in proportion to its size, but flips help nearly as often as they hurt, so the
     score falls with its square. Below half a point, rounding the weights alone would use up the allowance.
     """
+    options, tolerance = data.options, min(output.kind.error_tolerance for output in data.task.outputs)
     if options.max_logit_error is not None:
         return options.max_logit_error
-    return ERROR_FOR_ONE_POINT * math.sqrt(max(options.max_metric_drop, 0.5))
+    return tolerance * ERROR_FOR_ONE_POINT * math.sqrt(max(options.max_metric_drop, 0.5))
 
 
 def logit_error_meter(exporter: Exporter, data: TaskData) -> Callable[[QuantizationSpec], float]:
@@ -109,7 +110,7 @@ def with_fallbacks(
         return fall_back(wanted, fallback, sensitivities, lambda scales: error_of(scales) <= limit)
 
     # What even dynamic scales hurt stays float everywhere.
-    tolerated = tolerated_error(data.options)
+    tolerated = tolerated_error(data)
     safe = within(tolerated, choices[DYNAMIC], {})
     if 2 * len(safe) < len(linears):
         warn(

@@ -1,4 +1,4 @@
-"""`qat`: the encoder learns from the labels with its matmuls quantised as they will be served."""
+"""`qat`: the encoder learns the labels, or else its float outputs, with its matmuls quantised as when served."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from paddle import Tensor
 
 from compression_core.batches import Batch
-from compression_core.distillation import task_loss
+from compression_core.distillation import distillation_loss, task_loss
 from compression_core.models.encoder import find_encoder
 from compression_core.models.model import Model, set_training, weights_of
 from compression_core.quantization.calibration import static_scales
@@ -52,15 +52,15 @@ class Trained:
 
 
 class QuantizationAwareLoss(Objective):
-    """The task loss of a fake-quantised copy, with a penalty on PACT's bounds."""
-
-    dropout = True
+    """A fake-quantised copy's task loss or, without labels, its distillation loss, and a penalty on PACT's bounds."""
 
     def __init__(self, model: Model, data: TaskData, factors: Factors, pact_start: Scales | None) -> None:
         super().__init__(model, data, factors, pact_start)
         per_channel = data.options.weight_quantize_type == "channel_wise_abs_max"
         self.quantized = FakeQuantModel(model, factors, self._observer, pact_start, per_channel=per_channel)
-        self.model = self.quantized.model
+        self.model, self.dropout = self.quantized.model, data.task.splits.train.labelled
+        self.teacher = None if self.dropout else model
+        self.other_networks = [model.network] if self.teacher else []
         self.state = [each.observer for each in self.quantized.quantizers.values() if each.observer is not None]
         self._largest = np.zeros(len(self.state))
 
@@ -72,9 +72,14 @@ class QuantizationAwareLoss(Objective):
 
     def losses(self, batch: Batch) -> list[Tensor]:
         penalty = sum(bound.ratio.square().sum() for bound in self.quantized.bounds.values())
-        loss = task_loss(self.data.task, self.model.forward(batch.inputs), batch) + BOUND_PENALTY * penalty
+        for quantizer in self.quantized.quantizers.values():
+            quantizer.training = True  # which moves its observer, with or without dropout
+        if self.teacher:
+            loss = distillation_loss(self.model, self.data.task.outputs, batch, self.teacher(batch.inputs))
+        else:
+            loss = task_loss(self.data.task, self.model.forward(batch.inputs), batch)
         np.maximum(self._largest, [observer.undo() for observer in self.state], out=self._largest)
-        return [loss]
+        return [loss + BOUND_PENALTY * penalty]
 
     def after_step(self, group: Group) -> None:
         """The observers move once a step, by all its batches, whichever process had them."""

@@ -13,6 +13,7 @@ from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.models.source import open_source
 from compression_core.models.tokenizer import write_tokenizer
+from compression_core.models.tokenizer_config import SETTINGS_FILES
 from compression_core.terminal import warn
 from slimline.candidates.candidate import within
 from slimline.candidates.store import CandidateStore
@@ -21,6 +22,7 @@ from slimline.evaluation.drop import DropEstimator
 from slimline.evaluation.scorer import Scorer
 from slimline.selection.selector import Uncut
 from slimline.storage.layout import CUT_FOLDER, UNCUT_FOLDER
+from slimline.storage.output_folder import write_files
 from slimline.vocabulary.cut import Cut, check_folder
 from slimline.vocabulary.effect import describe_effect, show_effect
 
@@ -35,7 +37,8 @@ def cut_vocabulary(store: CandidateStore, cut: Cut) -> tuple[Model, CandidateSto
         check_folder(path)
         with store.folder.writing(CUT_FOLDER, as_a_whole=True) as staged:
             cut.save(staged)
-    if cut.source.head_kind == data.task.head.kind:
+            write_files(staged, {name: held for name, held in data.task.files.items() if name not in SETTINGS_FILES})
+    if data.task.head.is_trained_in(cut.source):
         original = load_model(cut.source, data.task.head, data.options.seed)
         store.add_original(store.exporter(original), "uncut", Path(UNCUT_FOLDER))
         with store.folder.writing(UNCUT_FOLDER) as staged:
@@ -44,7 +47,7 @@ def cut_vocabulary(store: CandidateStore, cut: Cut) -> tuple[Model, CandidateSto
         del original
     model, cut_data = open_cut(path, data)
     scorer = Scorer.of(cut_data)
-    scorer.references = store.scorer.references  # without labels, these are the uncut model's predictions
+    scorer.follow(store.scorer)
     texts = zip(_dev_ids(store.scorer), _dev_ids(scorer), strict=True)
     show_effect(effect := describe_effect(cut.pieces, cut.kept, texts, data.task.splits.dev.source))
     return model, CandidateStore(store.context, cut_data, scorer), uncut, effect
@@ -79,7 +82,7 @@ def compare_with_uncut(
 
 
 def _dev_ids(scorer: Scorer) -> list[list[int]]:
-    ids: list[list[int]] = [[] for _ in scorer.rows]
+    ids: list[list[int]] = [[] for _ in range(scorer.features[-1].example + 1)]
     for feature in scorer.features:
         ids[feature.example] += feature.inputs["input_ids"]
     return ids

@@ -12,6 +12,7 @@ import jinja2
 from compression_core.downloads import downloading
 from compression_core.models.families import HEAD_KINDS
 from compression_core.models.source import Source
+from compression_core.task import Task
 from slimline.report.summary import describe_best
 
 _PIPELINES = {
@@ -22,18 +23,19 @@ _PIPELINES = {
 
 
 def render_card(
-    report: dict[str, Any], source: Source, licence: str | None, head_kind: str, original: dict[str, Any], pair: bool
+    report: dict[str, Any], source: Source, licence: str | None, task: Task, original: dict[str, Any]
 ) -> str:
     """`original` tells `slimline check` where the model is that this one was compared with."""
     best, options = report["best"], report["options"]
     parts = [model for model in report["candidates"] if model["name"] in (best["name"], *best.get("stages", ()))]
     record = {"original": original, **{key: options[key] for key in ("max_metric_drop", "max_class_drop")}}
     record |= {key: round(best[key], 4) for key in ("drop", "agreement") if best[key] is not None}
-    task, example = _PIPELINES.get(head_kind, (None, None))
+    pipeline, example = _PIPELINES.get(head_kind := task.head.kind, (None, None))
+    pipeline, serving = task.serving or (pipeline, None)
     front_matter = {
         "base_model": source.name if source.folder and not Path(source.name).expanduser().is_dir() else None,
         "license": licence,
-        "pipeline_tag": task,
+        "pipeline_tag": pipeline,
         "tags": ["onnx", "slimline"],
         "slimline": record,
     }
@@ -48,8 +50,9 @@ def render_card(
         description=describe_best(report),
         report=report,
         head_kind=head_kind if head_kind in HEAD_KINDS and source.tokenizer else None,
-        task=task,
-        example='{"text": "One text.", "text_pair": "The other."}' if pair else example,
+        task=pipeline,
+        serving=serving,
+        example='{"text": "One text.", "text_pair": "The other."}' if task.settings.get("pair") else example,
     )
 
 

@@ -61,7 +61,7 @@ def describe_plan(
                 "rows": len(split),
                 "labelled": split.labelled,
                 "label_counts": counts,
-            }
+            } | ({"corpus": len(split.corpus)} if split.corpus else {})
     return plan
 
 
@@ -83,6 +83,8 @@ def show_plan(plan: dict[str, Any], *, in_full: bool) -> None:
     for name in ("train", "dev", "test"):
         if (split := plan.get(name)) and split["rows"]:
             say(f"{name}: {split['rows']:,} rows of {split['source']}{'' if split['labelled'] else ', without labels'}")
+            if name == "dev" and "corpus" in split:
+                say(f"corpus: {split['corpus']:,} passages")
             if in_full and (counts := [f"{label} {count:,}" for label, count in split["label_counts"].items()]):
                 more = f", and {len(counts) - _SHOWN_LABELS} more" if len(counts) > _SHOWN_LABELS else ""
                 say(f"  {', '.join(counts[:_SHOWN_LABELS])}{more}")

@@ -32,6 +32,7 @@ def summarize(report: dict[str, Any]) -> Iterator[str]:
             )
         if "joined_drop" in best:
             yield f"On dev rows that are joined into long ones: {describe_change(best['joined_drop'])}."
+        yield from best.get("notes", ())
     else:
         yield f"On {rows:,} dev rows the original's {metric} is {original['score']:.2f}."
     if report["scored_against"] != "labels":

@@ -18,6 +18,9 @@ LEAST_RUNTIME = "1.19.0"
 EXIT_OUTPUT = "exit_stage"
 """A cascade's second output, which is not among its logits."""
 
+TOKENS_OUTPUT = "last_hidden_state"
+"""The output of a `Head.projection`, which comes first and is not among the logits either."""
+
 THRESHOLD_METADATA = "confidence_threshold"
 """Under this key, a cascade's graph says what it routes by."""
 _TYPES = {"tensor(int32)": np.int32, "tensor(float)": np.float32}
@@ -49,7 +52,9 @@ class OnnxRunner:
             settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
         self.session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
         self.types = {given.name: _TYPES.get(given.type, np.int64) for given in self.session.get_inputs()}
-        self.outputs = [output.name for output in self.session.get_outputs() if output.name != EXIT_OUTPUT]
+        self.outputs = [
+            output.name for output in self.session.get_outputs() if output.name not in (EXIT_OUTPUT, TOKENS_OUTPUT)
+        ]
 
     def __call__(self, inputs: Arrays) -> list[np.ndarray]:
         feed = {name: inputs[name].astype(kind, copy=False) for name, kind in self.types.items()}

@@ -47,7 +47,8 @@ class Search:
         store, timer, self.plan, self.student = selector.store, Timer(selector), Plan(decisions), student
         self.options, splits = store.options, store.data.task.splits
         self.trials = Trials(selector, timer, self.plan, exporter.model)
-        self.budget = Budget(timer, self.options.budget_seconds, len(splits.test or ()) / len(splits.dev))
+        test_share = store.scorer.share_of_first_run(len(splits.test) / len(splits.dev)) if splits.test else 0
+        self.budget = Budget(timer, self.options.budget_seconds, test_share)
         affordable = len(splits.dev) * (
             constants.PROFILE_SHARE / 3 * self.budget.total / (timer.spent_on("scoring") + 1e-3)
         )
@@ -103,7 +104,7 @@ class Search:
 
     def _quantize(self) -> str:
         """Try static scales, dynamic ones, a third of the logit error, and float. Return "" if pruning may follow."""
-        options, error = self.options, tolerated_error(self.options)
+        options, error = self.options, tolerated_error(self.steps.data)
         static, logit_error = options.activation_quantize_type != "abs_max", error if options.max_metric_drop else None
         while self._has_time("quantising", lambda: self.budget.trial_seconds(1) - self.budget.for_finishing / 2):
             trial = self._step(functools.partial(self.steps.quantize, logit_error, static=static))
@@ -216,16 +217,28 @@ class Search:
 
     def _pretrained_student(self, seconds: Callable[[], float]) -> Trial | None:
         original, text = self.trials.unpruned_model, self.trials.store.scorer.features
-        source = self.student or pick_student(original.source, text, original.config.weights / 2)
+        may_pick = not self.options.student and 2 * min(SHORT_LIST.values()) <= original.config.weights
+        source = self.student or (
+            pick_student(original.source, text, original.config.weights / 2) if may_pick else None
+        )
         return self.steps.pretrained_student(source, seconds) if source else None
 
     # Distilling and pruning in turn
 
     def _distil_and_prune(self) -> None:
         steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        self._prune_towards(base, constants.AIM)  # which gains more, for its time, than distilling a wide model does
-        pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
-        if (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
+        # A head with a projection is fitted at once, so that a pretrained student starts ahead of any pruned model.
+        leads = bool(self.trials.unpruned_model.head.projection)
+        student = None
+        if leads and (self.student or self._has_time("a student", lambda: 2 * budget.trial_seconds(0))):
+            student = self._step(functools.partial(self._pretrained_student, self._leading_seconds))
+        if not (student and self.trials.meets_goal(student)):
+            self._prune_towards(
+                base, constants.AIM
+            )  # which gains more, for its time, than distilling a wide model does
+        if not leads and (self.student or self._affords_pretrained(1 / 2)):
+            student = self._step(functools.partial(self._pretrained_student, lambda: budget.available / 2))
+        if student and (self.trials.meets_goal(student) or not leads):
             self._prune_towards(student, constants.AIM, budget.available / 2)
         has_student = False
         while (base := self._nearest_the_goal()) is not steps.unpruned:
@@ -237,7 +250,7 @@ class Search:
                 return budget.available / max(budget.available // (constants.SECOND_ROUND * overhead), 1) - overhead
 
             keep_flops = base.candidate.details["flops"] / steps.unpruned.candidate.details["flops"]
-            narrows = keep_flops < 1.5 * max(constants.STUDENT_FLOPS.values()) and not has_student
+            narrows = keep_flops < 1.5 * max(constants.STUDENT_FLOPS.values()) and not (has_student or base.pretrained)
             if narrows and self._has_time("a student", functools.partial(steps.pruning_seconds, steps.unpruned, cost)):
                 # So far down, a narrower model usually does better at the same cost.
                 distilled, has_student = self._step(functools.partial(steps.student, keep_flops, seconds)), True
@@ -247,7 +260,13 @@ class Search:
                     break
             if distilled and (self.options.target_speedup or self.trials.meets_goal(distilled)):
                 self._prune_towards(distilled, constants.AIM, budget.available - overhead)
-        self._prune_towards(steps.unpruned, constants.AIM)
+        if not (leads and student and self.trials.meets_goal(student)):
+            self._prune_towards(steps.unpruned, constants.AIM)
+
+    def _leading_seconds(self) -> float:
+        """Return how long the first student may train, which leaves time to prune the original should it miss."""
+        spare = self.budget.available - 1.5 * self.steps.pruning_seconds(self.steps.unpruned)
+        return max(min(spare, constants.LEADING_SHARE * self.budget.available), self.budget.available / 3)
 
     def _nearest_the_goal(self) -> Trial:
         """Return the model to distil: the fastest that is within reach of the floor, or the best for a target."""

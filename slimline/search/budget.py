@@ -26,7 +26,7 @@ class Budget:
     """A step's time is estimated as its work times that step's rate."""
 
     def __init__(self, timer: Timer, total: float, test_share: float) -> None:
-        """`test_share` is the size of the test file over dev's."""
+        """`test_share` is the time that a model takes on the test file, over that of the original's first scoring."""
         self.timer, self.total = timer, total
         exporting, scoring = timer.spent_on("export"), timer.spent_on("scoring")
         self.rates = {"trial": exporting + scoring}  # by step, the seconds for a unit of work

@@ -31,12 +31,16 @@ STEP_TOKENS = 1000  # enough for the matmuls to outweigh the optimiser
 HIDDEN_WEIGHT = 45.0  # of the hidden states' error, which guides far better than the logits' noisy gradient
 FISHER_BATCHES = 8  # on which that error's weighting is measured; it has only to find a few directions
 RATE_FACTORS = 0.4, 6.0  # times --learning_rate: for a model with half of the FLOPs, and for the smallest
+PROJECTION_BATCHES = 8, 80  # the least and the most that a head's projection is fitted on
 REPLAY_LAGS = 16, 40  # a cheap student sees each batch again so many batches later, which spares the teacher
+SUPERVISED_BATCHES = 2  # for each one of augmented text, where a task has rows whose labels its students learn
 MAX_EPOCHS = 15  # past that, a student learns the text by heart, and drifts from the original on other text
 LEAST_STEPS, FULL_RATE_STEPS = 50, 400  # fewer only unsettle the weights, and up to that many need a lower rate
 
 # Shares of the time
 PROFILE_SHARE = 0.12  # of what is left, for the first profile; tokens beyond that gain little
 PRUNING_SHARE = 0.3  # of what is left after it, for pruning a last stage before any student is made
+LEADING_SHARE = 0.6  # of what is left, for a pretrained student that comes first; the rest prunes and distils it again
+PROJECTION_SHARE = 0.1  # of that, for the teacher to encode the text that its projection is fitted on
 TIMING_SHARE, FINAL_TIMING_SHARE = 0.003, 0.04  # of the budget: for each trial, and for the selected model
 SLACK = 0.03  # of the budget, for steps that run longer than they did before

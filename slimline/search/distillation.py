@@ -7,16 +7,18 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from compression_core.batches import Batch, Runner
+from compression_core.batches import Batch, Logits, Runner
 from compression_core.distillation import distillation_loss, task_loss
 from compression_core.models.model import Model
 from compression_core.options import Options
 from compression_core.outputs import TEMPERATURE
+from compression_core.task import CORPUS
 from slimline.console import progress
 from slimline.data.augmentation import shuffled_groups
 from slimline.data.task_data import TaskData
@@ -27,7 +29,7 @@ from slimline.training.loop import Objective
 from slimline.training.schedules import Schedule, Snapshot, Step, learning_rates
 
 PACING_STEPS = 7  # at a tenth of the learning rate; all but the first are timed, to set the number of steps
-REPACED_AT = 0.5  # of the planned steps
+RETIMED_AT = 0.5  # of the planned steps
 _POOL_ROWS = 1500
 OVERRUN = 1.03  # times its planned seconds, at which the clock stops a training
 
@@ -39,7 +41,7 @@ class TeacherBatch(Batch):
 
 
 class Distillation(Objective):
-    """A batch that has no teacher's outputs is learnt from its labels."""
+    """A batch is learnt from its teacher's outputs, from its labels, or from both."""
 
     def __init__(
         self, model: Model, data: TaskData, trains_embeddings: bool = False, weightings: Sequence[np.ndarray] = ()
@@ -52,7 +54,8 @@ class Distillation(Objective):
             return [task_loss(self.data.task, self.model.forward(batch.inputs), batch)]
         weight = constants.HIDDEN_WEIGHT / len(self.model.config.heads)
         given = self.model, self.data.task.outputs, batch, batch.logits, batch.states
-        return [distillation_loss(*given, temperature=TEMPERATURE, hidden_weight=weight, weightings=self.weightings)]
+        settings: dict[str, Any] = {"temperature": TEMPERATURE, "hidden_weight": weight, "weightings": self.weightings}
+        return [distillation_loss(*given, **settings, label_loss=self.data.task.loss if batch.targets else None)]
 
 
 def with_teacher(
@@ -88,6 +91,15 @@ def with_labelled(batches: Iterator[Batch], data: TaskData, count: int) -> Itera
     rows = labelled()
     for batch in batches:
         yield from (batch, *itertools.islice(rows, count))
+
+
+def with_supervised(batches: Iterator[Batch], data: TaskData, index: Logits | None) -> Iterator[Batch]:
+    """Yield each batch, and then some of the task's supervised rows, with the original's `index` of any corpus."""
+    splits, corpus = data.task.splits, {CORPUS: np.array([outputs[0] for outputs in index])} if index else {}
+    assert splits.supervised is not None
+    rows = replace(data, task=replace(data.task, splits=replace(splits, train=splits.supervised)))
+    for batch in with_labelled(batches, rows, constants.SUPERVISED_BATCHES):
+        yield replace(batch, targets=batch.targets | corpus) if batch.targets else batch
 
 
 @dataclass
@@ -135,7 +147,7 @@ class PlannedSteps(Schedule):
 
         def positions() -> Iterator[float]:
             """The rest of the schedule is stretched to the pace of its start, so that the rate ends where it should."""
-            yield from range(early := int(REPACED_AT * planned))
+            yield from range(early := int(RETIMED_AT * planned))
             rest = self.plan.decide(
                 f"{self.title}: later steps", lambda: fitting(early, times[-1]) if early else planned
             )

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from compression_core.batches import Batch, Runner, length
-from compression_core.distillation import fisher_weightings
+from compression_core.distillation import fisher_weightings, fit_head_projection
 from compression_core.models.loading import load_model
 from compression_core.models.model import Model
 from compression_core.models.source import Source
@@ -27,7 +27,14 @@ from slimline.methods.ptq import tolerated_error
 from slimline.report.card import licence_of
 from slimline.search import constants
 from slimline.search.budget import Budget, pruning_work, trial_work
-from slimline.search.distillation import Distillation, PlannedSteps, replayed, with_labelled, with_teacher
+from slimline.search.distillation import (
+    Distillation,
+    PlannedSteps,
+    replayed,
+    with_labelled,
+    with_supervised,
+    with_teacher,
+)
 from slimline.search.quantization import first_spec, spec_like
 from slimline.search.sensitivity import PruningConfig, SensitivityProfile
 from slimline.search.trials import Trial, Trials
@@ -79,7 +86,8 @@ class Steps:
 
     def pretrained_student(self, source: Source, seconds: Callable[[], float]) -> Trial:
         original, seed = self.exporter.model, self.options.seed
-        pretrained = load_model(replace(source, head_kind=None), original.head, seed)
+        has_head = source.head_kind == original.head.kind and source.labels == original.head.labels != ()
+        pretrained = load_model(source if has_head else replace(source, head_kind=None), original.head, seed)
         model = student_of(original, pretrained, seed)
         trial = self._try(model, f"{source.name}{self._train(model, seconds, None, pretrained=True, is_new=True)}")
         trial.pretrained = {"name": source.name, "license": licence_of(source)}
@@ -167,19 +175,46 @@ class Steps:
         least_rate, most_rate = constants.RATE_FACTORS
         rate = most_rate / 2 if pretrained else float(np.clip(least_rate * (2 * share) ** -1.5, least_rate, most_rate))
         with self.store.stopwatch("distillation"):
-            objective, batches = self._objective(model, share, projection, states=not pretrained)
+            text = self._text()
+            first = self._fit_projection(model, text, time) if is_new and model.head.projection else []
+            objective, batches = self._objective(model, share, projection, text, first, states=not pretrained)
             left = time - (clock() - start)
             train(objective, schedule := PlannedSteps(title, self.options, batches, rate, self.plan, left, most, clock))
         return f", distilled for {schedule.done:,} steps"
 
-    def _objective(
-        self, model: Model, share: float, projection: np.ndarray | None, *, states: bool
-    ) -> tuple[Distillation, Iterator[Batch]]:
-        """Return what a model with that `share` of the FLOPs learns, and on which batches."""
-        task, embeddings = self.text.task, next(iter(self.exporter.writer.word_embeddings.values()), None)
+    def _text(self) -> Iterator[Batch]:
+        embeddings = next(iter(self.exporter.writer.word_embeddings.values()), None)
         text = self.new_text(len(self.trials.all) + 1).batches(constants.STEP_TOKENS, embeddings)
-        batches = with_teacher(text, self._teacher, len(task.outputs), projection, states=states)
-        first = ((batch, batch.states) for batch in itertools.islice(batches, constants.FISHER_BATCHES))
+        return with_supervised(text, self.text, self.store.scorer.index) if self.text.task.splits.supervised else text
+
+    def _fit_projection(self, model: Model, text: Iterator[Batch], seconds: float) -> list[Batch]:
+        """Fit a new student's projection on the next batches, and return those with the teacher's outputs."""
+        affordable = constants.PROJECTION_SHARE * seconds / self.budget.seconds("distil", constants.STEP_TOKENS / 4)
+        count = self.plan.decide(
+            "batches for a projection", lambda: int(np.clip(affordable, *constants.PROJECTION_BATCHES))
+        )
+        taught = with_teacher(
+            itertools.islice(text, int(count)), self._teacher, len(self.data.task.outputs), None, states=True
+        )
+        pairs = [(replace(batch, states=()), batch.states[-1]) for batch in taught]
+        fit_head_projection(model, self.exporter.model, pairs)
+        return [batch for batch, _ in pairs]
+
+    def _objective(
+        self,
+        model: Model,
+        share: float,
+        projection: np.ndarray | None,
+        text: Iterator[Batch],
+        taught: list[Batch],
+        *,
+        states: bool,
+    ) -> tuple[Distillation, Iterator[Batch]]:
+        """Return what a model with that `share` of the FLOPs learns, and on which batches, from those `taught`."""
+        task = self.text.task
+        fresh = with_teacher(text, self._teacher, len(task.outputs), projection, states=states)
+        first = ((batch, batch.states) for batch in itertools.islice(fresh, constants.FISHER_BATCHES))
+        batches = itertools.chain(taught, fresh)
         weightings, spared = fisher_weightings(model, task.outputs, first) if states else (), len(constants.REPLAY_LAGS)
         if share >= 1 / (1 + spared):  # or else the teacher would take longer than the student
             return Distillation(model, self.data, False, weightings), batches
@@ -197,7 +232,7 @@ class Steps:
         if unpruned.logit_error is None or unpruned.spec is None:
             trial = self.trials.save(exporter, QuantizationSpec(), None, made_by)
         else:
-            error, static = tolerated_error(self.options), unpruned.spec.has_static_scales
+            error, static = tolerated_error(self.data), unpruned.spec.has_static_scales
             trial = self._quantized(exporter, made_by, error, like.spec if like else None, static=static)
         self.budget.rates["trial"] = (self.trials.timer.elapsed() - start) / trial_work(self.relative_cost(trial))
         return replace(trial, projection=like.projection, pretrained=like.pretrained) if like else trial

@@ -11,8 +11,8 @@ from compression_core.task import Answer, Row
 from slimline.evaluation.scorer import Evaluation, Scorer
 
 MOST_EXAMPLES, MOST_CHARACTERS = 50, 1000
-_UNSHOWN = ("score", "scores", "start", "end", "answers")
-_NOT_INPUT = ("id", "label", "intent")
+_UNSHOWN = ("score", "scores", "start", "end", "answers", "judgements", "ranking", "reindexed_ranking")
+_NOT_INPUT = ("id", "label", "intent", "prompt")
 
 
 def describe_changes(scorer: Scorer, original: Evaluation, selected: Evaluation) -> dict[str, Any] | None:

@@ -43,7 +43,7 @@ def check_selected(
     found = {"batch_effect": parity.compare(f"{selected.name} at batch 1", alone, together, noise)}
     if selected.evaluation.tallies is None:  # the user's own score gives no predictions to compare
         return found
-    predictions = [data.task.evaluator.decode(sample.take(), features, logits) for logits in (together, in_paddle)]
+    predictions = [scorer.predictions(sample.take(), features, logits) for logits in (together, in_paddle)]
     return found | {"runtime_agreement": scorer.agreement(*predictions)}
 
 
@@ -65,16 +65,18 @@ def score_test_file(
     options, split = original_data.options, original_data.task.splits.test
     assert split is not None
     scorer = Scorer(original_data.task.evaluator, original_data.signature, split, original_data.metric)
+    scorer.index = original.evaluation.index if split.corpus == original_data.task.splits.dev.corpus else None
     before = scorer(OnnxRunner(folder / original.path, options.thread_count), scorer.batch_size)
     result = {"rows": len(split), "labelled": split.labelled, "original": before.score}
     if best_data is None:
         return result
     if best_data is not original_data:  # the two have different tokenizers
-        references = scorer.references
-        scorer = Scorer(best_data.task.evaluator, best_data.signature, split, best_data.metric)
-        scorer.references = references
+        first, scorer = scorer, Scorer(best_data.task.evaluator, best_data.signature, split, best_data.metric)
+        scorer.follow(first)
     after = scorer(OnnxRunner(folder / BEST / "model.onnx", options.thread_count), scorer.batch_size)
     drop, interval = before.score - after.score, scorer.drop_interval(before, after, options.seed)
-    if drop > options.max_metric_drop + 1e-9 and options.speed_target is None:
-        warn(f"on {split.source} the selected model loses {drop:.2f} points, more than --max_metric_drop allows on dev")
+    if (worst := scorer.worst_drop(before, after)) > options.max_metric_drop + 1e-9 and options.speed_target is None:
+        warn(
+            f"on {split.source} the selected model loses {worst:.2f} points, more than --max_metric_drop allows on dev"
+        )
     return result | {"best": after.score, "drop": drop, "drop_interval": interval}

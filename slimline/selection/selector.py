@@ -161,9 +161,7 @@ class Selector:
             original = source.open_arguments(options.model_revision, options.model_subfolder, options.config)
             original |= {"lower_case": True} if options.do_lower_case else {}
         report = describe_run(data, {}, []) | report
-        return render_card(
-            report, source, self._licence, data.task.head.kind, original, bool(data.task.settings.get("pair"))
-        )
+        return render_card(report, source, self._licence, data.task, original)
 
     @functools.cached_property
     def _licence(self) -> str | None:
@@ -211,7 +209,7 @@ class Selector:
         return {
             "drop_interval": None if unchanged else scorer.drop_interval(before, after, self.store.options.seed),
             "agreement": scorer.agreement(after.answers, before.answers),
-        }
+        } | ({"notes": notes} if not unchanged and (notes := scorer.notes(before, after)) else {})
 
     def _check(self, selected: Candidate) -> dict[str, Any]:
         """Check the selected model against its Paddle graph, and return what was found."""

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,13 @@ def replace_file(path: Path, content: bytes, *, durably: bool = False) -> None:
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write the files, by their relative paths, into a folder that `OutputFolder.writing` gave."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def make_folder(path: Path, option: str = "--output_dir", *, only_check: bool = False) -> None:
@@ -146,7 +153,7 @@ class OutputFolder:
             staged = staging / "files"
             staged.mkdir()
             yield staged
-            names = sorted((file.name for file in staged.iterdir()), key=_opening_order)
+            names = sorted((str(f.relative_to(staged)) for f in staged.rglob("*") if f.is_file()), key=_opening_order)
             for name in names if durably else ():
                 _flush(staged / name)
             self.written = [Path(folder, name) for name in names]
@@ -157,8 +164,7 @@ class OutputFolder:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(target)
             elif as_a_whole:
-                for entry in (entry for entry in target.iterdir() if str(Path(folder, entry.name)) not in self.files):
-                    _carry_over(entry, staged / entry.name)  # the user's own
+                self._carry_over(Path(folder), staged)
                 _exchange(staged, target)
                 self._remove(self._under(folder) - {*map(str, self.written)})
             else:
@@ -175,6 +181,15 @@ class OutputFolder:
         finally:
             if staging:
                 shutil.rmtree(staging, ignore_errors=True)
+
+    def _carry_over(self, folder: Path, staged: Path) -> None:
+        """Copy the user's own files in `folder` to their places under `staged`."""
+        staged.mkdir(exist_ok=True)
+        for entry in (entry for entry in (self.path / folder).iterdir() if str(folder / entry.name) not in self.files):
+            if entry.is_symlink() or not entry.is_dir():
+                shutil.copy2(entry, staged / entry.name, follow_symlinks=False)
+            else:
+                self._carry_over(folder / entry.name, staged / entry.name)
 
     def remove(self, part: str | Path) -> None:
         """Remove a file that the manifest lists, or all those under a folder, with the folders that this empties."""
@@ -226,14 +241,8 @@ def _move_in(staged: Path, names: list[str], target: Path) -> None:
         for name in reversed([name for name in names if _opening_order(name)[0]]):
             (target / name).unlink(missing_ok=True)
     for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
         (staged / name).replace(target / name)
-
-
-def _carry_over(source: Path, target: Path) -> None:
-    if source.is_dir() and not source.is_symlink():
-        shutil.copytree(source, target, symlinks=True)
-    else:
-        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _flush(path: Path) -> None:

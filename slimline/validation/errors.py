@@ -26,14 +26,12 @@ def check_data(data: TaskData, fine_tunes: bool) -> None:
             f"{splits.train.source} has {len(splits.train)} rows, fewer than one batch, and "
             "--dataloader_drop_last would leave none; lower --per_device_train_batch_size"
         )
-    if "qat" in stages and not splits.train.labelled:
-        raise InputError(f"{splits.train.source} has no labels, which qat needs; add them, or use --strategy ptq")
     for split in (splits.train, splits.dev) if fine_tunes else ():
         if not split.labelled:
             raise InputError(
                 f"{split.source} has no labels, which fine-tuning needs; add them, or name a fine-tuned model"
             )
-    if (fine_tunes or "qat" in stages) and not data.targets_vary():
+    if (fine_tunes or ("qat" in stages and splits.train.labelled)) and not data.targets_vary():
         raise InputError(f"{splits.train.source} has a single class or value; training needs examples of at least two")
 
 

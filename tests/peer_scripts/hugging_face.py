@@ -32,6 +32,29 @@ def cross_encoder(folder, pairs, backend):
     return CrossEncoder(folder, backend=backend).predict(pairs)
 
 
+def embed(folder, texts, backend):
+    """Return the vectors of `encode`, of `encode_query` and of `encode_document`."""
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(folder, backend=backend)
+    return [encode(texts) for encode in (model.encode, model.encode_query, model.encode_document)]
+
+
+def on_ids(folder, head, ids, lengths, fresh=None):
+    """Return the first output for padded ids. With `fresh` settings, first save a random model of those there."""
+    kind = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+    if fresh:
+        torch.manual_seed(0)
+        kind.from_config(transformers.AutoConfig.for_model(**fresh)).save_pretrained(folder)
+    mask = torch.arange(len(ids[0])) < torch.tensor(lengths)[:, None]
+    with torch.no_grad():
+        return kind.from_pretrained(folder).eval()(input_ids=torch.tensor(ids), attention_mask=mask.long())[0]
+
+
+def token_ids(folder, texts):
+    return transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
+
+
 def run_code(code, folder):
     import contextlib
     import io

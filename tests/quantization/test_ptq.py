@@ -107,7 +107,5 @@ def test_the_estimated_sensitivity_of_a_matmul_is_near_the_measured_one(model):
 
 
 def test_the_tolerance_follows_the_floor(model):
-    default, loose = (
-        tolerated_error(make_data(model, **options).options) for options in ({}, {"max_metric_drop": 4.0})
-    )
+    default, loose = (tolerated_error(make_data(model, **options)) for options in ({}, {"max_metric_drop": 4.0}))
     assert loose == 2 * default

@@ -1,0 +1,39 @@
+"""`auto` for embedders and rerankers."""
+
+import numpy as np
+import pytest
+from retrieval_building import write_beir, write_embedder
+from runs import compress, predict, tool
+from tiny import write_checkpoint
+
+pytestmark = pytest.mark.usefixtures("use_timer")
+
+
+def test_a_pretrained_student_comes_first_and_answers_in_the_originals_space(tmp_path, capsys):
+    model = write_embedder(write_checkpoint(tmp_path / "model", head=None, layers=3, neurons=128))
+    student = write_checkpoint(tmp_path / "student", head=None, layers=1, neurons=128)  # its first layer
+    options = {"encode": "queries", "student": student, "time_budget": "150s", "max_metric_drop": 40, "threads": 1}
+    report = compress(
+        "embed", tmp_path / "out", model_name_or_path=model, dataset=write_beir(tmp_path / "data"), **options
+    )
+    made = report["candidates"][1]
+    assert (made["heads"], "student" in made, "student" in report["best"]) == ([4], True, True)
+    assert made["score"] > 0.6 * report["original"]["score"]
+    (answer,) = predict(capsys, tmp_path / "out", "--text", "a good film")
+    assert (len(answer["embedding"]), np.linalg.norm(answer["embedding"])) == (32, pytest.approx(1))
+    assert "It is for queries alone" in (tmp_path / "out/best/README.md").read_text()
+    assert tool("predict", tmp_path / "out", "--text", "document", "a good film") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["rerank", "embed"])
+def test_without_a_student_the_original_is_pruned(tmp_path, task):
+    model = write_checkpoint(
+        tmp_path / "model", head="SequenceClassification" if task == "rerank" else None, labels="a"
+    )
+    options = {"dataset": write_beir(tmp_path / "data"), "time_budget": "90s", "max_metric_drop": 25, "threads": 1}
+    report = compress(
+        task, tmp_path / "out", model_name_or_path=model if task == "rerank" else write_embedder(model), **options
+    )
+    assert report["best"]["flops"] < 0.7 * report["original"]["flops"]
+    assert report["best"]["drop_bound"] <= 25
