@@ -383,4 +383,4 @@ def test_a_run_is_judged_by_what_its_user_decides_by(given, tmp_path, capsys, me
     negative = [row for row in given["dev_file"].read_text().splitlines() if not row.endswith("positive")]
     (tmp_path / "negative.tsv").write_text("\n".join(negative))
     assert tool("check", tmp_path / "out", "--dev_file", tmp_path / "negative.tsv") == 2
-    assert f"bears on {metric}" in capsys.readouterr().err
+    assert f"counts towards {metric}" in capsys.readouterr().err

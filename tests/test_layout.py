@@ -107,6 +107,7 @@ def test_every_option_is_documented(task):
     script = SCRIPTS[task]
     text = (ROOT / "docs/options.md").read_text() + (script.parent / "README.md").read_text()
     text += (ROOT / "docs/data.md").read_text() + (ROOT / "docs/cascades.md").read_text()
+    text += (ROOT / "docs/retrieval.md").read_text()
     names = [declared.name for declared in fields(runpy.run_path(script)["OPTIONS"])]
     assert [name for name in names if not re.search(rf"`(--)?{name}\b", text)] == []
 

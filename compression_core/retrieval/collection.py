@@ -41,6 +41,7 @@ class Query:
 @dataclass(frozen=True)
 class Collection:
     passages: dict[str, str]  # by id
+    corpus_size: int  # before it was sampled
     queries: dict[str, list[Query]] = field(default_factory=dict)  # by split; there is always a dev split
     sources: dict[str, str] = field(default_factory=dict)  # by split, for messages
 
@@ -62,7 +63,7 @@ def read_collection(options: RetrievalOptions, truncation_side: str) -> Collecti
     for split in queries.keys() - {"train"}:
         queries[split] = sample(queries[split], options.max_eval_samples, chance=random.Random(options.seed))
     size, cut = options.max_corpus_size or CORPUS_SIZE, character_limit(options.max_seq_length, truncation_side)
-    passages = _passages(layout, options.text_columns, queries, size, cut, chance)
+    passages, count = _passages(layout, options.text_columns, queries, size, cut, chance)
     if "dev" not in queries:
         made = synthetic_queries(passages, options.max_eval_samples or HELD_OUT // 2, (), chance)
         queries["dev"] = [Query(str(number), text) for number, (text, _) in enumerate(made, 1)]
@@ -70,7 +71,7 @@ def read_collection(options: RetrievalOptions, truncation_side: str) -> Collecti
         say("There are no queries, so some are made from spans of the passages. Real ones give a truer score.")
     scored = {query.text for split in queries.keys() - {"train"} for query in queries[split]}
     queries["train"] = [query for query in queries["train"] if query.text not in scored]
-    return Collection(passages, queries, sources)
+    return Collection(passages, count, queries, sources)
 
 
 def read_for_scoring(layout: Layout, size: int, cut: slice, columns: Sequence[str] = ()) -> Collection:
@@ -78,7 +79,7 @@ def read_for_scoring(layout: Layout, size: int, cut: slice, columns: Sequence[st
     judgements, chance = {split: read_judgements(paths) for split, paths in layout.qrels.items()}, random.Random(0)
     queries = _queries(layout, judgements, None, chance)
     queries = {"dev": queries["dev" if judgements else "train"]}
-    return Collection(_passages(layout, columns, queries, size, cut, chance), queries)
+    return Collection(*_passages(layout, columns, queries, size, cut, chance), queries)
 
 
 def character_limit(max_seq_length: int, truncation_side: str) -> slice:
@@ -127,7 +128,7 @@ def _passages(
     size: int,
     cut: slice,
     chance: random.Random,
-) -> dict[str, str]:
+) -> tuple[dict[str, str], int]:
     judged = {passage for query in itertools.chain(*queries.values()) for passage in query.relevant}
     rows = ((id_, text[cut]) for id_, text in read_passages(layout.corpus, columns) if text.strip() or id_ in judged)
     passages, count = _reservoir(rows, judged, size, chance, layout.corpus)
@@ -137,7 +138,7 @@ def _passages(
     _check_found(len(judged & passages.keys()), len(judged), "relevant passages", qrels, layout.corpus)
     if len(passages) < count:
         say(f"The corpus has {count:,} passages, so {len(passages):,} are taken: the relevant ones, and a sample.")
-    return passages
+    return passages, count
 
 
 def _reservoir(

@@ -19,7 +19,7 @@ from slimline.evaluation.rescaling import describe_probabilities
 from slimline.evaluation.scorer import Scorer
 from slimline.report.table import show_decisions, show_table
 from slimline.report.wording import brief_change, describe_change, describe_interval
-from slimline.runtime.card import CARD, read_record
+from slimline.runtime.card import CARD, read_metadata
 from slimline.runtime.folder import Served, open_served
 from slimline.storage.formats import FORMAT_VERSION
 from slimline.storage.output_folder import write_json
@@ -28,7 +28,7 @@ from slimline.storage.output_folder import write_json
 def check(arguments: Namespace, tasks: Path) -> dict[str, Any]:
     """Run the check that `tools/check.py` has parsed the arguments of, show its result, and return it."""
     served = _with_metric(open_served(arguments.folder, tasks, arguments.task_folder), arguments.metric)
-    record, metric = read_record(served.folder), served.config["metric"]
+    record, metric = read_metadata(served.folder), served.config["metric"]
     if not (where := {"name": arguments.against} if arguments.against else record.get("original")):
         raise InputError(f"{served.folder} has no {CARD} that records its original; name that with --against")
     check_output_file(arguments.output_file)

@@ -9,7 +9,7 @@ from compression_core.models.encoder_config import EncoderConfig
 from compression_core.terminal import say
 from slimline.data.task_data import TaskData
 
-# For scoring the original once. Rows of many features are so few that the floor gains more from them than from training.
+# For scoring the original once. Rows of many features are so few that more of them gain more than training does.
 BUDGET_SHARE, MANY_FEATURES_SHARE = 0.1, 0.17
 LEAST_FEATURES, LEAST_ROWS = 300, 50
 _SAMPLED_ROWS = 200

@@ -143,7 +143,9 @@ class Scorer:
     def check_support(self, original: Evaluation) -> None:
         """Stop where the metric could show no loss."""
         if not self.support(original):
-            raise InputError(f"no row of {self.source} bears on {self.metric}; add some, or choose another --metric")
+            raise InputError(
+                f"no row of {self.source} counts towards {self.metric}; add some, or choose another --metric"
+            )
 
     def agreement(self, predictions: list[Answer], others: list[Answer]) -> float:
         """Return the score of one model's predictions when another's count as right."""

@@ -111,7 +111,7 @@ class OptimizedEncoder(EncoderWriter):
         return graph("Add", graph("Reshape", context, [-1, heads * size]), self.weights[f"{value}.bias"])
 
     def _by_head(self, linear: str, heads: int, order: tuple[int, int, int]) -> Operand:
-        """Return a projection's weights as [hidden, heads, head size], with the axes put in `order`, and one to broadcast."""
+        """Return a projection's [hidden, heads, head size] weights with the axes in `order`, to broadcast over rows."""
 
         def arranged(matrix: np.ndarray) -> np.ndarray:
             columns = np.broadcast_to(matrix, (len(matrix), heads * self.config.head_size))

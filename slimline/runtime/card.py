@@ -14,7 +14,7 @@ CARD = "README.md"
 _NOTE = "\n**The cascade's threshold has since been set to {:g}**, which the figures above do not reflect.\n"
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_metadata(folder: Path) -> dict[str, Any]:
     """Return what the card records of the original and the floor; nothing for a folder that has no card of ours."""
     path = folder / CARD
     line = re.search(rb"^slimline: (\{.*\})\s*$", path.read_bytes(), re.MULTILINE) if path.is_file() else None
@@ -25,7 +25,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def note_threshold(folder: Path, threshold: float) -> None:
-    if read_record(folder):
+    if read_metadata(folder):
         earlier = re.escape(_NOTE.partition("{")[0].encode()) + rb".*\n"
         replace_file(
             folder / CARD, re.sub(earlier, b"", (folder / CARD).read_bytes()) + _NOTE.format(threshold).encode()

@@ -14,11 +14,11 @@ from slimline.runtime.offsets import token_offsets
 
 
 def tokenizer_from_str(text: str) -> Any:
-    kind = CompiledAsOld if hasattr(tokenizers, "CompiledTokenizer") else tokenizers.Tokenizer
+    kind = TokenizerAdapter if hasattr(tokenizers, "CompiledTokenizer") else tokenizers.Tokenizer
     return kind.from_str(text)
 
 
-class CompiledAsOld:
+class TokenizerAdapter:
     """As much of 0.x's `Tokenizer` as serving needs, on 1.x's `CompiledTokenizer`."""
 
     def __init__(self, text: str) -> None:
@@ -34,7 +34,7 @@ class CompiledAsOld:
         self.opening = self.compiled.encode("a").ids.index(self._ids("a")[0])  # how many special tokens come first
 
     @classmethod
-    def from_str(cls, text: str) -> CompiledAsOld:
+    def from_str(cls, text: str) -> TokenizerAdapter:
         return cls(text)
 
     def to_str(self) -> str:
@@ -75,7 +75,9 @@ class CompiledAsOld:
 class Encoding:
     """1.x gives only ids. Where each token came from is worked out on demand, for a text that is not truncated."""
 
-    def __init__(self, tokenizer: CompiledAsOld, encoding: Any, given: str | Sequence[str], has_special: bool) -> None:
+    def __init__(
+        self, tokenizer: TokenizerAdapter, encoding: Any, given: str | Sequence[str], has_special: bool
+    ) -> None:
         self._tokenizer, self.ids, self.type_ids = tokenizer, encoding.ids, encoding.type_ids
         self._texts, self._has_special = [given] if isinstance(given, str) else given, has_special
 

@@ -227,8 +227,9 @@ class Search:
 
     def _distil_and_prune(self) -> None:
         steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        # A head with a projection is fitted at once, so that a pretrained student starts ahead of any pruned model.
-        leads = bool(self.trials.unpruned_model.head.projection)
+        # A pretrained student that can learn a fixed index from labels ends far ahead of any pruned model.
+        learns_index = steps.data.task.splits.supervised and not self.trials.store.scorer.encodes_corpus
+        leads = bool(self.trials.unpruned_model.head.projection and (self.student or learns_index))
         student = None
         if leads and (self.student or self._has_time("a student", lambda: 2 * budget.trial_seconds(0))):
             student = self._step(functools.partial(self._pretrained_student, self._leading_seconds))

@@ -31,10 +31,13 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 
 
 def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Splits:
-    """Passages that a scored query finds relevant stand for those still to be written, so nothing is fitted to them."""
     collection, chance = read_collection(options, settings["truncation_side"]), random.Random(options.seed)
     scored, ids = _within(collection, options.max_corpus_size or _affordable(collection, options, source), chance)
-    held = {id_ for queries in scored.values() for query in queries for id_ in query.relevant}
+    # A scored query's relevant passages stand for those that training will not see: the rest of a sampled corpus or,
+    # for a model that encodes passages, those still to be written.
+    seen = len(ids) / collection.corpus_size if settings["encode"] == "queries" else 0
+    relevant = sorted({id_ for queries in scored.values() for query in queries for id_ in query.relevant})
+    held = {id_ for id_ in relevant if chance.random() >= seen}
     held = held if len(held) < 0.9 * len(collection.passages) else set()
     free = {id_: text for id_, text in collection.passages.items() if id_ not in held}
     ids.sort(key=free.__contains__)

@@ -64,7 +64,7 @@ class Evaluator(RankingEvaluator):
             metric = REINDEXED + self.metric
             index += f". With its own vectors for the passages too, its {self.metric} is {after[metric]:.2f}."
         else:
-            index += "; it is not for encoding passages."
+            index += "; it is not for encoding passages. It may find passages that are added later less well."
         return [*super().notes(before, after, agreement), index]
 
     def _matrix(self, logits: Logits) -> np.ndarray:

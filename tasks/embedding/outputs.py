@@ -11,7 +11,7 @@ from compression_core.outputs import OutputKind, Rows, Tensor
 from compression_core.task import CORPUS
 
 VECTOR_WEIGHT = 8.0  # a whole vector says as much as the hidden states do, so its error weighs about as much
-CONTRASTIVE_WEIGHT = 3.0
+CONTRASTIVE_WEIGHT = 10.0  # a third of it gained about half as much
 SCORE_SPREAD = 2.5  # of a query's logits over the corpus; models differ tenfold in that of their similarities
 
 

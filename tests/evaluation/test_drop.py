@@ -8,7 +8,7 @@ import pytest
 from jobs import ROOT
 
 from compression_core import Feature, Output, Split
-from slimline.evaluation.drop import DropEstimator
+from slimline.evaluation.drop import DropEstimator, drop_between
 from slimline.evaluation.scorer import Evaluation, Scorer
 
 EVALUATOR = SimpleNamespace(
@@ -63,3 +63,12 @@ def test_a_users_own_score_is_doubted_by_its_divergence():
     scorer, (original, same) = SimpleNamespace(features=[None] * 200), [Evaluation(90, {}, [], [], None)] * 2
     near, far = (DropEstimator(scorer, original, 0)(same, divergence).bound for divergence in (1e-4, 0.05))
     assert 0 < near < 0.2 and far > 1
+
+
+def test_a_model_that_the_labels_show_to_be_better_is_within_the_floor_however_much_it_differs():
+    def bound(gain):
+        noise = np.random.default_rng(0).normal(0, 0.17, 32)  # a standard error of about a point
+        scores = np.c_[np.r_[60, 60 + noise] + gain, np.full(33, 70), np.full(33, 55)]
+        return drop_between(np.tile([60, 100, 60], (33, 1)), scores, 800, 0.2).bound
+
+    assert bound(2.5) == 0 and bound(0.5) > 1 and bound(-3) > 4

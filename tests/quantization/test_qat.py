@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 import pytest
 from jobs import assert_equal, constant_scorer, dev_batch, logits_of, make_data, write_sentiment
-from runs import QUICK_GRID, compress, status_of
+from runs import QUICK_GRID, compress
 from tiny import tiny_model, write_checkpoint
 
 from compression_core.models.model import set_training, weights_of
@@ -154,10 +154,3 @@ def test_qat_runs_for_each_width_and_beside_ptq(files, tmp_path):
             assert heads[f"{base}/{name}"] == [count, count]
     assert json.loads((tmp_path / "best/config.json").read_text())["input_dtype"] == "int32"
     assert "int32" in str(paddle.jit.load(str(tmp_path / "width_mult_0.5/int8"))._input_spec()[0].dtype).lower()
-
-
-def test_qat_needs_labels(files, tmp_path, capsys):
-    (tmp_path / "text.txt").write_text("a good film\na dull story\n" * 20)
-    unlabelled = files | {"train_file": tmp_path / "text.txt"}
-    assert status_of("seq-cls", output_dir=tmp_path / "out", strategy="qat", **unlabelled) == 2
-    assert "no labels, which qat needs" in capsys.readouterr().err

@@ -133,6 +133,16 @@ def test_nothing_is_fitted_to_the_passages_that_scored_queries_are_after(tmp_pat
     assert min(row["targets"]["passage"] for row in splits.supervised.rows) == len(held)
 
 
+def test_a_model_for_queries_learns_as_many_of_those_passages_as_it_does_of_any_others(tmp_path):
+    data, model = write_beir(tmp_path / "data", 1000, dev=100), write_embedder(tmp_path / "model")
+    for size, share in (1000, 1), (250, 0.25):
+        splits = loaded(model, data, encode="queries", max_corpus_size=size)[0].splits
+        learnt = {splits.dev.corpus[row["targets"]["passage"]]["id"] for row in splits.supervised.rows}
+        assert np.mean([row["judgements"].keys() <= learnt for row in splits.dev.rows]) == pytest.approx(
+            share, abs=0.12
+        )
+
+
 def test_a_corpus_too_large_to_encode_is_cut_to_the_relevant_and_the_hard(tmp_path, capsys):
     data = write_beir(tmp_path / "data", 1000, dev=300)
     dev = loaded(write_embedder(tmp_path / "model"), data, max_corpus_size=150)[0].splits.dev
