@@ -66,7 +66,7 @@ def effective_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def rows_digest(splits: Splits) -> str:
     digest = hashlib.sha256()
-    for split in (splits.train, splits.dev, splits.test):
+    for split in (splits.train, splits.dev, splits.test, *filter(None, [splits.supervised])):
         digest.update(b"split")
         for row in itertools.chain(each_row(split.rows), split.corpus) if split else ():
             digest.update(repr(row).encode())

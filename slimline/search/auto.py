@@ -227,19 +227,11 @@ class Search:
 
     def _distil_and_prune(self) -> None:
         steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        # A pretrained student that can learn a fixed index from labels ends far ahead of any pruned model.
-        learns_index = steps.data.task.splits.supervised and not self.trials.store.scorer.encodes_corpus
-        leads = bool(self.trials.unpruned_model.head.projection and (self.student or learns_index))
-        student = None
-        if leads and (self.student or self._has_time("a student", lambda: 2 * budget.trial_seconds(0))):
-            student = self._step(functools.partial(self._pretrained_student, self._leading_seconds))
-        if not (student and self.trials.meets_goal(student)):
-            self._prune_towards(
-                base, constants.AIM
-            )  # which gains more, for its time, than distilling a wide model does
-        if not leads and (self.student or self._affords_pretrained(1 / 2)):
-            student = self._step(functools.partial(self._pretrained_student, lambda: budget.available / 2))
-        if student and (self.trials.meets_goal(student) or not leads):
+        leader = self._leader()
+        is_ahead = leader is not None and self.trials.meets_goal(leader)
+        self._prune_towards(leader if leader and is_ahead else base, constants.AIM, is_ahead * budget.available / 2)
+        pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
+        if not leader and (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
             self._prune_towards(student, constants.AIM, budget.available / 2)
         has_student = False
         while (base := self._nearest_the_goal()) is not steps.unpruned:
@@ -261,8 +253,31 @@ class Search:
                     break
             if distilled and (self.options.target_speedup or self.trials.meets_goal(distilled)):
                 self._prune_towards(distilled, constants.AIM, budget.available - overhead)
-        if not (leads and student and self.trials.meets_goal(student)):
+        if not is_ahead:
             self._prune_towards(steps.unpruned, constants.AIM)
+
+    def _leader(self) -> Trial | None:
+        """Train a model before any is pruned to the floor, where that gains more for its time than pruning does.
+
+        It does if the task has supervised rows, or if a projection gives the user's student its start.
+        """
+        steps, budget, base = self.steps, self.budget, self.steps.unpruned
+        supervised, projects = steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
+        # A small pretrained encoder soon learns a fixed index, but not to encode passages as the original does.
+        wants_student = projects and (self.student or (supervised and not self.trials.store.scorer.encodes_corpus))
+        if wants_student and (self.student or self._has_time("a student", lambda: 2 * budget.trial_seconds(0))):
+            leader = self._step(functools.partial(self._pretrained_student, self._leading_seconds))
+            if leader:
+                return leader
+        if not supervised or self.options.target_speedup:
+            return None
+        if not self._has_time("pruning and training", lambda: 2 * steps.pruning_seconds(base)):
+            return None
+        bold = self._step(lambda: steps.prune(base, steps.profile(base).least_divergent(constants.SUPERVISED_GAIN)))
+        if bold is None or self.trials.meets_goal(bold):
+            return None
+        after = budget.trial_seconds(steps.relative_cost(bold)) + steps.pruning_seconds(base)
+        return self._step(functools.partial(steps.distil, bold, lambda: budget.available - after))
 
     def _leading_seconds(self) -> float:
         """Return how long the first student may train, which leaves time to prune the original should it miss."""

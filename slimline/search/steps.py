@@ -173,6 +173,7 @@ class Steps:
             return ""
         say(f"{title}, with {share:.0%} of the FLOPs{'' if self.plan.given else f', for up to {max(time, 0):.0f} s'}")
         least_rate, most_rate = constants.RATE_FACTORS
+        least_rate = 1 if self.text.task.splits.supervised else least_rate  # as in fine-tuning
         rate = most_rate / 2 if pretrained else float(np.clip(least_rate * (2 * share) ** -1.5, least_rate, most_rate))
         with self.store.stopwatch("distillation"):
             text = self._text()

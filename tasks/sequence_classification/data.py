@@ -69,6 +69,8 @@ def read_data(options: Any, source: Any, more_fields: MoreFields | None) -> tupl
     }
     if problem_type == REGRESSION and not stated and not data.cells:  # a reranker
         settings["function_to_apply"] = "sigmoid"
+        if settings["pair"]:
+            say("If this is a reranker, use `slimline rerank`: a high correlation can hide changes to its rankings.")
     if problem_type == MULTI_LABEL or (is_sigmoid and keeps_head):
         settings["multi_label_threshold"] = options.multi_label_threshold
     elif options.multi_label_threshold != type(options).multi_label_threshold:

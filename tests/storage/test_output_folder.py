@@ -13,7 +13,7 @@ import pytest
 
 from compression_core import InputError
 from compression_core.errors import WriteError
-from slimline.storage.output_folder import OutputFolder
+from slimline.storage.output_folder import OutputFolder, write_files
 
 
 def files(folder):
@@ -143,3 +143,16 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="format_version 99"):
         OutputFolder(Path(tmp_path), "run", [], True)
+
+
+def test_a_folder_with_subfolders_is_replaced_whole_and_keeps_the_users_files(tmp_path):
+    folder = OutputFolder(tmp_path, "run", ["best"], False)
+    for files in {"a/one": b"old", "b/two": b"old", "c/three": b"old"}, {"a/one": b"new"}:
+        with folder.writing("best", as_a_whole=True) as staged:
+            write_files(staged, files)
+        if len(files) > 1:
+            (tmp_path / "best/b/mine").write_bytes(b"mine")
+    found = {
+        str(path.relative_to(tmp_path)): path.is_file() and path.read_bytes() for path in tmp_path.glob("best/**/*")
+    }
+    assert found == {"best/a": False, "best/a/one": b"new", "best/b": False, "best/b/mine": b"mine"}

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from jobs import ROOT
 from peers import assert_pipeline_agrees, hugging_face
@@ -104,6 +105,37 @@ def test_a_reranker_keeps_its_scores_as_a_cross_encoder(tmp_path):
     )
     assert ours == pytest.approx(theirs, abs=0.2)
     assert ours[1] < -5  # its activation is the identity
+
+
+def test_reranking(tmp_path, capsys):
+    model = published("cross-encoder/ms-marco-MiniLM-L6-v2", weights=True).name
+    options = {
+        "strategy": "embeddings",
+        "max_eval_samples": 12,
+        "top_k": 5,
+        "serve_batch_size": 4,
+        "max_metric_drop": 5,
+    }
+    report = compress("rerank", tmp_path, model_name_or_path=model, dataset=REAL_DATA / "obliqa", **options)
+    assert report["original"]["score"] > 50
+    assert report["best"]["agreement"] > 99
+    (answer,) = predict(capsys, tmp_path, "--text", "Where is Lisbon?", "Bread is baked.", "Lisbon is in Portugal.")
+    assert (answer["top"], answer["scores"][0] < -5) == ("1", True)  # its activation is the identity
+
+
+def test_embedding(tmp_path, capsys):
+    model, texts = published("sentence-transformers/all-MiniLM-L6-v2", weights=True).name, ["Wing flutter", "Lift?"]
+    options = {"strategy": "ptq", "max_eval_samples": 8, "max_corpus_size": 60, "max_metric_drop": 15, **QUICK_GRID}
+    options |= {"encode": "queries", "serve_batch_size": 1}
+    report = compress("embed", tmp_path, model_name_or_path=model, dataset=REAL_DATA / "cranfield", **options)
+    assert report["original"]["score"] > 30
+    assert (report["best"]["float_products"], report["best"]["batch_effect"] < 1e-6) == ([], True)
+    ours = [answer["embedding"] for answer in predict(capsys, tmp_path, "--text", texts[0], "--text", texts[1])]
+    (served, *_), (original, *_) = hugging_face(
+        ["embed", tmp_path / "best", texts, "onnx"], ["embed", model, texts, "torch"]
+    )
+    np.testing.assert_allclose(ours, served, atol=1e-5)
+    assert np.multiply(ours, original).sum(axis=1).min() > 0.98
 
 
 def test_intents_and_slots(tmp_path):
