@@ -276,8 +276,8 @@ class Search:
         bold = self._step(lambda: steps.prune(base, steps.profile(base).least_divergent(constants.SUPERVISED_GAIN)))
         if bold is None or self.trials.meets_goal(bold):
             return None
-        after = budget.trial_seconds(steps.relative_cost(bold)) + steps.pruning_seconds(base)
-        return self._step(functools.partial(steps.distil, bold, lambda: budget.available - after))
+        after = budget.trial_seconds(steps.relative_cost(bold)) + steps.pruning_seconds(base)  # should it still miss
+        return self._step(functools.partial(steps.distil, bold, lambda: 0.85 * budget.available - after))
 
     def _leading_seconds(self) -> float:
         """Return how long the first student may train, which leaves time to prune the original should it miss."""
