@@ -257,27 +257,11 @@ class Search:
             self._prune_towards(steps.unpruned, constants.AIM)
 
     def _leader(self) -> Trial | None:
-        """Train a model before any is pruned to the floor, where that gains more for its time than pruning does.
-
-        It does if the task has supervised rows, or if a projection gives the user's student its start.
-        """
-        steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        supervised, projects = steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
-        # A small pretrained encoder soon learns a fixed index, but not to encode passages as the original does.
-        wants_student = projects and (self.student or (supervised and not self.trials.store.scorer.encodes_corpus))
-        if wants_student and (self.student or self._has_time("a student", lambda: 2 * budget.trial_seconds(0))):
-            leader = self._step(functools.partial(self._pretrained_student, self._leading_seconds))
-            if leader:
-                return leader
-        if not supervised or self.options.target_speedup:
-            return None
-        if not self._has_time("pruning and training", lambda: 2 * steps.pruning_seconds(base)):
-            return None
-        bold = self._step(lambda: steps.prune(base, steps.profile(base).least_divergent(constants.SUPERVISED_GAIN)))
-        if bold is None or self.trials.meets_goal(bold):
-            return None
-        after = budget.trial_seconds(steps.relative_cost(bold)) + steps.pruning_seconds(base)  # should it still miss
-        return self._step(functools.partial(steps.distil, bold, lambda: 0.85 * budget.available - after))
+        """Train a pretrained student first, if a projection gives it a start and it has supervised rows to learn."""
+        supervised, projects = self.steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
+        if projects and (self.student or (supervised and self._has_time("a student", lambda: self.budget.total / 10))):
+            return self._step(functools.partial(self._pretrained_student, self._leading_seconds))
+        return None
 
     def _leading_seconds(self) -> float:
         """Return how long the first student may train, which leaves time to prune the original should it miss."""

@@ -11,7 +11,6 @@ BATCH_1_WEIGHT = 0.2  # in the cost at any batch size, since most servers see si
 
 # Pruning. A gain is a speed-up over the model that is pruned.
 FIRST_GAIN = 1.6  # when one point may be lost; far enough to show how sensitive the model is
-SUPERVISED_GAIN = 2.0  # the same, where training on supervised rows follows, which wins back more than a teacher does
 MIN_GAIN, MAX_GAIN = 1.08, 1.8  # over the fastest that passed: less is not worth a trial, and more is a blind guess
 SALIENCY_FACTOR = 3.0  # divergence over saliency until it is measured; saliency sees only training text
 BOUND_EXPONENT = 1.4  # divergence grows as this power of the bound on the drop, which has a part for its doubt

@@ -89,7 +89,8 @@ class Steps:
         has_head = source.head_kind == original.head.kind and source.labels == original.head.labels != ()
         pretrained = load_model(source if has_head else replace(source, head_kind=None), original.head, seed)
         model = student_of(original, pretrained, seed)
-        trial = self._try(model, f"{source.name}{self._train(model, seconds, None, pretrained=True, is_new=True)}")
+        trained = self._train(model, seconds, None, pretrained=True, is_new=True)
+        trial = self._try(model, f"{source.name}{trained}", related=False)
         trial.pretrained = {"name": source.name, "license": licence_of(source)}
         return trial
 
@@ -173,7 +174,6 @@ class Steps:
             return ""
         say(f"{title}, with {share:.0%} of the FLOPs{'' if self.plan.given else f', for up to {max(time, 0):.0f} s'}")
         least_rate, most_rate = constants.RATE_FACTORS
-        least_rate = 1 if self.text.task.splits.supervised else least_rate  # as in fine-tuning
         rate = most_rate / 2 if pretrained else float(np.clip(least_rate * (2 * share) ** -1.5, least_rate, most_rate))
         with self.store.stopwatch("distillation"):
             text = self._text()
@@ -226,14 +226,20 @@ class Steps:
 
     # Trying a model
 
-    def _try(self, model: Model, made_by: str, like: Trial | None = None) -> Trial:
-        """Quantise and save a model. The matmuls that fall back are those of the model that it is `like`, if any."""
+    def _try(self, model: Model, made_by: str, like: Trial | None = None, *, related: bool = True) -> Trial:
+        """Quantise and save a model. The matmuls that fall back are those of the model that it is `like`, if any.
+
+        One that is `related` to the original has its kind of scales, or like it stays float.
+        """
         start, unpruned = self.trials.timer.elapsed(), self.unpruned
         exporter = self.store.exporter(model)
-        if unpruned.logit_error is None or unpruned.spec is None:
+        if related and (like or unpruned).logit_error is None:
             trial = self.trials.save(exporter, QuantizationSpec(), None, made_by)
         else:
-            error, static = tolerated_error(self.data), unpruned.spec.has_static_scales
+            spec, error = (like or unpruned).spec, tolerated_error(self.data)
+            static = (
+                bool(spec and spec.has_static_scales) if related else self.options.activation_quantize_type != "abs_max"
+            )
             trial = self._quantized(exporter, made_by, error, like.spec if like else None, static=static)
         self.budget.rates["trial"] = (self.trials.timer.elapsed() - start) / trial_work(self.relative_cost(trial))
         return replace(trial, projection=like.projection, pretrained=like.pretrained) if like else trial

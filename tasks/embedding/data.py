@@ -24,18 +24,20 @@ if TYPE_CHECKING:
 INDEX_SHARE = 0.17  # of the time budget, for the original to encode the passages that are searched
 RELEVANT_SHARE = 2 / 3  # the most of those that may be relevant to a scored query
 LEAST_PASSAGES, LEAST_QUERIES, TOOL_PASSAGES = 200, 50, 5000
+LATER_SHARE = 0.25  # of the passages that queries will be after, those that are taken to be added later
 SPANS_A_PASSAGE, MOST_SPANS = 10, 40_000
 REAL_SHARE = 1 / 3  # the least of the training queries that real ones are, by repeating each up to so many times
 MOST_REPEATS = 10
+PASSAGE_SHARE = 0.15  # of the rows, and about a third of the tokens, for a model that encodes passages
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Splits:
     collection, chance = read_collection(options, settings["truncation_side"]), random.Random(options.seed)
     scored, ids = _within(collection, options.max_corpus_size or _affordable(collection, options, source), chance)
-    # A scored query's relevant passages stand for those that training will not see: the rest of a sampled corpus or,
-    # for a model that encodes passages, those still to be written.
-    seen = len(ids) / collection.corpus_size if settings["encode"] == "queries" else 0
+    # Some of the scored queries' relevant passages stand for those that training will not see: the rest of a sampled
+    # corpus and, for a model that encodes passages, those still to be written.
+    seen = len(ids) / collection.corpus_size * (1 if settings["encode"] == "queries" else 1 - LATER_SHARE)
     relevant = sorted({id_ for queries in scored.values() for query in queries for id_ in query.relevant})
     held = {id_ for id_ in relevant if chance.random() >= seen}
     held = held if len(held) < 0.9 * len(collection.passages) else set()
@@ -49,18 +51,15 @@ def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Spli
     real = collection.queries["train"]
     real = real * max(min(int(REAL_SHARE / (1 - REAL_SHARE) * len(made) / max(len(real), 1)), MOST_REPEATS), 1)
     prompt, places = _prompt(settings, "query"), {id_: place for place, id_ in enumerate(ids) if id_ in free}
-    rows = [{"text": query.text, "prompt": prompt} for query in (*real, *made)]
-    if settings["encode"] == "both":
-        passages = [{"text": row["text"], "prompt": row["prompt"]} for row in _corpus(collection, [*free], settings)]
-        rows += passages * max(len(rows) // (3 * len(passages)), 1)
+    texts = [(query.text, prompt, query.relevant) for query in (*real, *made)]
+    if settings["encode"] == "both":  # a passage is to find its own vector
+        passages = [(text, _prompt(settings, "document"), [id_]) for id_, text in free.items()]
+        texts += passages * max(int(PASSAGE_SHARE * len(texts) / len(passages)), 1)
+    rows, first = [{"text": text, "prompt": prompt} for text, prompt, _ in texts], len(ids) - len(places)
     judged = [
-        {
-            "text": query.text,
-            "prompt": prompt,
-            "targets": {"passage": places[id_], "first_passage": len(ids) - len(places)},
-        }
-        for query in (*real, *made)
-        for id_ in query.relevant
+        row | {"targets": {"passage": places[id_], "first_passage": first}}
+        for row, (*_, relevant) in zip(rows, texts, strict=True)
+        for id_ in relevant
         if id_ in places
     ]
     train = Split(collection.sources["train"], rows, labelled=False).sample(options.max_train_samples, options.seed)

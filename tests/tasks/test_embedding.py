@@ -123,24 +123,17 @@ def test_for_queries_alone_only_the_original_encodes_the_corpus(tmp_path, data):
     assert rows == [40 + 150, 40]
 
 
-def test_nothing_is_fitted_to_the_passages_that_scored_queries_are_after(tmp_path, data):
-    splits = loaded(write_embedder(tmp_path), data)[0].splits
-    relevant = {id_ for split in (splits.dev, splits.test) for row in split.rows for id_ in row["judgements"]}
-    held, free = splits.dev.corpus[: len(relevant)], splits.dev.corpus[len(relevant) :]
-    assert {row["id"] for row in held} == relevant
-    fitted = {row["text"] for row in splits.train.rows}
-    assert {row["text"] for row in free} <= fitted and not {row["text"] for row in held} & fitted
-    assert min(row["targets"]["passage"] for row in splits.supervised.rows) == len(held)
-
-
-def test_a_model_for_queries_learns_as_many_of_those_passages_as_it_does_of_any_others(tmp_path):
+@pytest.mark.parametrize(
+    ("side", "size", "share"), [("queries", 1000, 1), ("queries", 250, 0.25), ("both", 1000, 0.75)]
+)
+def test_the_scored_queries_passages_are_learnt_no_more_often_than_others_will_be(tmp_path, side, size, share):
     data, model = write_beir(tmp_path / "data", 1000, dev=100), write_embedder(tmp_path / "model")
-    for size, share in (1000, 1), (250, 0.25):
-        splits = loaded(model, data, encode="queries", max_corpus_size=size)[0].splits
-        learnt = {splits.dev.corpus[row["targets"]["passage"]]["id"] for row in splits.supervised.rows}
-        assert np.mean([row["judgements"].keys() <= learnt for row in splits.dev.rows]) == pytest.approx(
-            share, abs=0.12
-        )
+    splits = loaded(model, data, encode=side, max_corpus_size=size)[0].splits
+    corpus, targets = splits.dev.corpus, [row["targets"] for row in splits.supervised.rows]
+    learnt, held = {corpus[t["passage"]]["id"] for t in targets}, corpus[: targets[0]["first_passage"]]
+    assert np.mean([row["judgements"].keys() <= learnt for row in splits.dev.rows]) == pytest.approx(share, abs=0.12)
+    assert not {row["id"] for row in held} & learnt
+    assert not {row["text"] for row in held} & {row["text"] for row in splits.train.rows}
 
 
 def test_a_corpus_too_large_to_encode_is_cut_to_the_relevant_and_the_hard(tmp_path, capsys):
