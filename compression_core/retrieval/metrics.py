@@ -69,14 +69,16 @@ class RankingEvaluator:
             sampled.append(_reference({id_: gain for id_, gain in judgements.items() if id_ not in ranking} | drawn))
         return sampled
 
-    def notes(
-        self, before: Mapping[str, float], after: Mapping[str, float], agreement: Mapping[str, float]
-    ) -> list[str]:
+    def notes(self, original: Any, found: Any, agreement: Mapping[str, float]) -> list[str]:
+        """Both models come with their `scores` and their `answers`."""
         others = [name for name in ("mrr@10", "recall@10") if name != self.metric]
+        compared = [f"{name} is {found.scores[name]:.2f} against {original.scores[name]:.2f}" for name in others]
+        ours, theirs = (np.mean([max(a["ranking"].values()) for a in model.answers]) for model in (found, original))
         return [
-            f"Its {' and its '.join(f'{name} is {after[name]:.2f} against {before[name]:.2f}' for name in others)}.",
+            f"Its {' and its '.join(compared)}.",
             f"It keeps {agreement['recall@10']:.0f}% of the original's top ten, and its first result is another for "
             f"{100 - agreement['precision@1']:.0f}% of the queries.",
+            f"For any threshold of yours: its first result scores {ours:.3g} on average, against {theirs:.3g}.",
         ]
 
     def _of_query(self, ranking: Mapping[str, float], reference: Answer) -> list[float]:

@@ -156,7 +156,7 @@ class Scorer:
         if not hasattr(self.evaluator, "notes"):
             return []
         agreement = self.evaluator.scores(self.evaluator.tally(found.answers, original.answers))
-        return self.evaluator.notes(original.scores, found.scores, agreement)
+        return self.evaluator.notes(original, found, agreement)
 
     def drop_interval(self, original: Evaluation, candidate: Evaluation, seed: int) -> tuple[float, float] | None:
         """Return a 95% interval for the points lost. A paired bootstrap alone is too narrow if few rows changed."""

@@ -258,10 +258,17 @@ class Search:
 
     def _leader(self) -> Trial | None:
         """Train a pretrained student first, if a projection gives it a start and it has supervised rows to learn."""
-        supervised, projects = self.steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
-        if projects and (self.student or (supervised and self._has_time("a student", lambda: self.budget.total / 10))):
-            return self._step(functools.partial(self._pretrained_student, self._leading_seconds))
-        return None
+        steps, budget = self.steps, self.budget
+        supervised, projects = steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
+        if not (projects and (self.student or (supervised and self._has_time("a student", lambda: budget.total / 10)))):
+            return None
+        leader = self._step(functools.partial(self._pretrained_student, self._leading_seconds))
+        is_barred = leader and not (self.options.target_speedup or self.trials.meets_goal(leader))
+        if leader and is_barred and leader.candidate.score >= self.trials.selector.floor:
+            # Only the doubt bars it, so the rest of the time is better spent on it than on the original.
+            rest = budget.available - budget.trial_seconds(steps.relative_cost(leader))
+            return self._step(functools.partial(steps.distil, leader, lambda: rest)) or leader
+        return leader
 
     def _leading_seconds(self) -> float:
         """Return how long the first student may train, which leaves time to prune the original should it miss."""

@@ -15,6 +15,7 @@ from compression_core.task import Answer, Feature, Row
 Logits = Sequence[Sequence[np.ndarray]]
 
 REINDEXED = "reindexed_"  # before a metric, where the passages have the model's own vectors too
+LIKE_THE_ORIGINAL = 90  # per cent of its top ten; a model that keeps fewer owes its score to this corpus
 _AT_ONCE = 500
 
 
@@ -56,16 +57,15 @@ class Evaluator(RankingEvaluator):
                     answer[key] = ranked([ids[order[place]] for place in best], row[best].tolist())
         return [{"top": next(iter(answer["ranking"]))} | answer for answer in answers]
 
-    def notes(
-        self, before: Mapping[str, float], after: Mapping[str, float], agreement: Mapping[str, float]
-    ) -> list[str]:
+    def notes(self, original: Any, found: Any, agreement: Mapping[str, float]) -> list[str]:
         index = "These scores are for its queries against the original's index"
         if self.encodes_corpus:
-            metric = REINDEXED + self.metric
-            index += f". With its own vectors for the passages too, its {self.metric} is {after[metric]:.2f}."
+            own = found.scores[REINDEXED + self.metric]
+            index += f". With its own vectors for the passages too, its {self.metric} is {own:.2f}."
         else:
-            index += "; it is not for encoding passages. It may find passages that are added later less well."
-        return [*super().notes(before, after, agreement), index]
+            index += "; it is not for encoding passages."
+        later = ["It may find passages that are added later less well."] * (agreement["recall@10"] < LIKE_THE_ORIGINAL)
+        return [*super().notes(original, found, agreement), index, *later]
 
     def _matrix(self, logits: Logits) -> np.ndarray:
         vectors = np.array([outputs[0] for outputs in logits], np.float32)
