@@ -262,13 +262,7 @@ class Search:
         supervised, projects = steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
         if not (projects and (self.student or (supervised and self._has_time("a student", lambda: budget.total / 10)))):
             return None
-        leader = self._step(functools.partial(self._pretrained_student, self._leading_seconds))
-        is_barred = leader and not (self.options.target_speedup or self.trials.meets_goal(leader))
-        if leader and is_barred and leader.candidate.score >= self.trials.selector.floor:
-            # Only the doubt bars it, so the rest of the time is better spent on it than on the original.
-            rest = budget.available - budget.trial_seconds(steps.relative_cost(leader))
-            return self._step(functools.partial(steps.distil, leader, lambda: rest)) or leader
-        return leader
+        return self._step(functools.partial(self._pretrained_student, self._leading_seconds))
 
     def _leading_seconds(self) -> float:
         """Return how long the first student may train, which leaves time to prune the original should it miss."""

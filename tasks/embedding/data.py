@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 INDEX_SHARE = 0.17  # of the time budget, for the original to encode the passages that are searched
 RELEVANT_SHARE = 2 / 3  # the most of those that may be relevant to a scored query
 LEAST_PASSAGES, LEAST_QUERIES, TOOL_PASSAGES = 200, 50, 5000
-LATER_SHARE = 0.25  # of the passages that queries will be after, those that are taken to be added later
 SPANS_A_PASSAGE, MOST_SPANS = 10, 40_000
 REAL_SHARE = 1 / 3  # the least of the training queries that real ones are, by repeating each up to so many times
 MOST_REPEATS = 10
@@ -35,9 +34,8 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Splits:
     collection, chance = read_collection(options, settings["truncation_side"]), random.Random(options.seed)
     scored, ids = _within(collection, options.max_corpus_size or _affordable(collection, options, source), chance)
-    # Some of the scored queries' relevant passages stand for those that training will not see: the rest of a sampled
-    # corpus and, for a model that encodes passages, those still to be written.
-    seen = len(ids) / collection.corpus_size * (1 if settings["encode"] == "queries" else 1 - LATER_SHARE)
+    # The scored queries' relevant passages are always searched, so they must not be learnt more often than others are.
+    seen = len(ids) / collection.corpus_size
     relevant = sorted({id_ for queries in scored.values() for query in queries for id_ in query.relevant})
     held = {id_ for id_ in relevant if chance.random() >= seen}
     held = held if len(held) < 0.9 * len(collection.passages) else set()

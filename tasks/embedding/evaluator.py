@@ -64,7 +64,9 @@ class Evaluator(RankingEvaluator):
             index += f". With its own vectors for the passages too, its {self.metric} is {own:.2f}."
         else:
             index += "; it is not for encoding passages."
-        later = ["It may find passages that are added later less well."] * (agreement["recall@10"] < LIKE_THE_ORIGINAL)
+        remedy = "encode those with this model" if self.encodes_corpus else "check it again as the corpus grows"
+        warning = f"It may find later passages far less well by the original's vectors, so {remedy}."
+        later = [warning] * (agreement["recall@10"] < LIKE_THE_ORIGINAL)
         return [*super().notes(original, found, agreement), index, *later]
 
     def _matrix(self, logits: Logits) -> np.ndarray:

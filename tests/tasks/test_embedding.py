@@ -123,9 +123,7 @@ def test_for_queries_alone_only_the_original_encodes_the_corpus(tmp_path, data):
     assert rows == [40 + 150, 40]
 
 
-@pytest.mark.parametrize(
-    ("side", "size", "share"), [("queries", 1000, 1), ("queries", 250, 0.25), ("both", 1000, 0.75)]
-)
+@pytest.mark.parametrize(("side", "size", "share"), [("queries", 1000, 1), ("queries", 250, 0.25), ("both", 500, 0.5)])
 def test_the_scored_queries_passages_are_learnt_no_more_often_than_others_will_be(tmp_path, side, size, share):
     data, model = write_beir(tmp_path / "data", 1000, dev=100), write_embedder(tmp_path / "model")
     splits = loaded(model, data, encode=side, max_corpus_size=size)[0].splits
