@@ -55,8 +55,8 @@ def distillation_loss(
     for index, error in enumerate(_state_errors(student, trace, teacher_states)):
         error = paddle.matmul(error, paddle.to_tensor(weightings[index])) if weightings else error
         errors += (error * error).mean()
-    total = temperature**2 * total / len(outputs) + hidden_weight * errors * batch.weight()
-    return total + label_loss(logits, batch) if label_loss else total
+    of_labels = label_loss(logits, batch) if label_loss else 0
+    return temperature**2 * total / len(outputs) + hidden_weight * errors * batch.weight() + of_labels
 
 
 def fit_head_projection(student: Model, teacher: Model, batches: Iterable[tuple[Batch, np.ndarray]]) -> None:

@@ -79,7 +79,7 @@ def token_pieces(tokenizer: Tokenizer, other: Tokenizer) -> tuple[list[list[int]
 
 def _move_positions_and_types(theirs: Embeddings, ours: Embeddings) -> None:
     """What every token gets is added to the positions. Past the last that was trained, those start again."""
-    if theirs.position_embeddings is None:
+    if theirs.position_embeddings is None or ours.position_embeddings is None:
         return
     positions = theirs.position_embeddings.weight.numpy()[theirs.first_position :]
     if theirs.task_type_embeddings is not None:

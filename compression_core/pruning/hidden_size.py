@@ -90,7 +90,7 @@ def project(pruned: Model, original: Model, cache: Sequence[CachedBatch], projec
                 states = [replace(state, tokens=total) for state, total in zip(states, sums, strict=True)]
             else:
                 states = _through_norm(sublayer.norm(block), states, sums, wide, projection)
-        if config.final_norm:
+        if original.encoder.norm is not None:
             wide = [original.encoder.norm(paddle.to_tensor(rows)).numpy() for rows in wide]
             states = _through_norm(result.encoder.norm, states, [state.tokens for state in states], wide, projection)
         _fit_head(result, original, states, wide)

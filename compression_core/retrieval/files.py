@@ -100,11 +100,12 @@ def read_judgements(paths: Sequence[Path]) -> Judgements:
         table = read_table(path, (*QUERY_IDS, *PASSAGE_IDS, *_RELEVANCE))
         named = [first_of(table, names) for names in (QUERY_IDS, PASSAGE_IDS, _RELEVANCE)]
         for number, row in table:
-            cells = [row[name] for name in named if name] if all(named[:2]) else [*row.values()]
+            cells: list[Any] = [row[name] for name in named if name] if all(named[:2]) else [*row.values()]
             cells = str(cells[0]).split() if len(cells) == 1 else cells
             if len(cells) not in (2, 3, 4) or any(cell in (None, "") for cell in cells):
                 raise InputError(f"{path}, row {number}: not a judgement; give it a query-id, a corpus-id and a score")
-            query, passage, relevance, *_ = [*(cells[:1] + cells[2:] if len(cells) == 4 else cells), 1]
+            query, *rest = cells
+            passage, relevance = rest[-2:] if rest[1:] else (rest[0], "1")
             judgements.setdefault(as_id(query), {})[as_id(passage)] = as_relevance(relevance, f"{path}, row {number}")
     if not judgements:
         raise InputError(f"{paths[0]} has no judgements; name a file with some, or remove it")

@@ -13,6 +13,7 @@ import bisect
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,6 @@ class Drop:
     correction_variance: float = 0.0
     label_variance: float = math.inf  # of the drop on the real labels
     on_labels: float = 0.0
-    labelled_rows: int = 1
 
     @property
     def expected(self) -> float:
@@ -53,7 +53,7 @@ class Drop:
 
     @property
     def bound(self) -> float:
-        on_labels = self.on_labels + _margin(LABELS_Z, self.label_variance, 100 / self.labelled_rows)
+        on_labels = self.on_labels + _margin(LABELS_Z, self.label_variance, 100 / self.rows)
         return min(self._posterior(1)[1], max(on_labels, 0))
 
     def growth_needed(self, allowed: float) -> float | None:
@@ -78,6 +78,7 @@ class Drop:
         return replace(
             self,
             rows=rows,
+            label_variance=math.inf,  # its margin is for the labelled rows alone
             disagreement=ours * self.disagreement + theirs * other.disagreement,
             imputed=ours * self.imputed + theirs * other.imputed,
             imputed_variance=ours**2 * self.imputed_variance + theirs**2 * other.imputed_variance,
@@ -98,8 +99,8 @@ def drop_between(original: np.ndarray, found: np.ndarray, rows: int, divergence:
         return float(values[1:].var() * (len(values) - 2)) if len(values) > 1 else 0.0
 
     figures = disagreement[0], imputed[0], variance(imputed), real[0] - imputed[0], variance(real - imputed)
-    on_labels = {"label_variance": variance(real), "on_labels": float(real[0]), "labelled_rows": rows}
-    return replace(Drop(rows, divergence, *map(float, figures)), **on_labels)
+    values: list[Any] = [*map(float, figures), variance(real), float(real[0])]
+    return Drop(rows, divergence, *values)
 
 
 class DropEstimator:

@@ -96,10 +96,11 @@ def _texts(path: Path, settings: Mapping[str, Any], given: Sequence[str]) -> lis
     names, rows = (*PASSAGE_NAMES, *QUERY_NAMES), list[Row]()
     table = read_table(path, (*names, "prompt_name", *given))
     columns, named = text_columns(table, given, "--text_columns", names, ()), table.find("prompt_name")
-    columns = [title, *columns] if not given and (title := table.find("title")) not in (None, *columns) else columns
+    if not given and (title := table.find("title")) and title not in columns:
+        columns.insert(0, title)
     for number, row in table:
         where = f"{path}, row {number}"
-        text = " ".join(filter(None, (as_text(row[str(column)], where) for column in columns)))
+        text = " ".join(filter(None, (as_text(row[column], where) for column in columns)))
         rows.append({"text": text, "prompt": _named_prompt(settings, row[named] if named else None, where)})
     return rows
 

@@ -89,7 +89,7 @@ def test_the_fingerprint_follows_config_tokenizer_and_weights(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, '"gpt2" is not supported.*bert, distilbert, roberta, xlm-roberta, ernie'),
+        ({"model_type": "gpt2"}, '"gpt2" is not supported.*bert, distilbert, roberta, xlm-roberta, camembert'),
         ({"position_embedding_type": "relative_key"}, 'position_embedding_type = "relative_key"'),
         ({"hidden_act": "swish"}, 'hidden_act = "swish"'),
         ({"pruned_heads": {"0": [1]}}, "pruned_heads"),

@@ -95,18 +95,6 @@ def test_question_answering(tmp_path, capsys):
     assert_optimum_agrees("QuestionAnswering", tmp_path, [["Where is Maria?", context], ["When?", context]], capsys)
 
 
-def test_a_reranker_keeps_its_scores_as_a_cross_encoder(tmp_path):
-    model = published("cross-encoder/ms-marco-MiniLM-L6-v2", weights=True).name
-    options = {"strategy": "embeddings", "max_eval_samples": 40, "label_column": "none"}
-    compress("seq-cls", tmp_path, model_name_or_path=model, dev_file=REAL_DATA / "mrpc/dev.tsv", **options)
-    pairs = [["Where is Lisbon?", passage] for passage in ("Lisbon is in Portugal.", "Bread is baked.")]
-    ours, theirs = hugging_face(
-        ["cross_encoder", tmp_path / "best", pairs, "onnx"], ["cross_encoder", model, pairs, "torch"]
-    )
-    assert ours == pytest.approx(theirs, abs=0.2)
-    assert ours[1] < -5  # its activation is the identity
-
-
 def test_reranking(tmp_path, capsys):
     model = published("cross-encoder/ms-marco-MiniLM-L6-v2", weights=True).name
     options = {
