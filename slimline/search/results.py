@@ -74,9 +74,12 @@ def _original_is_at_hand(trials: Trials, best: Trial) -> bool:
 def _kept(trials: Trials, best: Trial) -> list[Trial]:
     """Return the best model, its stages, and those that no other beats in both cost and expected drop."""
 
+    def place(trial: Trial) -> tuple[float, float]:
+        """Of those that should lose nothing, the one that gains most on dev is the better."""
+        return trial.cost, trial.candidate.drop.expected or min(trial.candidate.drop.on_labels, 0)
+
     def is_beaten(trial: Trial) -> bool:
-        ours = trial.cost, trial.candidate.drop.expected
-        others = ((other.cost, other.candidate.drop.expected) for other in trials.all)
+        ours, others = place(trial), map(place, trials.all)
         return any(cost <= ours[0] and drop <= ours[1] and (cost, drop) != ours for cost, drop in others)
 
     return [

@@ -56,3 +56,9 @@ def test_a_token_takes_the_students_pieces_and_keeps_its_case():
     pieces, cases = token_pieces(cased, word_pieces("paris ##h h a [SEP] [CLS] [UNK]", lowercase=True))
     assert pieces[1:] == [[5], [4], [3], [0], [0], [0, 1], [1]]
     assert np.array_equal(cases[3:7], [[0, 0], [1, 0], [1, 1], [0, 0]])
+
+
+def test_a_trained_student_of_the_same_family_keeps_its_head(tmp_path):
+    original, trained = tiny_model(tmp_path, layers=3), tiny_model(tmp_path, layers=1, hidden=16, seed=1)
+    inputs = encode(original.source, ["a good film", ("who lives in paris", "anna")])
+    np.testing.assert_allclose(student_of(original, trained)(inputs), trained(inputs), atol=1e-5)
