@@ -3,8 +3,8 @@
 On labels alone the test is weak, since only the rows whose prediction changed count, and whether those few were right
 before is mostly luck. So, as in prediction-powered inference, the drop is first taken against imputed labels, which are
 sampled from the original's calibrated logits. The real labels then correct it, by as much as their noise allows.
-That takes a model to be no better than its original. One that has learnt from labels may be, and if the labels alone
-show it clearly, their own bound counts.
+That takes a model to be no better than its original. One that ranks may be far better, and if the labels
+alone show it clearly, their own bound counts.
 """
 
 from __future__ import annotations
@@ -78,7 +78,6 @@ class Drop:
         return replace(
             self,
             rows=rows,
-            label_variance=math.inf,  # its margin is for the labelled rows alone
             disagreement=ours * self.disagreement + theirs * other.disagreement,
             imputed=ours * self.imputed + theirs * other.imputed,
             imputed_variance=ours**2 * self.imputed_variance + theirs**2 * other.imputed_variance,
@@ -91,15 +90,20 @@ def _margin(z: float, variance: float, one_row: float) -> float:
     return z * (unseen + math.sqrt(variance + unseen**2))
 
 
-def drop_between(original: np.ndarray, found: np.ndarray, rows: int, divergence: float) -> Drop:
-    """Return the drop between two models' scores, as `DropEstimator.jackknife` gives them."""
+def drop_between(
+    original: np.ndarray, found: np.ndarray, rows: int, divergence: float, *, may_gain: bool = False
+) -> Drop:
+    """Return the drop between two models' scores, as `DropEstimator.jackknife` gives them.
+
+    For a model that `may_gain` on its original, the bound from the labels alone counts too.
+    """
     real, disagreement, imputed = np.nan_to_num(original - found).T
 
     def variance(values: np.ndarray) -> float:
         return float(values[1:].var() * (len(values) - 2)) if len(values) > 1 else 0.0
 
     figures = disagreement[0], imputed[0], variance(imputed), real[0] - imputed[0], variance(real - imputed)
-    values: list[Any] = [*map(float, figures), variance(real), float(real[0])]
+    values: list[Any] = [*map(float, figures), variance(real) if may_gain else math.inf, float(real[0])]
     return Drop(rows, divergence, *values)
 
 
@@ -118,7 +122,10 @@ class DropEstimator:
             variance = max(3 * abs(drop), 100 * divergence) * 100 / rows
             return Drop(rows, divergence, max(drop, 0), drop, variance)
         rows, tallies = max(self.scorer.support(self.original), 1), self.tallies(found)
-        drops = (drop_between(own, self.jackknife(tallies, name), rows, divergence) for name, own in self._own.items())
+        drops = (
+            drop_between(own, self.jackknife(tallies, name), rows, divergence, may_gain=self._is_sampled)
+            for name, own in self._own.items()
+        )
         return max(drops, key=lambda drop: drop.bound)
 
     def tallies(self, found: Evaluation, scale: float | None = None) -> np.ndarray:

@@ -65,10 +65,10 @@ def test_a_users_own_score_is_doubted_by_its_divergence():
     assert 0 < near < 0.2 and far > 1
 
 
-def test_a_model_that_the_labels_show_to_be_better_is_within_the_floor_however_much_it_differs():
+def test_a_ranker_that_the_labels_show_to_be_better_is_within_the_floor_however_much_it_differs():
     def bound(gain):
         noise = np.random.default_rng(0).normal(0, 0.17, 32)  # a standard error of about a point
         scores = np.c_[np.r_[60, 60 + noise] + gain, np.full(33, 70), np.full(33, 55)]
-        return drop_between(np.tile([60, 100, 60], (33, 1)), scores, 800, 0.2).bound
+        return drop_between(np.tile([60, 100, 60], (33, 1)), scores, 800, 0.2, may_gain=True).bound
 
     assert bound(2.5) == 0 and bound(0.5) > 1 and bound(-3) > 4

@@ -219,7 +219,9 @@ def test_published_weights_and_debertas_sentencepiece_match_transformers(tmp_pat
     calls = [["on_ids", name, None, IDS.tolist(), LENGTHS] for name in names]
     results = hugging_face(*calls, *(["token_ids", name, texts] for name in (*names, folder)))
     for source, wanted in zip(sources, results[:2], strict=True):
-        np.testing.assert_allclose(real(last_layer(source)), real(wanted), atol=1e-4, rtol=1e-4)
+        # ModernBERT's states reach 24, and transformers' own differ by 1e-4 between float32 and float64.
+        tolerance = max(1e-4, 2e-5 * np.abs(real(wanted)).max())
+        np.testing.assert_allclose(real(last_layer(source)), real(wanted), atol=tolerance)
     for source, wanted in zip([*sources, open_source(folder)], results[2:], strict=True):
         assert [encoding.ids for encoding in source.tokenizer.encode_batch(texts)] == wanted
 
