@@ -115,8 +115,10 @@ class Options:
     onnx_format: bool = option(True, "the layout of a quantised Paddle graph; an .onnx file is written either way")
     use_pact: bool = option(True, "in qat, learn a clipping bound for each activation and weight")
     moving_rate: float = option(0.9, "the decay of qat's moving average", least=0, below=1)
-    embedding_quantize_type: str = option(
-        "per_row", "a scale for each row of an embedding matrix, or a logarithmic codebook", choices=("per_row", "log")
+    embedding_quantize_type: str | None = option(
+        None,
+        "a scale for each row of an embedding matrix, or a logarithmic codebook; unset, auto gives rare rows 4 bits",
+        choices=("per_row", "log"),
     )
 
     device: str | None = option(None, "where training runs; unset, a GPU if there is one", choices=("cpu", "gpu"))

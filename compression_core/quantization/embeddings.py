@@ -1,4 +1,4 @@
-"""Storing every embedding matrix as one byte a value."""
+"""Storing every embedding matrix as one byte a value, or less."""
 
 from __future__ import annotations
 
@@ -8,11 +8,20 @@ import numpy as np
 from paddle import nn
 
 from compression_core.errors import InputError
+from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import Model
-from compression_core.quantization.spec import Codebook, QuantizedEmbedding, QuantizedTensor, quantize_tensor
+from compression_core.quantization.spec import (
+    Codebook,
+    MixedPrecision,
+    QuantizedEmbedding,
+    QuantizedTensor,
+    quantize_tensor,
+)
 
 _BLOCK_VALUES = 1 << 16
 _ZERO, _LARGEST = -1200, 1023  # 8·log₂ of every other float32 lies between them
+FREQUENT_TOKENS = 2048  # with none in INT8, 4 bits quadrupled an INT8 model's divergence; with these they added nothing
+_LLOYD_MAX = np.array([0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.069, 2.7326], np.float32)  # for a unit normal
 
 
 def per_row(matrix: np.ndarray) -> QuantizedTensor:
@@ -41,22 +50,52 @@ def log_codebook(matrix: np.ndarray) -> Codebook:
     return Codebook(codes, book)
 
 
+def mixed_precision(matrix: np.ndarray, ids: np.ndarray) -> MixedPrecision | QuantizedTensor:
+    """Return the matrix with 4 bits a value for all but the most frequent of `ids`, if that is clearly smaller."""
+    if len(matrix) < 4 * FREQUENT_TOKENS or matrix.shape[1] % 2:
+        return per_row(matrix)
+    frequent = np.argsort(-np.bincount(ids, minlength=len(matrix)), kind="stable")[:FREQUENT_TOKENS]
+    rows = np.full(len(matrix), len(frequent), np.int32)
+    rows[frequent] = range(len(frequent))
+    sample = matrix[np.flatnonzero(rows == len(frequent))[:: len(matrix) // FREQUENT_TOKENS]]
+    exact, feature_scales = per_row(np.vstack([matrix[frequent], sample.mean(axis=0)])), sample.std(axis=0) + 1e-8
+    mean, levels = exact.dequantize()[-1], np.r_[-_LLOYD_MAX[::-1], _LLOYD_MAX]
+    pairs, token_scales = np.empty((len(matrix), matrix.shape[1] // 2), np.uint8), np.empty((len(matrix), 1), "f4")
+    edges = (levels[1:] + levels[:-1]) / 2
+    for some in _blocks(matrix):
+        offsets = (matrix[some] - mean) / feature_scales
+        token_scales[some] = np.sqrt(np.mean(offsets**2, axis=1, keepdims=True)) + 1e-8
+        offsets /= token_scales[some]
+        codes = np.sum(offsets > edges[:, None, None], axis=0, dtype=np.uint8)
+        pairs[some] = 16 * codes[:, ::2] + codes[:, 1::2]
+    token_scales[frequent] = 0
+    book = levels[np.stack(np.divmod(np.arange(256), 16), axis=1)]
+    return MixedPrecision(exact.codes, exact.scales, rows, pairs.view(np.int8), book, token_scales, feature_scales)
+
+
 EMBEDDING_KINDS: dict[str, Callable[[np.ndarray], QuantizedEmbedding]] = {"per_row": per_row, "log": log_codebook}
 
 
 def quantize_embedding(
-    matrix: np.ndarray, kind: str = "per_row", name: str = "an embedding matrix"
+    matrix: np.ndarray, kind: str | None = None, name: str = "an embedding matrix", ids: np.ndarray | None = None
 ) -> QuantizedEmbedding:
-    """Return a float matrix [rows, size] in the form that `embedding_quantize_type` names."""
+    """Return a float matrix [rows, size] in the form that `embedding_quantize_type` names.
+
+    Without one it has a scale for each row or, given the `ids` of some text, mixed precision.
+    """
     if not np.isfinite([matrix.min(), matrix.max()]).all():
         raise InputError(f"{name} holds NaN or infinity; repair the model, or leave embeddings out of --strategy")
-    return EMBEDDING_KINDS[kind](matrix)
+    return EMBEDDING_KINDS[kind or "per_row"](matrix) if kind or ids is None else mixed_precision(matrix, ids)
 
 
-def quantize_embeddings(model: Model, kind: str = "per_row") -> dict[str, QuantizedEmbedding]:
-    """Return the stored form of each embedding layer's weights."""
+def quantize_embeddings(
+    model: Model, kind: str | None = None, ids: np.ndarray | None = None
+) -> dict[str, QuantizedEmbedding]:
+    """Return the stored form of each embedding layer's weights. Any `ids` are for the word embeddings."""
     return {
-        name: quantize_embedding(layer.weight.numpy(), kind, name)
+        name: quantize_embedding(
+            layer.weight.numpy(), kind, name, ids if f"{name}.weight".endswith(WORD_EMBEDDINGS) else None
+        )
         for name, layer in model.network.named_sublayers()
         if isinstance(layer, nn.Embedding)
     }

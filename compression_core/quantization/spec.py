@@ -42,7 +42,24 @@ class Codebook:
         return self.signed_book[self.codes]
 
 
-QuantizedEmbedding = QuantizedTensor | Codebook
+@dataclass(frozen=True)
+class MixedPrecision:
+    """An embedding matrix with frequent tokens' rows in INT8, and the others in 4 bits as offsets from their mean."""
+
+    codes: np.ndarray  # int8 [frequent tokens + 1, size]; the last row is that mean
+    scales: np.ndarray  # of those rows
+    rows: np.ndarray  # int32: which of them each token takes
+    pairs: np.ndarray  # int8 [tokens, size / 2]: two 4-bit codes a byte
+    book: np.ndarray  # [256, 2]: the values of each byte, where a negative one counts from the end
+    token_scales: np.ndarray  # [tokens, 1], which is 0 for a frequent one
+    feature_scales: np.ndarray
+
+    def dequantize(self) -> np.ndarray:
+        offsets = self.book[self.pairs].reshape(len(self.pairs), -1) * self.feature_scales * self.token_scales
+        return (self.codes * self.scales)[self.rows] + offsets
+
+
+QuantizedEmbedding = QuantizedTensor | Codebook | MixedPrecision
 
 
 @dataclass(frozen=True)

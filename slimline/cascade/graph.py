@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from compression_core.errors import InputError
 from slimline.candidates.route import Route
-from slimline.export.onnx_builder import Builder
+from slimline.export.onnx_builder import Builder, nested
 from slimline.export.onnx_endings import write_rescaling
 from slimline.export.onnx_files import MOST_BYTES
 from slimline.runtime.session import EXIT_OUTPUT, THRESHOLD_METADATA, graph_size
@@ -122,14 +122,14 @@ def _share_embeddings(stages: Sequence[onnx.GraphProto]) -> list[TensorProto]:
     """Take the embedding matrices out of the stages, and return one of each. Stages of one model have the same."""
     shared: dict[tuple, TensorProto] = {}
     for stage in stages:
-        looked_up, renamed = {node.input[0] for node in stage.node if node.op_type == "Gather"}, {}
+        looked_up, renamed = {node.input[0] for node in nested(stage.node) if node.op_type == "Gather"}, {}
         for position in reversed(range(len(stage.initializer))):
             if (matrix := stage.initializer[position]).name in looked_up:
                 values = onnx.numpy_helper.to_array(matrix)
                 key = values.shape, values.dtype, hashlib.sha256(values.tobytes()).digest()
                 renamed[matrix.name] = shared.setdefault(key, onnx.numpy_helper.from_array(values, matrix.name)).name
                 del stage.initializer[position]
-        for node in stage.node:
+        for node in nested(stage.node):
             node.input[:] = [renamed.get(name, name) for name in node.input]
     return [*shared.values()]
 

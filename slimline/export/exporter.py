@@ -21,7 +21,7 @@ from compression_core.pruning.token_pruning import token_shares
 from compression_core.quantization.embeddings import quantize_embeddings
 from compression_core.quantization.quantizable import Quantizable, QuantizableEncoder
 from compression_core.quantization.sensitivity import Sensitivities, estimate_sensitivities
-from compression_core.quantization.spec import QuantizationSpec, QuantizedEmbedding, Scales
+from compression_core.quantization.spec import MixedPrecision, QuantizationSpec, QuantizedEmbedding, Scales
 from compression_core.task import Feature
 from slimline.data.task_data import TaskData
 from slimline.export.onnx_graph import OnnxWriter
@@ -88,7 +88,8 @@ class ModelExporter(Exporter):
     def __init__(self, model: Model, data: TaskData, dev_features: Sequence[Feature]) -> None:
         self.model, self.data, self.features = model, data, dev_features
         self.quantizable, self.parity = QuantizableEncoder(model), Parity(data.signature, dev_features)
-        self.writer = OnnxWriter(model, data.signature, data.options.input_dtype, portable=data.options.portable)
+        options, mean_length = data.options, float(np.mean([*map(length, dev_features)]))
+        self.writer = OnnxWriter(model, data.signature, options.input_dtype, mean_length, portable=options.portable)
 
     @cached_property
     def quantized_embeddings(self) -> Mapping[str, QuantizedEmbedding]:  # type: ignore[override]
@@ -112,6 +113,8 @@ class ModelExporter(Exporter):
         if any(config.forks):
             sizes["wide_neurons"] = list(config.forks)
             sizes["wide_tokens"] = _routed_shares(self.model, self._counted_batches())
+        if any(isinstance(embedding, MixedPrecision) for embedding in spec.embeddings.values()):
+            sizes["int4_embeddings"] = True
         if config.gates:
             sizes["tokens"] = shares = token_shares(self.model, self._counted_batches())
         counter = FlopCounter.for_lengths(np.array([*map(length, features)]), self.model.head_reads_cls)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from compression_core.errors import CheckError
-from compression_core.quantization.spec import Codebook, QuantizedEmbedding
+from compression_core.quantization.spec import Codebook, MixedPrecision, QuantizedEmbedding
 
 OPSET = 17
 RUNTIME_DOMAIN = "com.microsoft"
@@ -37,11 +37,16 @@ class Builder:
 
     def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> str:
         """Add a node and return the name of its output."""
+        return self.with_outputs(1, operator, *operands, **attributes)[0]
+
+    def with_outputs(self, count: int, operator: str, *operands: Operand, **attributes: Any) -> list[str]:
+        """Add a node and return the names of its outputs."""
         inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
         name = self._name(operator)
         domain = RUNTIME_DOMAIN if operator in _RUNTIME_OPERATORS else None
-        self.nodes.append(helper.make_node(operator, inputs, [name], name, domain=domain, **attributes))
-        return name
+        outputs = [name, *(f"{name}_{number}" for number in range(1, count))]
+        self.nodes.append(helper.make_node(operator, inputs, outputs, name, domain=domain, **attributes))
+        return outputs
 
     def constant(self, value: np.ndarray | np.generic | list[int]) -> str:
         array = np.asarray(value, dtype=np.int64 if isinstance(value, list) else None)
@@ -64,11 +69,21 @@ class Builder:
 
     def lookup(self, embedding: QuantizedEmbedding, ids: str) -> str:
         """Return the float rows of a quantised embedding matrix."""
-        codes = self("Gather", self.shared(embedding.codes), ids)
+
+        def rows(array: np.ndarray, indices: str = ids) -> str:
+            return self("Gather", self.shared(array), indices)
+
         if isinstance(embedding, Codebook):
-            return self("Gather", embedding.signed_book, self("Cast", codes, to=TensorProto.INT32))
-        scales = self("Gather", self.shared(embedding.scales), ids)
-        return self("Mul", self("Cast", codes, to=TensorProto.FLOAT), scales)
+            return self("Gather", embedding.signed_book, self("Cast", rows(embedding.codes), to=TensorProto.INT32))
+        own = rows(embedding.rows) if isinstance(embedding, MixedPrecision) else ids
+        values = self(
+            "Mul", self("Cast", rows(embedding.codes, own), to=TensorProto.FLOAT), rows(embedding.scales, own)
+        )
+        if not isinstance(embedding, MixedPrecision):
+            return values
+        pairs = rows(embedding.book, self("Cast", rows(embedding.pairs), to=TensorProto.INT32))
+        offsets = self("Mul", self("Reshape", pairs, self("Shape", values)), embedding.feature_scales)
+        return self("Add", values, self("Mul", offsets, rows(embedding.token_scales)))
 
     def _name(self, kind: str) -> str:
         stem = f"{self.scope}/{kind}"
@@ -87,30 +102,43 @@ def make_model(
     outputs: Sequence[ValueInfoProto],
     constants: Iterable[TensorProto],
 ) -> ModelProto:
-    """Return a model with only the nodes and constants that `outputs` need. Each node follows those that feed it."""
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    if len(producers) != sum(bool(name) for node in nodes for name in node.output):
-        raise CheckError("two nodes of the ONNX graph have an output of the same name")
-    placed: dict[int, None] = {}
-    pending = [producers[output.name] for output in outputs]
-    while pending:
-        sources = (producers[name] for name in _read_by(nodes[pending[-1]]) if name in producers)
-        if waiting := [index for index in sources if index not in placed]:
-            pending.extend(waiting)
-        else:
-            placed[pending.pop()] = None
-    domains = {"", *(nodes[index].domain for index in placed)}
+    """Return a model with only the nodes and constants that `outputs` need."""
+    nodes = needed_nodes(nodes, [output.name for output in outputs])
+    domains = {"", *(node.domain for node in nested(nodes))}
     model = helper.make_model(
-        helper.make_graph([nodes[index] for index in placed], "slimline", list(inputs), outputs),
+        helper.make_graph(nodes, "slimline", list(inputs), outputs),
         opset_imports=[helper.make_opsetid(domain, 1 if domain else OPSET) for domain in sorted(domains)],
         ir_version=8,
         producer_name="slimline",
     )
-    needed = {name for index in placed for name in _read_by(nodes[index])}
+    needed = read_by(nodes)
     model.graph.initializer.extend(constant for constant in constants if constant.name in needed)
     return model
 
 
-def _read_by(node: NodeProto) -> list[str]:
-    """Return the names that a node reads, those in the bodies of branches and loops included."""
-    return [*node.input, *(name for given in node.attribute for inner in given.g.node for name in _read_by(inner))]
+def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """Return the nodes that the `outputs` need, each after those that feed it."""
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    if len(producers) != sum(bool(name) for node in nodes for name in node.output):
+        raise CheckError("two nodes of the ONNX graph have an output of the same name")
+    placed: dict[int, None] = {}
+    pending = [producers[name] for name in outputs]
+    while pending:
+        sources = (producers[name] for name in read_by([nodes[pending[-1]]]) if name in producers)
+        if waiting := [index for index in sources if index not in placed]:
+            pending.extend(waiting)
+        else:
+            placed[pending.pop()] = None
+    return [nodes[index] for index in placed]
+
+
+def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield the nodes, with those in the bodies of their branches and loops."""
+    for node in nodes:
+        yield node
+        yield from nested(inner for given in node.attribute for inner in given.g.node)
+
+
+def read_by(nodes: Iterable[NodeProto]) -> dict[str, None]:
+    """Return the names that the nodes read, in order."""
+    return dict.fromkeys(name for node in nested(nodes) for name in node.input)

@@ -26,8 +26,9 @@ from compression_core.models.families import WORD_EMBEDDINGS
 from compression_core.models.model import Model, as_outputs, hooked, replace_sublayer, set_training, views_of
 from compression_core.quantization.spec import QuantizationSpec
 from slimline.export.onnx_baseline import BaselineEncoder
-from slimline.export.onnx_builder import OPSET, Builder, make_model, token_inputs
+from slimline.export.onnx_builder import OPSET, Builder, make_model, read_by, token_inputs
 from slimline.export.onnx_files import OnnxGraph
+from slimline.export.onnx_micro_batches import LONG_ROWS, run_in_micro_batches
 from slimline.export.onnx_optimized import OptimizedEncoder
 from slimline.export.onnx_padding import accept_left_padding
 from slimline.export.paddle_graph import input_specs, save_traced
@@ -40,8 +41,16 @@ class OnnxWriter:
     """Writes one float model under any number of specs, converting its embeddings and head only once."""
 
     def __init__(
-        self, model: Model, signature: Signature, input_dtype: str = "int64", *, portable: bool = False
+        self,
+        model: Model,
+        signature: Signature,
+        input_dtype: str = "int64",
+        mean_length: float = 0.0,
+        *,
+        portable: bool = False,
     ) -> None:
+        """`mean_length` is that of the rows that the model will serve, in tokens."""
+        self.has_long_rows = mean_length >= LONG_ROWS
         self.config, self.cls_only = model.config, model.head_reads_cls
         self.signature, self.input_dtype, self.portable = signature, input_dtype, portable
         self.weights = views_of(model.encoder)
@@ -57,7 +66,8 @@ class OnnxWriter:
         graph, embedded, real = self._start(spec)
         graph.portable = self.portable and not with_states  # a teacher is never served
         encoder = OptimizedEncoder(graph, self.config, self.weights, real, spec, self.cls_only)
-        return self._finish(graph, encoder.write(embedded), encoder.states if with_states else ())
+        loops = self.has_long_rows and not (self.portable or with_states)
+        return self._finish(graph, encoder.write(embedded), encoder.states if with_states else (), loops=loops)
 
     def baseline(self) -> OnnxGraph:
         """Return the float graph that an ordinary exporter would write."""
@@ -76,7 +86,7 @@ class OnnxWriter:
         graph.scope = "encoder"
         return graph, self.converted.output[0].name, self.converted.output[1].name
 
-    def _finish(self, graph: Builder, encoded: str, states: Sequence[str] = ()) -> OnnxGraph:
+    def _finish(self, graph: Builder, encoded: str, states: Sequence[str] = (), *, loops: bool = False) -> OnnxGraph:
         """Connect the encoder's output to the head, and return the graph of the logits and of the `states`."""
         graph.copy(encoded, _ENCODED)
         outputs = []
@@ -91,12 +101,16 @@ class OnnxWriter:
             axes = ["batch", "length"] if output.per_position else ["batch"]
             sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in converted.type.tensor_type.shape.dim]
             outputs.append(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, axes + sizes[len(axes) :]))
-        accept_left_padding(graph, self.signature, [TOKENS_OUTPUT] * (has_tokens and not (states or self.cls_only)))
+        tokens = {TOKENS_OUTPUT: not self.cls_only} if has_tokens and not states else {}
+        by_position = tokens | {output.name: output.per_position for output in self.signature.outputs}
+        if loops:
+            run_in_micro_batches(graph, self.signature.inputs, by_position)
+        accept_left_padding(graph, self.signature.inputs, [name for name in by_position if by_position[name]])
         outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in states]
         large = graph.large or {}
         small = (constant for constant in (*self.converted.initializer, *graph.constants) if constant.name not in large)
         proto = make_model(graph.nodes, token_inputs(self.signature.inputs, self.input_dtype), outputs, small)
-        used = {name for node in proto.graph.node for name in node.input}
+        used = read_by(proto.graph.node)
         return OnnxGraph(proto, {name: array for name, array in large.items() if name in used})
 
 

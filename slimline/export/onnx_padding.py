@@ -8,23 +8,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from compression_core.batches import Signature
-from slimline.export.onnx_builder import Builder
+from slimline.export.onnx_builder import Builder, nested, read_by
 
 
-def accept_left_padding(graph: Builder, signature: Signature, more: Sequence[str] = ()) -> None:
+def accept_left_padding(graph: Builder, inputs: Sequence[str], by_position: Sequence[str]) -> None:
     """Roll each row to its first real token before the nodes so far, and its outputs by position back after them.
 
-    A model counts positions from a row's start, and a classifier reads position 0. `more` are outputs by position too.
+    A model counts positions from a row's start, and a classifier reads position 0.
     """
-    by_position = [output.name for output in signature.outputs if output.per_position] + [*more]
-    inner = {name: f"{name}/rolled" for name in (*signature.inputs, *by_position)}
-    graph.nodes, graph.scope = [_renamed(node, inner) for node in graph.nodes], "padding"
+    inner = {name: f"{name}/rolled" for name in (*inputs, *by_position)}
+    graph.nodes, graph.scope = [renamed(node, inner) for node in graph.nodes], "padding"
     size = graph("Gather", graph("Shape", "attention_mask"), np.int64(1))
     positions = graph("Range", np.int64(0), size, np.int64(1))
     shifts = graph("ArgMax", graph("Cast", "attention_mask", to=TensorProto.INT32), axis=1)
     there, back = (graph("Mod", graph(move, positions, shifts), size) for move in ("Add", "Sub"))
-    for name in signature.inputs:
+    for name in inputs:
         graph.copy(graph("GatherElements", name, there, axis=1), inner[name])
     for name in by_position:
         graph.copy(graph("GatherND", inner[name], graph("Unsqueeze", back, [2]), batch_dims=1), name)
@@ -43,18 +41,16 @@ def accept_empty_batches(body: GraphProto) -> None:
         before.copy(before("Pad", given.name, pads, filler), inner[given.name])
     for output in body.output:
         after.copy(after("Slice", inner[output.name], [0], rows, [0]), output.name)
-    nodes = [*before.nodes, *(_renamed(node, inner) for node in body.node), *after.nodes]
+    nodes = [*before.nodes, *(renamed(node, inner) for node in body.node), *after.nodes]
     body.ClearField("node")
     body.node.extend(nodes)
     body.initializer.extend([*before.constants, *after.constants])
 
 
-def _renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
+def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
     """Return the node with some of its inputs and outputs under other names. Other graphs share it, so it is copied."""
-    if node.op_type == "If" or names.keys() & {*node.input, *node.output}:
+    if names.keys() & {*read_by([node]), *node.output}:
         node = copy.deepcopy(node)
-        for inside in (inside for branch in node.attribute for inside in branch.g.node):
-            inside.CopyFrom(_renamed(inside, names))
-        for values in (node.input, node.output):
+        for values in (values for inside in nested([node]) for values in (inside.input, inside.output)):
             values[:] = [names.get(name, name) for name in values]
     return node

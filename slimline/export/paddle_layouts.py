@@ -49,6 +49,27 @@ def quantized_lookup(ids: Tensor, codes: Tensor, scales: Tensor | None = None, b
         values = rows.astype("float32") * paddle.gather(scales, flat)
     else:  # `dequantize_log` does this too, but a graph takes its result for int8, which the next operator refuses
         values = paddle.gather(paddle.concat([-book, book]), rows.astype("int32").flatten() + 128)
+    return _shaped_as(ids, values, codes)
+
+
+def mixed_lookup(
+    ids: Tensor,
+    rows: Tensor,
+    pairs: Tensor,
+    book: Tensor,
+    token_scales: Tensor,
+    feature_scales: Tensor,
+    **exact: Tensor,
+) -> Tensor:
+    """Return the float rows of an embedding matrix in `MixedPrecision`."""
+    flat = ids.reshape([-1])
+    unsigned = (paddle.gather(pairs, flat).astype("int32").flatten() + 256) % 256
+    offsets = paddle.multiply(paddle.gather(book, unsigned).reshape([-1, feature_scales.shape[0]]), feature_scales)
+    values = quantized_lookup(paddle.gather(rows, flat), **exact)
+    return _shaped_as(ids, values + offsets * paddle.gather(token_scales, flat), exact["codes"])
+
+
+def _shaped_as(ids: Tensor, values: Tensor, codes: Tensor) -> Tensor:
     return values.reshape([*(paddle.shape(ids)[axis] for axis in range(ids.ndim)), codes.shape[1]])
 
 

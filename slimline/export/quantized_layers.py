@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
@@ -9,12 +11,13 @@ from paddle import Tensor, nn
 from compression_core.models.model import Model, replace_sublayer, set_training
 from compression_core.quantization.spec import (
     ActivationScale,
+    MixedPrecision,
     QuantizationSpec,
     QuantizedEmbedding,
     QuantizedTensor,
     matmuls,
 )
-from slimline.export.paddle_layouts import dequantize_weight, fake_quantize_input, quantized_lookup
+from slimline.export.paddle_layouts import dequantize_weight, fake_quantize_input, mixed_lookup, quantized_lookup
 
 
 class IntegerLinear(nn.Layer):
@@ -46,11 +49,12 @@ class IntegerEmbedding(nn.Layer):
 
     def __init__(self, embedding: QuantizedEmbedding) -> None:
         super().__init__()
+        self.lookup: Callable[..., Tensor] = mixed_lookup if isinstance(embedding, MixedPrecision) else quantized_lookup
         for name, array in vars(embedding).items():
             self.register_buffer(name, paddle.to_tensor(array))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return quantized_lookup(ids, **dict(self.named_buffers()))
+        return self.lookup(ids, **dict(self.named_buffers()))
 
 
 def apply_spec(model: Model, spec: QuantizationSpec, onnx_format: bool = True) -> Model:

@@ -46,7 +46,7 @@ def convert(graph: Graph, binding: Binding, signature: Signature, input_dtype: s
     for output, converted in zip(signature.outputs, body.output, strict=True):
         builder.copy(converted.name, output.name)
         outputs.append(helper.make_value_info(output.name, converted.type))
-    accept_left_padding(builder, signature)
+    accept_left_padding(builder, signature.inputs, [output.name for output in signature.outputs if output.per_position])
     inputs = token_inputs(signature.inputs, input_dtype)
     return make_model(builder.nodes, inputs, outputs, [*body.initializer, *builder.constants])
 

@@ -60,7 +60,7 @@ def describe_quantization(model: Entry) -> list[str]:
     if _QAT_FOLDER.fullmatch(folder):
         words.append("QAT")
     if _has_int8_embeddings(model):
-        words.append("INT8 embeddings")
+        words.append("INT8 and INT4 embeddings" if model.get("int4_embeddings") else "INT8 embeddings")
     return words
 
 

@@ -21,5 +21,6 @@ def milliseconds_by_operator(graph: Path, batches: Sequence[Batch], threads: int
     totals: dict[str, float] = defaultdict(float)
     for event in (event for event in events if event["name"].endswith("_kernel_time") and event["ts"] >= warm_from):
         totals[event["args"]["op_name"]] += event["dur"] / 1000
-    totals.pop("If", None)  # its time is that of the kernels inside it
+    for operator in "If", "Loop":  # their time is that of the kernels inside them
+        totals.pop(operator, None)
     return dict(sorted(totals.items(), key=lambda item: -item[1]))

@@ -77,6 +77,19 @@ def test_every_family_and_head_exports_in_float_and_with_quantized_embeddings(tm
     onnx.checker.check_model(tmp_path / "model.onnx")
 
 
+def test_every_runtime_reads_embeddings_in_mixed_precision(exporter, tmp_path, monkeypatch):
+    monkeypatch.setattr("compression_core.quantization.embeddings.FREQUENT_TOKENS", 8)
+    spec = QuantizationSpec(embeddings=quantize_embeddings(exporter.model, ids=np.arange(8)))
+    expected = exporter.model.copy()
+    for name, layer in expected.network.named_sublayers():
+        if name in spec.embeddings:
+            layer.weight.set_value(spec.embeddings[name].dequantize())
+    saved = exporter.save(tmp_path / "model", spec)
+    assert exporter.describe(spec)[0]["int4_embeddings"]
+    for runner in saved.runner, predictor_runner(tmp_path / "model", "int64", 1):
+        assert_equal(logits_of(exporter.data, runner), logits_of(exporter.data, expected))
+
+
 @pytest.mark.parametrize("dtype", [pytest.param("int64", marks=pytest.mark.slow), "int32"])
 def test_all_runtimes_agree_and_bind_inputs_by_name(tmp_path, dtype):
     model = tiny_model(tmp_path, "distilbert")

@@ -53,6 +53,17 @@ def test_zeros_stay_zero(kind):
     assert not quantize_embedding(np.zeros((3, 4), np.float32), kind).dequantize().any()
 
 
+def test_rare_tokens_take_four_bits_and_frequent_ones_keep_eight():
+    matrix = 3 + random_matrix(30_000, 256) * np.geomspace(0.1, 10, 256, dtype=np.float32)
+    frequent = np.arange(20_000, 22_000)
+    stored = quantize_embedding(matrix, ids=frequent)
+    assert sum(array.nbytes for array in vars(stored).values()) < 0.61 * matrix.size
+    np.testing.assert_array_equal(stored.dequantize()[frequent], quantize_embedding(matrix).dequantize()[frequent])
+    assert ((stored.dequantize() - matrix)[100:20_000].std(axis=0) < 0.11 * matrix.std(axis=0)).all()
+    assert quantize_embedding(matrix, "per_row", ids=frequent).codes.shape == matrix.shape
+    assert quantize_embedding(matrix[:500], ids=np.arange(9)).codes.shape == (500, 256)
+
+
 def test_the_extremes_of_float32_have_levels():
     matrix = np.array([[1e-44, -1e-38, 3e38]], np.float32)
     np.testing.assert_allclose(quantize_embedding(matrix, "log").dequantize(), matrix, rtol=0.045)
