@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
@@ -21,6 +22,8 @@ from compression_core.models.layers import LayerNorm, Linear, is_eager_on_cpu
 from compression_core.models.packing import Packing
 from compression_core.models.positions import RelativePositions
 from compression_core.outputs import MASKED
+
+UNPADDED_FROM = 64  # tokens in the longest row, from which attention is quicker on a CPU one row at a time
 
 
 def empty_linear(inputs: int, outputs: int) -> nn.Layer:
@@ -88,13 +91,21 @@ class Attention(nn.Layer):
         tokens: Tensor,
         memory: Tensor | None,
         packing: Packing,
-        mask: Tensor,
+        mask: Tensor | None = None,
         head_mask: Tensor | None = None,
         past: Any = None,
     ) -> AttentionOutput:
-        """Attend. With `memory`, which gives the keys and values, `tokens` are only the [CLS] tokens."""
+        """Attend. With `memory`, which gives the keys and values, `tokens` are only the [CLS] tokens.
+
+        Without a `mask` only padding is masked, and only the context may be returned.
+        """
         if not self.heads:
             return AttentionOutput()
+        if mask is None:
+            is_plain = memory is None and head_mask is None and self.positions is None
+            if is_plain and is_eager_on_cpu(tokens) and packing.size[1] >= UNPADDED_FROM:
+                return AttentionOutput(self._unpadded(tokens, packing))
+            mask = packing.mask
         attended = tokens if memory is None else memory
         keys, values = (self._split(packing.pad(project(attended))) for project in (self.k_proj, self.v_proj))
         if memory is None:
@@ -116,6 +127,16 @@ class Attention(nn.Layer):
         context = paddle.matmul(probabilities, values).transpose([0, 2, 1, 3]).flatten(2)
         context = packing.pack(context) if memory is None else context[:, 0]
         return AttentionOutput(context, probabilities, (keys, values))
+
+    def _unpadded(self, tokens: Tensor, packing: Packing) -> Tensor:
+        lengths = [length for length in packing.row_counts(tokens).tolist() if length]
+        projected = self.q_proj(tokens) * self.head_size**-0.5, self.k_proj(tokens), self.v_proj(tokens)
+        by_head = (values.reshape([0, -1, self.head_size]).transpose([1, 0, 2]) for values in projected)
+        contexts = []
+        for queries, keys, values in zip(*(paddle.split(part, lengths, axis=1) for part in by_head), strict=True):
+            probabilities = functional.softmax(paddle.matmul(queries, keys, transpose_y=True))
+            contexts.append(paddle.matmul(_dropout(probabilities, self.dropout, self.training), values))
+        return paddle.concat(contexts, axis=1).transpose([1, 0, 2]).flatten(1)
 
     def _split(self, padded: Tensor) -> Tensor:
         """[batch, length, heads × head size] to [batch, heads, length, head size]."""
@@ -214,6 +235,8 @@ class Encoder(nn.Layer):
             raise InputError("a model with token pruning cannot cache keys and values; leave use_cache off")
         mask = additive_mask(src_mask, src)
         packing = Packing(real_positions(mask if cache is None else mask[..., -src.shape[1] :]))
+        if is_eager_on_cpu(src) and not (output_attentions or cache or self._use_cache):
+            mask = None if _masks_only_padding(mask, packing) else mask
         trace = trace or Trace()
         states, packings = trace.states, trace.packings = [packing.pack(src)], [packing]
         attentions, memory, cls_only_from = [], None, self.config.cls_only_from(self.cls_only)
@@ -222,7 +245,7 @@ class Encoder(nn.Layer):
             tokens = states[-1]
             if index in self.config.gates:
                 tokens, packing = packing.keeping(tokens, self.gates[str(index)](tokens))
-                mask = packing.mask
+                mask = None if mask is None else packing.mask
             packings.append(packing)
             if index == cls_only_from:
                 tokens, memory = packing.first(tokens), tokens
@@ -278,6 +301,10 @@ def real_positions(mask: Tensor) -> Tensor:
     visible = mask.max(axis=[1, 2])
     # Measured from the maximum, so that a batch of nothing but padding, such as a warm-up call, still runs.
     return visible > visible.max() + MASKED / 2
+
+
+def _masks_only_padding(mask: Tensor, packing: Packing) -> bool:
+    return mask.shape == packing.mask.shape and np.array_equal(mask.numpy()[:, 0, 0] == 0, packing.real.numpy())
 
 
 def activate(values: Tensor, activation: str) -> Tensor:

@@ -40,7 +40,7 @@ class Sublayer:
             return paddle.zeros([len(tokens), 0])
         if not self.is_attention:
             return block.intermediate(tokens)
-        return block.self_attn.attend(block.normed(tokens), block.normed(memory), packing, packing.mask).context
+        return block.self_attn.attend(block.normed(tokens), block.normed(memory), packing).context
 
     def norm(self, block: Block) -> nn.Layer:
         return block.norm1 if self.is_attention else block.norm2

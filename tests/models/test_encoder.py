@@ -70,6 +70,18 @@ def test_padding_changes_no_real_logit(tmp_path, family):
     assert_equal(model({"input_ids": inputs["input_ids"]})[0][real], model(inputs)[0][real])  # the mask from the pad id
 
 
+def test_long_rows_attend_without_padding_to_the_same_logits_and_gradients(tmp_path, monkeypatch):
+    model, results = tiny_model(tmp_path, head="TokenClassification"), []
+    batch = dev_batch(make_data(model))
+    for least in 1, 1000:
+        monkeypatch.setattr("compression_core.models.encoder.UNPADDED_FROM", least)
+        (logits,) = (copy := model.copy()).forward(batch.inputs)
+        logits[paddle.to_tensor(batch.real)].square().mean().backward()
+        results.append([logits.numpy()[batch.real], *(weight.grad.numpy() for weight in copy.encoder.parameters())])
+    for found, expected in zip(*results, strict=True):
+        assert_equal(found, expected)
+
+
 def test_computing_only_the_first_position_is_exact(tmp_path):
     model = tiny_model(tmp_path)
     data = make_data(model)
