@@ -48,6 +48,10 @@ class EncoderWriter(ABC):
     def matmul(self, tokens: str, name: str) -> str:
         """Write one of the matmuls that a quantisation spec names, with its bias."""
 
+    @abstractmethod
+    def ffn_inputs(self, tokens: str, index: int) -> list[str]:
+        """Write what the FFN's activation takes and, in a gated FFN, what that is multiplied by."""
+
     def activate(self, values: str, activation: str) -> str:
         graph = self.graph
         if activation in ("relu", "tanh"):
@@ -107,13 +111,6 @@ class EncoderWriter(ABC):
         if config.final_norm:
             self.states[-1] = self._norm(tokens, "norm")
         return self.states[-1]
-
-    def ffn_inputs(self, tokens: str, index: int) -> list[str]:
-        """Write what the FFN's activation takes and, in a gated FFN, what that is multiplied by."""
-        values, size = self.matmul(tokens, f"layers.{index}.ffn_in"), self.config.neurons[index]
-        if not self.config.gated_ffn:
-            return [values]
-        return [self.graph("Slice", values, [start], [start + size], [-1]) for start in (0, size)]
 
     def _convolved(self, embedded: str) -> str:
         graph, parameters = self.graph, [self.weights[f"conv.conv.{part}"] for part in ("weight", "bias")]

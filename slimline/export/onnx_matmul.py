@@ -53,8 +53,8 @@ def integer_matmul(graph: Builder, x: QuantizedInput, codes: Operand, scales: np
         return graph("Sub", result if x.is_static else graph("Mul", result, x.scale), -bias)
     if x.is_static:
         return graph("MatMulIntegerToFloat", x.codes, codes, x.scale, scales, x.zero_point, "", bias)
-    result = graph("MatMulIntegerToFloat", x.codes, codes, np.float32(1), scales, x.zero_point)
-    return graph("Add", graph("Mul", result, x.scale), bias[None])  # a bias of rank 2 is not fused into `BiasGelu`
+    result = graph("Mul", graph("MatMulIntegerToFloat", x.codes, codes, np.float32(1), scales, x.zero_point), x.scale)
+    return graph("Add", result, bias[None]) if bias.any() else result  # a bias of rank 2 is not fused into `BiasGelu`
 
 
 def _token_scales(graph: Builder, tokens: str, scale: ActivationScale, *, keepdims: bool) -> str:

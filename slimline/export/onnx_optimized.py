@@ -17,7 +17,7 @@ from compression_core.models.model import Weights
 from compression_core.quantization.spec import QuantizationSpec, matmuls
 from slimline.export.onnx_builder import Builder, Operand
 from slimline.export.onnx_encoder import EncoderWriter
-from slimline.export.onnx_matmul import integer_matmul, quantize_input
+from slimline.export.onnx_matmul import QuantizedInput, integer_matmul, quantize_input
 
 
 class OptimizedEncoder(EncoderWriter):
@@ -29,6 +29,7 @@ class OptimizedEncoder(EncoderWriter):
         replaced = {f"{linear}.bias": bias for linear, bias in spec.biases.items()}
         super().__init__(graph, config, {**weights, **replaced}, real)
         self.spec, self.cls_only, self.linears = spec, cls_only, matmuls(replace(config, first_layers=0))
+        self._quantized: dict[tuple[str, str], QuantizedInput] = {}  # by input and matmul
 
     def write(self, embedded: str) -> str:
         cls_only_from = self.config.cls_only_from(self.cls_only)
@@ -46,6 +47,11 @@ class OptimizedEncoder(EncoderWriter):
     def activate(self, values: str, activation: str) -> str:
         fused = None if self.graph.portable else {"gelu": "Gelu", "gelu_tanh": "FastGelu"}.get(activation)
         return self.graph(fused, values) if fused else super().activate(values, activation)
+
+    def ffn_inputs(self, tokens: str, index: int) -> list[str]:
+        """A gated FFN has two matmuls, since splitting the result of one would copy it."""
+        name = f"layers.{index}.ffn_in"
+        return [self.matmul(tokens, name, (linear,)) for linear in self.linears[name]]
 
     def self_attention(self, tokens: str, memory: str | None, index: int) -> str:
         if not memory:
@@ -133,8 +139,9 @@ class OptimizedEncoder(EncoderWriter):
         stored = [self.spec.weights[linear] for linear in linears]
         codes = np.hstack([part.codes for part in stored])
         scales = np.concatenate([np.broadcast_to(part.scales[0], part.codes.shape[1]) for part in stored])
-        quantized = quantize_input(graph, self._smoothed(tokens, name), scale, is_matrix=True)
-        return integer_matmul(graph, quantized, codes, scales, bias)
+        if (tokens, name) not in self._quantized:
+            self._quantized[tokens, name] = quantize_input(graph, self._smoothed(tokens, name), scale, is_matrix=True)
+        return integer_matmul(graph, self._quantized[tokens, name], codes, scales, bias)
 
     def _smoothed(self, tokens: str, name: str) -> str:
         return self.graph("Mul", tokens, self.spec.factors[name]) if name in self.spec.factors else tokens
