@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +53,23 @@ def read_queries(paths: Sequence[Path], column: str | None = None) -> Iterator[t
     return _texts(paths, [*filter(None, [column])], "--query_column", (*QUERY_NAMES, "text"), QUERY_IDS)
 
 
-def text_columns(table: Table, given: Sequence[str], flag: str, names: Sequence[str], ids: Sequence[str]) -> list[str]:
-    """Return the columns that the user named, or the one with a known name, or else the only one beside the ids."""
+def text_columns(
+    table: Table, given: Sequence[str], flag: str, names: Sequence[str], ids: Sequence[str], *, titled: bool
+) -> list[str]:
+    """Return the columns that the user named, or the one with a known name, or else the only one beside the ids.
+
+    Unless the user named them, a `titled` text comes after its title.
+    """
     if given:
         return [table.column(name, flag) for name in given]
-    if known := first_of(table, names):
-        return [known]
-    if len(others := [column for column in table.columns if column != _id_column(table, ids)]) != 1:
+    known, id_column = first_of(table, names), _id_column(table, ids)
+    if len(columns := [known] if known else [column for column in table.columns if column != id_column]) != 1:
         raise InputError(f"{table.path}: cannot tell which of {', '.join(table.columns)} is the text; give {flag}")
-    return others
+    return [title, *columns] if titled and (title := table.find("title")) and title not in columns else columns
+
+
+def joined_text(row: Mapping[str, Any], columns: Sequence[str], where: str) -> str:
+    return " ".join(filter(None, (as_text(row[column], where) for column in columns)))
 
 
 def _id_column(table: Table, ids: Sequence[str]) -> str | None:
@@ -82,12 +90,10 @@ def _texts(
 ) -> Iterator[tuple[str | None, str]]:
     for path in paths:
         table = read_table(path, (*names, *_IDS, *ids, *given))
-        id_column, columns = _id_column(table, ids), text_columns(table, given, flag, names, ids)
-        if titled and not given and (title := table.find("title")) and title not in columns:
-            columns.insert(0, title)
+        id_column, columns = _id_column(table, ids), text_columns(table, given, flag, names, ids, titled=titled)
         note_columns(path, columns, ())
         for number, row in table:
-            text = " ".join(filter(None, (as_text(row[column], f"{path}, row {number}") for column in columns)))
+            text = joined_text(row, columns, f"{path}, row {number}")
             if id_column and row[id_column] in (None, ""):
                 raise InputError(f"{path}, row {number}: its {id_column} is empty; give every row one")
             yield as_id(row[id_column]) if id_column else None, text

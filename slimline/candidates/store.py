@@ -201,12 +201,12 @@ class CandidateStore:
             candidate = replace(candidate, joined=replace(joined, logits=[]), joined_score=score)
         if (moved := describe_probabilities(evaluation.logits, *reference)) and self.uncut:
             moved["against"] = "original" if reference[0] is self.uncut.logits else "cut model"
-        others = [0, *(self.estimator.original.scores[m] - evaluation.scores[m] for m in self.scorer.floors[1:])]
+        worst = max(drop.bound, self.scorer.worst_drop(self.estimator.original, evaluation), 0)
         return replace(
             candidate,
             evaluation=replace(evaluation, logits=[], unlabelled=None, index=None),
             drop=drop,
-            score_bound=self.estimator.original.score - max(drop.bound, *others),
+            score_bound=self.estimator.original.score - worst,
             logit_error=logit_error,
             details={**candidate.details, "probabilities": moved},
             rescalings=rescalings,

@@ -13,7 +13,6 @@ import bisect
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -102,9 +101,17 @@ def drop_between(
     def variance(values: np.ndarray) -> float:
         return float(values[1:].var() * (len(values) - 2)) if len(values) > 1 else 0.0
 
-    figures = disagreement[0], imputed[0], variance(imputed), real[0] - imputed[0], variance(real - imputed)
-    values: list[Any] = [*map(float, figures), variance(real) if may_gain else math.inf, float(real[0])]
-    return Drop(rows, divergence, *values)
+    return Drop(
+        rows,
+        divergence,
+        disagreement=float(disagreement[0]),
+        imputed=float(imputed[0]),
+        imputed_variance=variance(imputed),
+        correction=float(real[0] - imputed[0]),
+        correction_variance=variance(real - imputed),
+        label_variance=variance(real) if may_gain else math.inf,
+        on_labels=float(real[0]),
+    )
 
 
 class DropEstimator:
@@ -123,7 +130,7 @@ class DropEstimator:
             return Drop(rows, divergence, max(drop, 0), drop, variance)
         rows, tallies = max(self.scorer.support(self.original), 1), self.tallies(found)
         drops = (
-            drop_between(own, self.jackknife(tallies, name), rows, divergence, may_gain=self._is_sampled)
+            drop_between(own, self.jackknife(tallies, name), rows, divergence, may_gain=self._is_ranking)
             for name, own in self._own.items()
         )
         return max(drops, key=lambda drop: drop.bound)
@@ -134,12 +141,15 @@ class DropEstimator:
         scale = self.scale if scale is None else scale
         sets = [self._imputed(0.0, 0), *(self._imputed(scale, sample) for sample in range(self._samples))]
         tallies = np.stack([found.tallies, *(own for _, own in sets)], axis=1)
-        differs = self.scorer.evaluator.tally(found.answers, self.original.answers) != sets[0][1]
-        changed = np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1) | self._is_sampled).tolist()
+        changed = list(range(len(tallies))) if self._is_ranking else self._changed_rows(found)
         for index, (references, _) in enumerate(sets if changed else (), 1):
             pairs = ([side[row] for row in changed] for side in (found.answers, references))
             tallies[changed, index] = self.scorer.evaluator.tally(*pairs)
         return tallies
+
+    def _changed_rows(self, found: Evaluation) -> list[int]:
+        differs = self.scorer.evaluator.tally(found.answers, self.original.answers) != self._imputed(0.0, 0)[1]
+        return np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1)).tolist()
 
     def jackknife(self, tallies: np.ndarray, metric: str | None = None) -> np.ndarray:
         """Return the scores on those three kinds of labels: on all the rows, and then without each group of them."""
@@ -168,8 +178,8 @@ class DropEstimator:
         return {metric: self.jackknife(self.tallies(self.original), metric) for metric in self.scorer.floors}
 
     @property
-    def _is_sampled(self) -> bool:
-        """Whether the evaluator samples labels itself, as it must where they are not of the shape of its answers."""
+    def _is_ranking(self) -> bool:
+        """Judgements are not shaped as rankings are, so such an evaluator samples them itself."""
         return self.scorer.labelled and hasattr(self.scorer.evaluator, "sample_references")
 
     @functools.cached_property
@@ -186,7 +196,7 @@ class DropEstimator:
         """Return one set of references, and the original's own tallies on it."""
         if (scale, sample) not in self._references:
             scorer, answers, random = self.scorer, self.original.answers, np.random.default_rng([self.seed, sample])
-            if self._is_sampled:
+            if self._is_ranking:
                 references = scorer.evaluator.sample_references(answers, scorer.references, scale, random)
             else:
                 references = self._decoded(scale, random) if scale else answers

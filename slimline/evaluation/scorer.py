@@ -92,7 +92,7 @@ class Scorer:
     @property
     def floors(self) -> tuple[str, ...]:
         """The metrics that the floor holds for."""
-        return self.metric, *getattr(self.evaluator, "other_floors", ())
+        return self.metric, *getattr(self.evaluator, "floor_metrics", ())
 
     def worst_drop(self, original: Evaluation, found: Evaluation) -> float:
         others = (original.scores[metric] - found.scores[metric] for metric in self.floors[1:])

@@ -12,7 +12,7 @@ from compression_core.data.tables import read_table
 from compression_core.errors import InputError
 from compression_core.retrieval.bm25 import top_passages
 from compression_core.retrieval.collection import Collection, Query, character_limit, read_collection, read_for_scoring
-from compression_core.retrieval.files import PASSAGE_NAMES, QUERY_NAMES, as_text, text_columns
+from compression_core.retrieval.files import PASSAGE_NAMES, QUERY_NAMES, joined_text, text_columns
 from compression_core.retrieval.layout import Layout
 from compression_core.retrieval.synthetic import synthetic_queries
 from compression_core.task import Row, Split, Splits
@@ -25,7 +25,7 @@ INDEX_SHARE = 0.17  # of the time budget, for the original to encode the passage
 RELEVANT_SHARE = 2 / 3  # the most of those that may be relevant to a scored query
 LEAST_PASSAGES, LEAST_QUERIES, TOOL_PASSAGES = 200, 50, 5000
 SPANS_A_PASSAGE, MOST_SPANS = 10, 40_000
-REAL_SHARE = 1 / 3  # the least of the training queries that real ones are, by repeating each up to so many times
+REAL_TO_SYNTHETIC = 0.5  # the least ratio of training queries, reached by repeating each real one up to so many times
 MOST_REPEATS = 10
 PASSAGE_SHARE = 0.15  # of the rows, and about a third of the tokens, for a model that encodes passages
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
@@ -47,7 +47,7 @@ def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Spli
     spans = synthetic_queries(free, min(SPANS_A_PASSAGE * len(free), MOST_SPANS), sorted(taken), chance)
     made = [Query("", text, {id_: 1}) for text, id_ in spans if text not in taken]
     real = collection.queries["train"]
-    real = real * max(min(int(REAL_SHARE / (1 - REAL_SHARE) * len(made) / max(len(real), 1)), MOST_REPEATS), 1)
+    real = real * max(min(int(REAL_TO_SYNTHETIC * len(made) / max(len(real), 1)), MOST_REPEATS), 1)
     prompt, places = _prompt(settings, "query"), {id_: place for place, id_ in enumerate(ids) if id_ in free}
     texts = [(query.text, prompt, query.relevant) for query in (*real, *made)]
     if settings["encode"] == "both":  # a passage is to find its own vector
@@ -95,12 +95,10 @@ def row_from_text(parts: Sequence[str], settings: Mapping[str, Any]) -> Row:
 def _texts(path: Path, settings: Mapping[str, Any], given: Sequence[str]) -> list[Row]:
     names, rows = (*PASSAGE_NAMES, *QUERY_NAMES), list[Row]()
     table = read_table(path, (*names, "prompt_name", *given))
-    columns, named = text_columns(table, given, "--text_columns", names, ()), table.find("prompt_name")
-    if not given and (title := table.find("title")) and title not in columns:
-        columns.insert(0, title)
+    columns, named = text_columns(table, given, "--text_columns", names, (), titled=True), table.find("prompt_name")
     for number, row in table:
         where = f"{path}, row {number}"
-        text = " ".join(filter(None, (as_text(row[column], where) for column in columns)))
+        text = joined_text(row, columns, where)
         rows.append({"text": text, "prompt": _named_prompt(settings, row[named] if named else None, where)})
     return rows
 

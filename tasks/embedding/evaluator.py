@@ -15,7 +15,7 @@ from compression_core.task import Answer, Feature, Row
 Logits = Sequence[Sequence[np.ndarray]]
 
 REINDEXED = "reindexed_"  # before a metric, where the passages have the model's own vectors too
-LIKE_THE_ORIGINAL = 90  # per cent of its top ten; a model that keeps fewer owes its score to this corpus
+LEAST_OVERLAP = 90  # per cent of its top ten; a model that keeps fewer owes its score to this corpus
 _AT_ONCE = 500
 
 
@@ -27,7 +27,7 @@ class Evaluator(RankingEvaluator):
         self._similarity, self.encodes_corpus = settings["similarity_fn_name"], settings["encode"] == "both"
         if self.encodes_corpus:
             self.rankings = {"": "ranking", REINDEXED: f"{REINDEXED}ranking"}
-            self.other_floors = (REINDEXED + self.metric,)
+            self.floor_metrics = (REINDEXED + self.metric,)
         self._tokenizer = tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.enable_truncation(settings["max_seq_length"], direction=settings["truncation_side"])
 
@@ -66,7 +66,7 @@ class Evaluator(RankingEvaluator):
             index += "; it is not for encoding passages."
         remedy = "encode those with this model" if self.encodes_corpus else "check it again as the corpus grows"
         warning = f"It may find later passages far less well by the original's vectors, so {remedy}."
-        later = [warning] * (agreement["recall@10"] < LIKE_THE_ORIGINAL)
+        later = [warning] * (agreement["recall@10"] < LEAST_OVERLAP)
         return [*super().notes(original, found, agreement), index, *later]
 
     def _matrix(self, logits: Logits) -> np.ndarray:
