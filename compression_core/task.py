@@ -168,3 +168,5 @@ class Task:
     files: Mapping[str, bytes] = field(default_factory=dict)  # further ones for a served folder, by relative path
     serving: tuple[str, str] | None = None  # for the model card: its pipeline tag, and Markdown on how to load it
     program: str = ""  # how to run the task's script, for the report; a run fills it in
+    # Small models that are trained for this task already, in order of preference, with the weights in their layers.
+    students: Mapping[str, float] = field(default_factory=dict)

@@ -24,7 +24,7 @@ from slimline.search.bisection import Bisection
 from slimline.search.budget import Budget
 from slimline.search.cascading import SWEEP_SHARE, CascadeSearch, can_cascade
 from slimline.search.plan import Plan
-from slimline.search.pretrained import SHORT_LIST, pick_student
+from slimline.search.pretrained import pick_student, short_list
 from slimline.search.results import finish, write_best
 from slimline.search.steps import Steps
 from slimline.search.timer import Timer
@@ -56,6 +56,8 @@ class Search:
             store, int(self.plan.decide("most rows to hold out", lambda: int(min(affordable, 1000)) // 100 * 100))
         )
         self.steps = Steps(self.trials, self.budget, exporter, text)
+        picks = not self.options.student and exporter.model.source.folder is not None
+        self.short_list = short_list(store.data.task, exporter.model.config.weights) if picks else {}
         self.wants_cascade = isinstance(self.options, CascadeOptions)
         self._written: Trial | None = None  # the model in best/
 
@@ -208,33 +210,30 @@ class Search:
 
     def _affords_pretrained(self, share: float) -> bool:
         """Tell whether that share of the time would train one of the short list for long enough to pay."""
-        model, weights = self.trials.unpruned_model, self.trials.unpruned_model.config.weights
-        if self.options.student or model.source.folder is None or 2 * min(SHORT_LIST.values()) > weights:
+        if not self.short_list:
             return False
-        work = constants.PRETRAINED_TOKENS * min(SHORT_LIST.values()) / weights
+        work = constants.PRETRAINED_TOKENS * min(self.short_list.values()) / self.trials.unpruned_model.config.weights
         seconds = functools.partial(self.budget.seconds, "distil", work / share)
         return self.steps.most_tokens >= constants.PRETRAINED_TOKENS and self._has_time("a pretrained student", seconds)
 
     def _pretrained_student(self, seconds: Callable[[], float]) -> Trial | None:
         original, text = self.trials.unpruned_model, self.trials.store.scorer.features
-        may_pick = not self.options.student and 2 * min(SHORT_LIST.values()) <= original.config.weights
-        source = self.student or (
-            pick_student(original.source, text, original.config.weights / 2) if may_pick else None
-        )
+        source = self.student or (pick_student(original.source, text, self.short_list) if self.short_list else None)
         return self.steps.pretrained_student(source, seconds) if source else None
 
     # Distilling and pruning in turn
 
     def _distil_and_prune(self) -> None:
         steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        leader = self._leader()
-        is_ahead = leader is not None and self.trials.meets_goal(leader)
-        self._prune_towards(leader if leader and is_ahead else base, constants.AIM, is_ahead * budget.available / 2)
+        first = self._first_student()
+        is_ahead = first is not None and self.trials.meets_goal(first)
+        self._prune_towards(first if first and is_ahead else base, constants.AIM, is_ahead * budget.available / 2)
         pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
-        if not leader and (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
+        if not first and (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
             self._prune_towards(student, constants.AIM, budget.available / 2)
-        has_student = False
-        while (base := self._nearest_the_goal()) is not steps.unpruned:
+        has_student, is_supervised = False, bool(steps.data.task.splits.supervised)
+        reach = constants.SUPERVISED_NEAR_MISS if is_supervised else constants.NEAR_MISS
+        while (base := self._nearest_the_goal(reach)) is not steps.unpruned:
             cost = steps.relative_cost(base)
             # After the training: its trial and, under a floor, a pruned model.
             overhead = budget.trial_seconds(cost) + (0 if self.options.target_speedup else steps.pruning_seconds(base))
@@ -249,31 +248,37 @@ class Search:
                 distilled, has_student = self._step(functools.partial(steps.student, keep_flops, seconds)), True
             else:
                 distilled = self._step(functools.partial(steps.distil, base, seconds))
-                if distilled is None or distilled.divergence > constants.AIM * base.divergence:
+                gains = is_supervised and distilled and distilled.candidate.score > base.candidate.score
+                if distilled is None or not (gains or distilled.divergence <= constants.AIM * base.divergence):
                     break
             if distilled and (self.options.target_speedup or self.trials.meets_goal(distilled)):
                 self._prune_towards(distilled, constants.AIM, budget.available - overhead)
+            else:
+                reach = constants.NEAR_MISS
         if not is_ahead:
             self._prune_towards(steps.unpruned, constants.AIM)
 
-    def _leader(self) -> Trial | None:
-        """Train a pretrained student first, if a projection gives it a start and it has supervised rows to learn."""
-        steps, budget = self.steps, self.budget
-        supervised, projects = steps.data.task.splits.supervised, self.trials.unpruned_model.head.projection
-        if not (projects and (self.student or (supervised and self._has_time("a student", lambda: budget.total / 10)))):
+    def _first_student(self) -> Trial | None:
+        """Train a pretrained student first, if it has a start at the task and labels could show that it is as good."""
+        task, budget = self.steps.data.task, self.budget
+        has_start, can_gain = task.head.projection or task.students, task.splits.supervised or task.students
+        may_pick = can_gain and task.splits.dev.labelled and self.short_list
+        if not (has_start and (self.student or (may_pick and self._has_time("a student", lambda: budget.total / 10)))):
             return None
-        return self._step(functools.partial(self._pretrained_student, self._leading_seconds))
+        return self._step(functools.partial(self._pretrained_student, self._first_student_seconds))
 
-    def _leading_seconds(self) -> float:
+    def _first_student_seconds(self) -> float:
         """Return how long the first student may train, which leaves time to prune the original should it miss."""
         spare = self.budget.available - 1.5 * self.steps.pruning_seconds(self.steps.unpruned)
-        return max(min(spare, constants.LEADING_SHARE * self.budget.available), self.budget.available / 3)
+        return max(min(spare, constants.FIRST_STUDENT_SHARE * self.budget.available), self.budget.available / 3)
 
-    def _nearest_the_goal(self) -> Trial:
-        """Return the model to distil: the fastest that is within reach of the floor, or the best for a target."""
+    def _nearest_the_goal(self, reach: float) -> Trial:
+        """Return the model to distil: the fastest that is within `reach` times the floor, or the best for a target."""
         if self.options.target_speedup:
             fast = [*filter(self.trials.meets_goal, self.trials.all)] or [self.trials.best()]
             return min(fast, key=lambda trial: trial.divergence)
-        reach = constants.NEAR_MISS * self.options.max_metric_drop
-        near = [trial for trial in self.trials.all if trial.stage and trial.candidate.drop.bound <= reach]
-        return min(near, key=lambda trial: (round(trial.cost, 3), trial.divergence), default=self.steps.unpruned)
+        most = reach * self.options.max_metric_drop
+        near = [trial for trial in self.trials.all if trial.stage and trial.candidate.drop.bound <= most]
+        return min(
+            near, key=lambda trial: (round(trial.cost, 3), trial.candidate.drop.bound), default=self.steps.unpruned
+        )

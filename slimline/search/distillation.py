@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from compression_core.batches import Batch, Logits, Runner
+from compression_core.batches import Batch, Logits, Runner, length
 from compression_core.distillation import distillation_loss, task_loss
 from compression_core.models.model import Model
 from compression_core.options import Options
@@ -79,27 +79,37 @@ def replayed(batches: Iterator[Batch], lags: Sequence[int]) -> Iterator[Batch]:
         yield from (kept[lag * len(kept) // (max(lags) + 1)] for lag in (0, *lags))
 
 
-def with_labelled(batches: Iterator[Batch], data: TaskData, count: int) -> Iterator[Batch]:
-    """Yield each batch, and then `count` of the training rows as they are."""
-
-    def labelled() -> Iterator[Batch]:
-        features, random = data.endless_features(), np.random.default_rng(data.options.seed)
-        while True:
-            pool = [*itertools.islice(features, _POOL_ROWS)]
-            yield from map(data.signature.collate, shuffled_groups(pool, constants.STEP_TOKENS, random))
-
-    rows = labelled()
+def interleaved(batches: Iterator[Batch], others: Iterator[Batch], count: int) -> Iterator[Batch]:
+    """Yield each batch, and then `count` of the `others`."""
     for batch in batches:
-        yield from (batch, *itertools.islice(rows, count))
+        yield from (batch, *itertools.islice(others, count))
 
 
-def with_supervised(batches: Iterator[Batch], data: TaskData, index: Logits | None) -> Iterator[Batch]:
-    """Yield each batch, and then some of the task's supervised rows, with the original's `index` of any corpus."""
-    splits, corpus = data.task.splits, {CORPUS: np.array([outputs[0] for outputs in index])} if index else {}
-    assert splits.supervised is not None
-    rows = replace(data, task=replace(data.task, splits=replace(splits, train=splits.supervised)))
-    for batch in with_labelled(batches, rows, constants.SUPERVISED_BATCHES):
-        yield replace(batch, targets=batch.targets | corpus) if batch.targets else batch
+def labelled_batches(data: TaskData, stream: int) -> Iterator[Batch]:
+    """Yield the training rows as they are, without end."""
+    features, random = data.endless_features(stream), np.random.default_rng(data.options.seed)
+    while True:
+        pool = [*itertools.islice(features, _POOL_ROWS)]
+        yield from map(data.signature.collate, shuffled_groups(pool, constants.STEP_TOKENS, random))
+
+
+def supervised_batches(data: TaskData, index: Logits | None, stream: int) -> Iterator[Batch]:
+    """Yield the task's supervised rows without end, with the original's `index` of any corpus.
+
+    A row's features stay together and in order, since the loss may compare them.
+    """
+    rows, corpus = data.task.splits.supervised, {CORPUS: np.array([outputs[0] for outputs in index])} if index else {}
+    assert rows is not None
+    random = np.random.default_rng([data.options.seed, stream])
+    order = (row for _ in itertools.count() for row in random.permutation(len(rows)))
+    while True:
+        features = data.task.evaluator.encode(rows.take(itertools.islice(order, _POOL_ROWS)))
+        pool = [[*own] for _, own in itertools.groupby(features, lambda feature: feature.example)]
+        pool.sort(key=lambda own: max(map(length, own)))
+        numbers = np.cumsum([sum(map(length, own)) for own in pool]) // constants.STEP_TOKENS
+        for number in random.permutation(np.unique(numbers)):
+            batch = data.signature.collate([f for row in np.flatnonzero(numbers == number) for f in pool[row]])
+            yield replace(batch, targets=batch.targets | corpus)
 
 
 @dataclass

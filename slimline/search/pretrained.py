@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from compression_core.downloads import downloading
 from compression_core.errors import InputError
 from compression_core.models.source import Source, open_source
 from compression_core.options import Options
-from compression_core.task import Feature
+from compression_core.task import Feature, Task
 from compression_core.terminal import say
 
 NONE = "none"
@@ -37,12 +37,17 @@ def open_named_student(options: Options, original: Source) -> Source | None:
     return source
 
 
-def pick_student(original: Source, text: Sequence[Feature], most_weights: float) -> Source | None:
-    """Return the first of the short list that is small enough and has most of the text's tokens, if it can be had."""
+def short_list(task: Task, weights: float) -> dict[str, float]:
+    """Return the task's own students and then ours, of those with at most half as many `weights` as the original."""
+    return {name: own for name, own in {**task.students, **SHORT_LIST}.items() if 2 * own <= weights}
+
+
+def pick_student(original: Source, text: Sequence[Feature], names: Iterable[str]) -> Source | None:
+    """Return the first of the `names` that can be had, and has most of the text's tokens."""
     from compression_core.models.students import token_pieces  # only now, because it imports Paddle
 
     counts = Counter(id_ for feature in text for id_ in feature.inputs["input_ids"])
-    for name in (name for name, weights in SHORT_LIST.items() if weights <= most_weights):
+    for name in names:
         try:
             with downloading():
                 source = open_source(name, with_weights=False)
@@ -57,7 +62,6 @@ def pick_student(original: Source, text: Sequence[Feature], most_weights: float)
                     source.weight_files()
                     return source
         except InputError as error:
-            say(f"going on without a pretrained student: {error}")
-            return None
-    say("no pretrained student of the short list suits this text; --student names another")
+            say(f"the student {name} cannot be had: {error}")
+    say("going on without a pretrained student, since none of the short list is at hand and suits this text")
     return None

@@ -17,6 +17,7 @@ from compression_core.models.model import Model
 from compression_core.models.source import Source
 from compression_core.models.students import student_of
 from compression_core.pruning.hidden_size import can_project
+from compression_core.quantization.embeddings import quantize_embeddings
 from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say
 from slimline.data.augmentation import SAMPLED_ROWS, AugmentedText
@@ -30,9 +31,10 @@ from slimline.search.budget import Budget, pruning_work, trial_work
 from slimline.search.distillation import (
     Distillation,
     PlannedSteps,
+    interleaved,
+    labelled_batches,
     replayed,
-    with_labelled,
-    with_supervised,
+    supervised_batches,
     with_teacher,
 )
 from slimline.search.quantization import first_spec, spec_like
@@ -185,8 +187,11 @@ class Steps:
 
     def _text(self) -> Iterator[Batch]:
         embeddings = next(iter(self.exporter.writer.word_embeddings.values()), None)
-        text = self.new_text(len(self.trials.all) + 1).batches(constants.STEP_TOKENS, embeddings)
-        return with_supervised(text, self.text, self.store.scorer.index) if self.text.task.splits.supervised else text
+        text = self.new_text(stream := len(self.trials.all) + 1).batches(constants.STEP_TOKENS, embeddings)
+        if not self.text.task.splits.supervised:
+            return text
+        supervised = supervised_batches(self.text, self.store.scorer.index, stream)
+        return interleaved(text, supervised, constants.SUPERVISED_BATCHES)
 
     def _fit_projection(self, model: Model, text: Iterator[Batch], seconds: float) -> list[Batch]:
         """Fit a new student's projection on the next batches, and return those with the teacher's outputs."""
@@ -221,7 +226,8 @@ class Steps:
             return Distillation(model, self.data, False, weightings), batches
         # A label for every token teaches more than a replay does, and reaches the embeddings of rare words.
         if all(o.kind.per_token for o in task.outputs) and task.splits.train.labelled and task.splits.dev.labelled:
-            return Distillation(model, self.data, True, weightings), with_labelled(batches, self.text, spared)
+            labelled = labelled_batches(self.text, len(self.trials.all))
+            return Distillation(model, self.data, True, weightings), interleaved(batches, labelled, spared)
         return Distillation(model, self.data, False, weightings), replayed(batches, constants.REPLAY_LAGS)
 
     # Trying a model
@@ -251,5 +257,11 @@ class Steps:
             found = (
                 spec_like(exporter, self.data, like) if like else first_spec(exporter, self.data, error, static=static)
             )
-            spec = replace(found.spec, embeddings=exporter.quantized_embeddings)
-        return self.trials.save(exporter, spec, found.error, made_by)
+            ids = self._token_ids if static else None  # a model that needs dynamic scales has no error to spare
+            embeddings = quantize_embeddings(exporter.model, self.options.embedding_quantize_type, ids)
+        return self.trials.save(exporter, replace(found.spec, embeddings=embeddings), found.error, made_by)
+
+    @cached_property
+    def _token_ids(self) -> np.ndarray:
+        sample = self.text.training_sample("frequencies", tokens=constants.COUNTED_TOKENS, least=1)
+        return np.concatenate([feature.inputs["input_ids"] for feature in sample])

@@ -20,6 +20,11 @@ from sentence_transformers import CrossEncoder
 model = CrossEncoder("best", backend="onnx")  # this folder
 print(model.predict([("A query?", "One passage."), ("A query?", "Another passage.")]))
 ```"""
+STUDENTS = {
+    "cross-encoder/ms-marco-MiniLM-L4-v2": 7.1e6,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": 10.6e6,
+    "cross-encoder/ms-marco-MiniLM-L2-v2": 3.6e6,
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ OPTIONS = RerankingOptions
 def build_task(options: RerankingOptions, source: Source) -> Task:
     from .data import read_data
     from .evaluator import Evaluator
+    from .loss import listwise_loss
 
     if source.head_kind != "SequenceClassification" or len(source.labels) != 1:
         raise InputError(
@@ -58,6 +64,8 @@ def build_task(options: RerankingOptions, source: Source) -> Task:
         metrics=evaluator.metrics,
         settings=settings,
         label_counts=lambda _: {},
+        loss=listwise_loss,
+        students=STUDENTS,
         serving=("text-ranking", SERVING),
     )
 

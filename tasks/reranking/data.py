@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,14 @@ from compression_core.terminal import say
 from .candidates import Candidates, read_candidates, read_grouped
 
 TRAINING_QUERIES = 1000, 2000  # the least, which synthetic ones make up, and the most
+NEGATIVES, LISTS_A_QUERY = 3, 6  # a step has room for few pairs, so each list is short and the next has others
 
 
 def read_data(options: Any, settings: Mapping[str, Any]) -> Splits:
-    """Training rows are single pairs without labels, so that a small sample of them has many queries."""
+    """Training rows are single pairs without labels, so that a small sample of them has many queries.
+
+    Judged training queries also give the supervised rows.
+    """
     chance = random.Random(options.seed)
     if options.has_corpus and options.data_names:
         raise InputError(f"--{next(iter(options.data_names))} has its own candidates, so it needs no corpus; give one")
@@ -45,14 +50,13 @@ def read_data(options: Any, settings: Mapping[str, Any]) -> Splits:
             )
     queries, sources = (_from_corpus if options.has_corpus else _from_files)(options, settings, chance)
     scored = {split: _split(sources[split], queries[split]) for split in queries.keys() - {"train"}}
-    seen = {query.text for split in scored for query in queries[split]}
-    pairs = [
-        {"query": query.text, "candidates": {id_: text}}
-        for query in queries["train"]
-        for id_, text in (query.candidates.items() if query.text not in seen else ())
-    ]
+    seen = {_folded(query.text) for split in scored for query in queries[split]}
+    unseen = [query for query in queries["train"] if _folded(query.text) not in seen]
+    pairs = [{"query": q.text, "candidates": {id_: text}} for q in unseen for id_, text in q.candidates.items()]
     train = Split(sources["train"], pairs, labelled=False).sample(options.max_train_samples, options.seed)
-    return Splits(train, scored["dev"], scored.get("test"))
+    lists = [row for query in unseen for row in _lists(query, chance)] if scored["dev"].labelled else []
+    supervised = Split(train.source, lists).sample(options.max_train_samples, options.seed) if lists else None
+    return Splits(train, scored["dev"], scored.get("test"), supervised)
 
 
 def read_split(
@@ -77,6 +81,21 @@ def row_from_text(parts: Sequence[str], _: Mapping[str, Any]) -> Row:
     if len(parts) < 2:
         raise InputError('--text takes a query and then its passages, as in --text "Who?" "One passage." "Another."')
     return {"query": parts[0], "candidates": {str(index): text for index, text in enumerate(parts[1:])}}
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _lists(query: Candidates, chance: random.Random) -> Iterator[Row]:
+    """Yield rows of a relevant candidate and then some less relevant ones, drawn more often from the early ranks."""
+    gains = {id_: (query.judgements or {}).get(id_, 0) for id_ in query.candidates}
+    positives = [id_ for id_, gain in gains.items() if gain > max(min(gains.values()), 0)]
+    for positive in chance.choices(positives, k=LISTS_A_QUERY) if positives else ():
+        worse = [id_ for id_, gain in gains.items() if gain < gains[positive]]
+        drawn = sorted((chance.random() * math.sqrt(rank), id_) for rank, id_ in enumerate(worse, 1))
+        ids = positive, *(id_ for _, id_ in drawn[:NEGATIVES])
+        yield {"query": query.text, "candidates": {id_: query.candidates[id_] for id_ in ids}, "positive": positive}
 
 
 def _from_corpus(

@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class Evaluator(RankingEvaluator):
-    """A row has a `query` and its `candidates`, which are texts by id."""
+    """A row has a `query` and its `candidates`, which are texts by id. A training list names its `positive`."""
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         super().__init__(settings)
@@ -34,8 +34,12 @@ class Evaluator(RankingEvaluator):
         """Return a feature for each candidate."""
         features = []
         for index, row in enumerate(rows):
-            for encoding in self._tokenizer.encode_batch([(row["query"], text) for text in row["candidates"].values()]):
-                features.append(Feature(index, {"input_ids": encoding.ids, "token_type_ids": encoding.type_ids}))
+            encodings = self._tokenizer.encode_batch([(row["query"], text) for text in row["candidates"].values()])
+            for id_, encoding in zip(row["candidates"], encodings, strict=True):
+                targets = {"is_relevant": id_ == row["positive"]} if "positive" in row else {}
+                features.append(
+                    Feature(index, {"input_ids": encoding.ids, "token_type_ids": encoding.type_ids}, targets)
+                )
         return features
 
     def decode(

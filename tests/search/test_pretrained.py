@@ -1,11 +1,13 @@
 """Pretrained students in a search."""
 
+from dataclasses import replace
+
 import pytest
 from jobs import dev_features, make_data
 from runs import compress, predict, status_of
 from tiny import WORDS, tiny_model, write_checkpoint
 
-from slimline.search.pretrained import pick_student
+from slimline.search.pretrained import pick_student, short_list
 
 
 @pytest.mark.usefixtures("use_timer")
@@ -37,16 +39,19 @@ def test_the_first_that_is_small_enough_and_has_the_texts_words_is_picked(tmp_pa
         for name, words in {"large": WORDS, "foreign": WORDS[:20], "fitting": WORDS[::-1]}.items()
     )
 
-    def picked(short_list):
-        monkeypatch.setattr("slimline.search.pretrained.SHORT_LIST", short_list)
-        source = pick_student(original.source, dev_features(make_data(original)), 5)
+    def picked(ours, **own):
+        monkeypatch.setattr("slimline.search.pretrained.SHORT_LIST", ours)
+        data = make_data(original)
+        source = pick_student(original.source, dev_features(data), short_list(replace(data.task, **own), 10))
         return source and source.name
 
     assert picked({large: 9, foreign: 1, fitting: 2}) == fitting
     assert picked({foreign: 1}) is None
     assert "suits this text" in capsys.readouterr().out
-    assert picked({"./unreachable": 1, fitting: 2}) is None
+    assert picked({"./unreachable": 1}) is None
     assert "going on without a pretrained student" in capsys.readouterr().out
+    assert picked({"./unreachable": 1, fitting: 2}) == fitting
+    assert picked({fitting: 2}, students={large: 3}) == large
 
 
 @pytest.mark.usefixtures("use_timer")
@@ -54,8 +59,7 @@ def test_the_first_that_is_small_enough_and_has_the_texts_words_is_picked(tmp_pa
 @pytest.mark.parametrize(("options", "tried"), [({}, True), ({"student": "none"}, False)])
 def test_with_time_enough_one_is_picked_unless_that_is_forbidden(noisy, tmp_path, monkeypatch, options, tried):
     student = write_checkpoint(tmp_path / "student", head=None, layers=1, hidden=16, heads=2, neurons=16)
-    for module in "pretrained", "auto":
-        monkeypatch.setattr(f"slimline.search.{module}.SHORT_LIST", {str(student): 1500})
+    monkeypatch.setattr("slimline.search.pretrained.SHORT_LIST", {str(student): 1500})
     monkeypatch.setattr("slimline.search.constants.PRETRAINED_TOKENS", 1000)
     report = compress("seq-cls", tmp_path / "out", time_budget="110s", **noisy, **options)
     assert any("student" in model for model in report["candidates"]) == tried

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from retrieval_building import write_beir, write_embedder
+from jobs import sentences
+from retrieval_building import write_beir, write_embedder, write_lines
 from runs import compress, predict, tool
 from tiny import write_checkpoint
 
@@ -25,6 +26,23 @@ def test_a_pretrained_student_comes_first_and_answers_in_the_originals_space(tmp
     assert tool("predict", tmp_path / "out", "--text", "document", "a good film") == 2
 
 
+def test_a_rerankers_student_learns_the_judgements_and_beats_an_original_that_ignores_them(tmp_path):
+    def write(name, count):
+        rows = [
+            {"query": query, "positive": [f"great {query}"], "negative": [f"dull {query}", f"bad {query}", query]}
+            for query in sentences(count, seed=count)
+        ]
+        return write_lines(tmp_path / name, rows)
+
+    model = write_checkpoint(tmp_path / "model", labels="a", layers=3)
+    student = write_checkpoint(tmp_path / "student", labels="a", layers=1, seed=1)
+    options = {"train_file": write("train.jsonl", 100), "dev_file": write("dev.jsonl", 60), "learning_rate": 2e-3}
+    options |= {"student": student, "time_budget": "170s", "threads": 1}
+    report = compress("rerank", tmp_path / "out", model_name_or_path=model, **options)
+    assert report["best"]["student"]["name"] == str(student)
+    assert report["best"]["score"] > 95 > 80 > report["original"]["score"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["rerank", "embed"])
 def test_without_a_student_the_original_is_pruned(tmp_path, task):
@@ -32,6 +50,7 @@ def test_without_a_student_the_original_is_pruned(tmp_path, task):
         tmp_path / "model", head="SequenceClassification" if task == "rerank" else None, labels="a"
     )
     options = {"dataset": write_beir(tmp_path / "data"), "time_budget": "90s", "max_metric_drop": 25, "threads": 1}
+    options |= {"student": "none"}
     report = compress(
         task, tmp_path / "out", model_name_or_path=model if task == "rerank" else write_embedder(model), **options
     )

@@ -3,13 +3,17 @@
 import json
 
 import numpy as np
+import paddle
 import pytest
 from peers import hugging_face
 from retrieval_building import write_beir, write_lines
 from runs import QUICK_GRID, compress, predict, status_of, tool
-from slimline.tasks.reranking.data import read_split
+from slimline.tasks.reranking.compress_reranker import OPTIONS
+from slimline.tasks.reranking.data import read_data, read_split
+from slimline.tasks.reranking.loss import LISTWISE_WEIGHT, listwise_loss
 from tiny import encode, write_checkpoint
 
+from compression_core.batches import Batch
 from compression_core.models.loading import load_model
 from compression_core.models.source import open_source
 
@@ -85,6 +89,24 @@ def test_a_query_with_its_candidates_reads_alike_in_any_layout(tmp_path, name, c
     (row,) = read_split(tmp_path / name, SETTINGS).rows
     assert row["query"] == "q"
     assert {text: row["judgements"][id_] for id_, text in row["candidates"].items()} == {"a b": 0, "c": 1}
+
+
+def test_training_lists_put_a_more_relevant_candidate_first_and_have_no_scored_query(tmp_path, model):
+    rows = [{"query": query, "candidates": [*"abcdef"], "labels": [0, 2, 1, 0, 0, 0]} for query in ("one", "Two ")]
+    rows += [{"query": "none", "candidates": [*"ab"], "labels": [0, 0]}]
+    files = {"train": rows, "dev": [rows[0] | {"query": "two"}]}
+    files = {f"{name}_file": str(write_lines(tmp_path / f"{name}.jsonl", each)) for name, each in files.items()}
+    lists = read_data(OPTIONS(output_dir="unused", **files), SETTINGS).supervised.rows
+    assert {row["query"] for row in lists} == {"one"}
+    for first, *others in ([*row["candidates"].values()] for row in lists):
+        assert len(others) == 3
+        assert first == "b" or (first == "c" and "b" not in others)
+
+
+def test_the_listwise_loss_compares_each_list_with_itself():
+    batch = Batch({}, {"is_relevant": np.array([True, False, True, False, False])})
+    loss = listwise_loss([paddle.to_tensor([[0.0], [0.0], [9.0], [9.0], [9.0]])], batch)
+    assert float(loss) / LISTWISE_WEIGHT == pytest.approx((np.log(2) + np.log(3)) / 2, rel=1e-5)
 
 
 def test_without_judgements_the_original_is_the_reference_and_qat_learns_from_it(tmp_path, model):
