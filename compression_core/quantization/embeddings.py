@@ -21,7 +21,7 @@ from compression_core.quantization.spec import (
 _BLOCK_VALUES = 1 << 16
 _ZERO, _LARGEST = -1200, 1023  # 8·log₂ of every other float32 lies between them
 FREQUENT_TOKENS = 2048  # with none in INT8, 4 bits quadrupled an INT8 model's divergence; with these they added nothing
-_LLOYD_MAX = np.array([0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.069, 2.7326], np.float32)  # for a unit normal
+_INT4_SCALE = 0.335  # of the spread; at it, 16 even levels leave the least error in a normal distribution
 
 
 def per_row(matrix: np.ndarray) -> QuantizedTensor:
@@ -59,18 +59,16 @@ def mixed_precision(matrix: np.ndarray, ids: np.ndarray) -> MixedPrecision | Qua
     rows[frequent] = range(len(frequent))
     sample = matrix[np.flatnonzero(rows == len(frequent))[:: len(matrix) // FREQUENT_TOKENS]]
     exact, feature_scales = per_row(np.vstack([matrix[frequent], sample.mean(axis=0)])), sample.std(axis=0) + 1e-8
-    mean, levels = exact.dequantize()[-1], np.r_[-_LLOYD_MAX[::-1], _LLOYD_MAX]
-    pairs, token_scales = np.empty((len(matrix), matrix.shape[1] // 2), np.uint8), np.empty((len(matrix), 1), "f4")
-    edges = (levels[1:] + levels[:-1]) / 2
+    mean, half = exact.dequantize()[-1], matrix.shape[1] // 2
+    pairs, token_scales = np.empty((len(matrix), half), np.int8), np.empty((len(matrix), 1), np.float32)
     for some in _blocks(matrix):
         offsets = (matrix[some] - mean) / feature_scales
-        token_scales[some] = np.sqrt(np.mean(offsets**2, axis=1, keepdims=True)) + 1e-8
-        offsets /= token_scales[some]
-        codes = np.sum(offsets > edges[:, None, None], axis=0, dtype=np.uint8)
-        pairs[some] = 16 * codes[:, ::2] + codes[:, 1::2]
+        token_scales[some] = _INT4_SCALE * np.sqrt(np.mean(offsets**2, axis=1, keepdims=True)) + 1e-8
+        codes = np.clip(np.floor(offsets / token_scales[some]), -8, 7)
+        pairs[some] = 16 * codes[:, :half] + codes[:, half:] + 8
     token_scales[frequent] = 0
-    book = levels[np.stack(np.divmod(np.arange(256), 16), axis=1)]
-    return MixedPrecision(exact.codes, exact.scales, rows, pairs.view(np.int8), book, token_scales, feature_scales)
+    zero_points = np.repeat(np.array([-0.5, 7.5], np.float32), half)
+    return MixedPrecision(exact.codes, exact.scales, rows, pairs, zero_points, feature_scales, token_scales)
 
 
 EMBEDDING_KINDS: dict[str, Callable[[np.ndarray], QuantizedEmbedding]] = {"per_row": per_row, "log": log_codebook}

@@ -49,13 +49,13 @@ class MixedPrecision:
     codes: np.ndarray  # int8 [frequent tokens + 1, size]; the last row is that mean
     scales: np.ndarray  # of those rows
     rows: np.ndarray  # int32: which of them each token takes
-    pairs: np.ndarray  # int8 [tokens, size / 2]: two 4-bit codes a byte
-    book: np.ndarray  # [256, 2]: the values of each byte, where a negative one counts from the end
-    token_scales: np.ndarray  # [tokens, 1], which is 0 for a frequent one
+    pairs: np.ndarray  # int8 [tokens, size / 2]: the first half's codes in the high 4 bits, and the second's in the low
+    zero_points: np.ndarray  # by feature
     feature_scales: np.ndarray
+    token_scales: np.ndarray  # [tokens, 1], which is 0 for a frequent one
 
     def dequantize(self) -> np.ndarray:
-        offsets = self.book[self.pairs].reshape(len(self.pairs), -1) * self.feature_scales * self.token_scales
+        offsets = (np.hstack(np.divmod(self.pairs, 16)) - self.zero_points) * self.feature_scales * self.token_scales
         return (self.codes * self.scales)[self.rows] + offsets
 
 

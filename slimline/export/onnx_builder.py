@@ -81,8 +81,10 @@ class Builder:
         )
         if not isinstance(embedding, MixedPrecision):
             return values
-        pairs = rows(embedding.book, self("Cast", rows(embedding.pairs), to=TensorProto.INT32))
-        offsets = self("Mul", self("Reshape", pairs, self("Shape", values)), embedding.feature_scales)
+        pairs = self("Cast", rows(embedding.pairs), to=TensorProto.FLOAT)  # a codebook takes five times as long
+        high = self("Floor", self("Mul", pairs, np.float32(1 / 16)))
+        codes = self("Concat", high, self("Sub", pairs, self("Mul", high, np.float32(16))), axis=-1)
+        offsets = self("Mul", self("Sub", codes, embedding.zero_points), embedding.feature_scales)
         return self("Add", values, self("Mul", offsets, rows(embedding.token_scales)))
 
     def _name(self, kind: str) -> str:

@@ -56,15 +56,17 @@ def mixed_lookup(
     ids: Tensor,
     rows: Tensor,
     pairs: Tensor,
-    book: Tensor,
+    zero_points: Tensor,
     token_scales: Tensor,
     feature_scales: Tensor,
     **exact: Tensor,
 ) -> Tensor:
     """Return the float rows of an embedding matrix in `MixedPrecision`."""
     flat = ids.reshape([-1])
-    unsigned = (paddle.gather(pairs, flat).astype("int32").flatten() + 256) % 256
-    offsets = paddle.multiply(paddle.gather(book, unsigned).reshape([-1, feature_scales.shape[0]]), feature_scales)
+    both = paddle.gather(pairs, flat).astype("float32")
+    high = paddle.floor(both / 16)
+    codes = paddle.concat([high, both - 16 * high], axis=1)
+    offsets = paddle.multiply(paddle.subtract(codes, zero_points), feature_scales)
     values = quantized_lookup(paddle.gather(rows, flat), **exact)
     return _shaped_as(ids, values + offsets * paddle.gather(token_scales, flat), exact["codes"])
 

@@ -128,11 +128,15 @@ class Search:
         return "scoring the original left no time to compress; give a longer --time_budget"
 
     def _prune_towards(self, base: Trial, aim: float, reserved: float = 0.0) -> None:
-        """Prune `base` until a model is near that share of the allowed drop. Only the first may use the `reserved`."""
+        """Prune `base` until a model is near that share of the allowed drop.
+
+        The first may use the `reserved` seconds, and so may the second if the first misses.
+        """
 
         def prune() -> Trial | None:
             bisection = Bisection(self.trials, base, aim, base is self.steps.unpruned)
-            seconds, spare = functools.partial(self.steps.pruning_seconds, base), reserved * bool(bisection.tried)
+            spare = reserved * (bisection.passed > 1 or len(bisection.tried) > 1)
+            seconds = functools.partial(self.steps.pruning_seconds, base)
             if bisection.is_over or not self._has_time(f"pruning {base.name}", seconds, spare):
                 return None
             config = bisection.next_config(self.steps.profile(base))

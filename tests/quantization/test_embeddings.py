@@ -59,7 +59,7 @@ def test_rare_tokens_take_four_bits_and_frequent_ones_keep_eight():
     stored = quantize_embedding(matrix, ids=frequent)
     assert sum(array.nbytes for array in vars(stored).values()) < 0.61 * matrix.size
     np.testing.assert_array_equal(stored.dequantize()[frequent], quantize_embedding(matrix).dequantize()[frequent])
-    assert ((stored.dequantize() - matrix)[100:20_000].std(axis=0) < 0.11 * matrix.std(axis=0)).all()
+    assert ((stored.dequantize() - matrix)[100:20_000].std(axis=0) < 0.12 * matrix.std(axis=0)).all()
     assert quantize_embedding(matrix, "per_row", ids=frequent).codes.shape == matrix.shape
     assert quantize_embedding(matrix[:500], ids=np.arange(9)).codes.shape == (500, 256)
 
