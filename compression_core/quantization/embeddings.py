@@ -20,7 +20,7 @@ from compression_core.quantization.spec import (
 
 _BLOCK_VALUES = 1 << 16
 _ZERO, _LARGEST = -1200, 1023  # 8·log₂ of every other float32 lies between them
-FREQUENT_TOKENS = 2048  # with none in INT8, 4 bits quadrupled an INT8 model's divergence; with these they added nothing
+FREQUENT_TOKENS = 2048  # with none in INT8, 4 bits quadrupled an INT8 model's divergence; with these they add little
 _INT4_SCALE = 0.335  # of the spread; at it, 16 even levels leave the least error in a normal distribution
 
 

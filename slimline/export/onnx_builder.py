@@ -76,12 +76,11 @@ class Builder:
         if isinstance(embedding, Codebook):
             return self("Gather", embedding.signed_book, self("Cast", rows(embedding.codes), to=TensorProto.INT32))
         own = rows(embedding.rows) if isinstance(embedding, MixedPrecision) else ids
-        values = self(
-            "Mul", self("Cast", rows(embedding.codes, own), to=TensorProto.FLOAT), rows(embedding.scales, own)
-        )
+        exact = self("Cast", rows(embedding.codes, own), to=TensorProto.FLOAT)
+        values = self("Mul", exact, rows(embedding.scales, own))
         if not isinstance(embedding, MixedPrecision):
             return values
-        pairs = self("Cast", rows(embedding.pairs), to=TensorProto.FLOAT)  # a codebook takes five times as long
+        pairs = self("Cast", rows(embedding.pairs), to=TensorProto.FLOAT)  # a codebook takes thrice as long
         high = self("Floor", self("Mul", pairs, np.float32(1 / 16)))
         codes = self("Concat", high, self("Sub", pairs, self("Mul", high, np.float32(16))), axis=-1)
         offsets = self("Mul", self("Sub", codes, embedding.zero_points), embedding.feature_scales)

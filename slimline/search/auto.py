@@ -283,6 +283,10 @@ class Search:
             return min(fast, key=lambda trial: trial.divergence)
         most = reach * self.options.max_metric_drop
         near = [trial for trial in self.trials.all if trial.stage and trial.candidate.drop.bound <= most]
-        return min(
-            near, key=lambda trial: (round(trial.cost, 3), trial.candidate.drop.bound), default=self.steps.unpruned
-        )
+
+        def place(trial: Trial) -> tuple[float, float]:
+            """Supervised rows take a model away from the original, so its divergence then says little."""
+            is_supervised = self.steps.data.task.splits.supervised
+            return round(trial.cost, 3), trial.candidate.drop.bound if is_supervised else trial.divergence
+
+        return min(near, key=place, default=self.steps.unpruned)

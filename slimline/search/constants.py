@@ -18,7 +18,8 @@ AIM = 0.92  # the share of the allowed drop that pruning aims at, so that most t
 LAST_STAGE_AIM = 0.75  # the same for a last stage, which leaves the rest to the early exits
 NEAR_MISS = 1.25  # a round of distillation usually recovers a bound of up to this many times the allowed drop
 SUPERVISED_NEAR_MISS = 4.0  # and with supervised rows, of this many
-COUNTED_TOKENS = 100_000  # enough to tell which two thousand are the frequent ones
+
+COUNTED_TOKENS = 100_000  # for the embedding matrix; enough to tell which two thousand are the frequent ones
 
 # Students, as shares of the original's FLOPs. Each stage of a cascade should cost about a third of the next.
 STUDENT_FLOPS = {"small": 0.08, "medium": 0.25}
@@ -42,9 +43,7 @@ LEAST_STEPS, FULL_RATE_STEPS = 50, 400  # fewer only unsettle the weights, and u
 # Shares of the time
 PROFILE_SHARE = 0.12  # of what is left, for the first profile; tokens beyond that gain little
 PRUNING_SHARE = 0.3  # of what is left after it, for pruning a last stage before any student is made
-FIRST_STUDENT_SHARE = (
-    0.6  # of what is left, for a pretrained one that comes first; the rest prunes and distils it again
-)
+FIRST_STUDENT_SHARE = 0.6  # of what is left, for a pretrained one that comes first; the rest prunes and trains it
 PROJECTION_SHARE = 0.1  # of that, for the teacher to encode the text that its projection is fitted on
 TIMING_SHARE, FINAL_TIMING_SHARE = 0.003, 0.04  # of the budget: for each trial, and for the selected model
 SLACK = 0.03  # of the budget, for steps that run longer than they did before
