@@ -58,8 +58,8 @@ def mixed_precision(matrix: np.ndarray, ids: np.ndarray) -> MixedPrecision | Qua
     rows = np.full(len(matrix), len(frequent), np.int32)
     rows[frequent] = range(len(frequent))
     sample = matrix[np.flatnonzero(rows == len(frequent))[:: len(matrix) // FREQUENT_TOKENS]]
-    exact, feature_scales = per_row(np.vstack([matrix[frequent], sample.mean(axis=0)])), sample.std(axis=0) + 1e-8
-    mean, half = exact.dequantize()[-1], matrix.shape[1] // 2
+    in_int8, feature_scales = per_row(np.vstack([matrix[frequent], sample.mean(axis=0)])), sample.std(axis=0) + 1e-8
+    mean, half = in_int8.dequantize()[-1], matrix.shape[1] // 2
     pairs, token_scales = np.empty((len(matrix), half), np.int8), np.empty((len(matrix), 1), np.float32)
     for some in _blocks(matrix):
         offsets = (matrix[some] - mean) / feature_scales
@@ -68,7 +68,7 @@ def mixed_precision(matrix: np.ndarray, ids: np.ndarray) -> MixedPrecision | Qua
         pairs[some] = 16 * codes[:, :half] + codes[:, half:] + 8
     token_scales[frequent] = 0
     zero_points = np.repeat(np.array([-0.5, 7.5], np.float32), half)
-    return MixedPrecision(exact.codes, exact.scales, rows, pairs, zero_points, feature_scales, token_scales)
+    return MixedPrecision(in_int8.codes, in_int8.scales, rows, pairs, zero_points, feature_scales, token_scales)
 
 
 EMBEDDING_KINDS: dict[str, Callable[[np.ndarray], QuantizedEmbedding]] = {"per_row": per_row, "log": log_codebook}

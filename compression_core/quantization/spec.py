@@ -44,7 +44,7 @@ class Codebook:
 
 @dataclass(frozen=True)
 class MixedPrecision:
-    """An embedding matrix with frequent tokens' rows in INT8, and the others in 4 bits as offsets from their mean."""
+    """An embedding matrix with frequent tokens' rows in INT8, and rare ones in 4 bits, less the mean rare row."""
 
     codes: np.ndarray  # int8 [frequent tokens + 1, size]; the last row is that mean
     scales: np.ndarray  # of those rows

@@ -76,8 +76,8 @@ class Builder:
         if isinstance(embedding, Codebook):
             return self("Gather", embedding.signed_book, self("Cast", rows(embedding.codes), to=TensorProto.INT32))
         own = rows(embedding.rows) if isinstance(embedding, MixedPrecision) else ids
-        exact = self("Cast", rows(embedding.codes, own), to=TensorProto.FLOAT)
-        values = self("Mul", exact, rows(embedding.scales, own))
+        in_int8 = self("Cast", rows(embedding.codes, own), to=TensorProto.FLOAT)
+        values = self("Mul", in_int8, rows(embedding.scales, own))
         if not isinstance(embedding, MixedPrecision):
             return values
         pairs = self("Cast", rows(embedding.pairs), to=TensorProto.FLOAT)  # a codebook takes thrice as long

@@ -14,7 +14,7 @@ from slimline.export.onnx_builder import Builder, needed_nodes
 from slimline.export.onnx_padding import renamed
 
 MICRO_BATCH_TOKENS = 768  # enough to pay for reading the weights again
-LONG_ROWS = 48  # tokens in the mean row; for shorter ones the loop takes more time than it saves
+LONG_ROWS = 48  # tokens in the mean row; from here a batch of 32 fills two micro-batches
 
 
 def run_in_micro_batches(graph: Builder, inputs: Sequence[str], by_position: Mapping[str, bool]) -> None:

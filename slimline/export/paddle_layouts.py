@@ -59,7 +59,7 @@ def mixed_lookup(
     zero_points: Tensor,
     token_scales: Tensor,
     feature_scales: Tensor,
-    **exact: Tensor,
+    **in_int8: Tensor,
 ) -> Tensor:
     """Return the float rows of an embedding matrix in `MixedPrecision`."""
     flat = ids.reshape([-1])
@@ -67,8 +67,8 @@ def mixed_lookup(
     high = paddle.floor(both / 16)
     codes = paddle.concat([high, both - 16 * high], axis=1)
     offsets = paddle.multiply(paddle.subtract(codes, zero_points), feature_scales)
-    values = quantized_lookup(paddle.gather(rows, flat), **exact)
-    return _shaped_as(ids, values + offsets * paddle.gather(token_scales, flat), exact["codes"])
+    values = quantized_lookup(paddle.gather(rows, flat), **in_int8)
+    return _shaped_as(ids, values + offsets * paddle.gather(token_scales, flat), in_int8["codes"])
 
 
 def _shaped_as(ids: Tensor, values: Tensor, codes: Tensor) -> Tensor:

@@ -90,7 +90,8 @@ def _folded(text: str) -> str:
 def _lists(query: Candidates, chance: random.Random) -> Iterator[Row]:
     """Yield rows of a relevant candidate and then some less relevant ones, drawn more often from the early ranks."""
     gains = {id_: (query.judgements or {}).get(id_, 0) for id_ in query.candidates}
-    positives = [id_ for id_, gain in gains.items() if gain > max(min(gains.values()), 0)]
+    lowest = max(min(gains.values(), default=0), 0)
+    positives = [id_ for id_, gain in gains.items() if gain > lowest]
     for positive in chance.choices(positives, k=LISTS_A_QUERY) if positives else ():
         worse = [id_ for id_, gain in gains.items() if gain < gains[positive]]
         drawn = sorted((chance.random() * math.sqrt(rank), id_) for rank, id_ in enumerate(worse, 1))
