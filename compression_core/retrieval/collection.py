@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Container, Iterable, Sequence
+import unicodedata
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -69,8 +70,7 @@ def read_collection(options: RetrievalOptions, truncation_side: str) -> Collecti
         queries["dev"] = [Query(str(number), text) for number, (text, _) in enumerate(made, 1)]
         sources["dev"] = f"{layout.corpus[0]} (made into queries)"
         say("There are no queries, so some are made from spans of the passages. Real ones give a truer score.")
-    scored = {query.text for split in queries.keys() - {"train"} for query in queries[split]}
-    queries["train"] = [query for query in queries["train"] if query.text not in scored]
+    queries["train"] = unscored(queries)
     return Collection(passages, count, queries, sources)
 
 
@@ -90,6 +90,16 @@ def character_limit(max_seq_length: int, truncation_side: str) -> slice:
 def sample(items: Sequence[T], size: int | None, chance: random.Random) -> list[T]:
     """Return at most `size` of the items, in their order."""
     return [items[index] for index in sorted(chance.sample(range(len(items)), min(size or len(items), len(items))))]
+
+
+def unscored(queries: Mapping[str, Sequence[Any]]) -> list[Any]:
+    """Return the training queries that no other split has, in any letter case or spacing."""
+
+    def folded(query: Query) -> str:
+        return "".join(unicodedata.normalize("NFKC", query.text).casefold().split())
+
+    scored = {folded(query) for split in queries.keys() - {"train"} for query in queries[split]}
+    return [query for query in queries["train"] if folded(query) not in scored]
 
 
 def hold_out(queries: Sequence[Any], chance: random.Random) -> tuple[list[Any], list[Any]]:

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 from compression_core.data.tables import read_table
 from compression_core.errors import InputError
 from compression_core.retrieval.bm25 import top_passages
-from compression_core.retrieval.collection import Collection, Query, character_limit, read_collection, read_for_scoring
+from compression_core.retrieval.collection import (
+    Collection,
+    Query,
+    character_limit,
+    read_collection,
+    read_for_scoring,
+    unscored,
+)
 from compression_core.retrieval.files import PASSAGE_NAMES, QUERY_NAMES, joined_text, text_columns
 from compression_core.retrieval.layout import Layout
 from compression_core.retrieval.synthetic import synthetic_queries
@@ -45,7 +52,7 @@ def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Spli
     splits = {name: _split(collection.sources[name], queries, corpus, settings) for name, queries in scored.items()}
 
     spans = synthetic_queries(free, min(SPANS_A_PASSAGE * len(free), MOST_SPANS), sorted(taken), chance)
-    made = [Query("", text, {id_: 1}) for text, id_ in spans if text not in taken]
+    made = unscored(scored | {"train": [Query("", text, {id_: 1}) for text, id_ in spans]})
     real = collection.queries["train"]
     real = real * max(min(int(REAL_TO_SYNTHETIC * len(made) / max(len(real), 1)), MOST_REPEATS), 1)
     prompt, places = _prompt(settings, "query"), {id_: place for place, id_ in enumerate(ids) if id_ in free}

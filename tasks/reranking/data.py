@@ -20,6 +20,7 @@ from compression_core.retrieval.collection import (
     read_collection,
     read_for_scoring,
     sample,
+    unscored,
 )
 from compression_core.retrieval.layout import Layout
 from compression_core.retrieval.options import CORPUS_SIZE
@@ -50,8 +51,7 @@ def read_data(options: Any, settings: Mapping[str, Any]) -> Splits:
             )
     queries, sources = (_from_corpus if options.has_corpus else _from_files)(options, settings, chance)
     scored = {split: _split(sources[split], queries[split]) for split in queries.keys() - {"train"}}
-    seen = {_folded(query.text) for split in scored for query in queries[split]}
-    unseen = [query for query in queries["train"] if _folded(query.text) not in seen]
+    unseen = unscored(queries)
     pairs = [{"query": q.text, "candidates": {id_: text}} for q in unseen for id_, text in q.candidates.items()]
     train = Split(sources["train"], pairs, labelled=False).sample(options.max_train_samples, options.seed)
     lists = [row for query in unseen for row in _lists(query, chance)] if scored["dev"].labelled else []
@@ -81,10 +81,6 @@ def row_from_text(parts: Sequence[str], _: Mapping[str, Any]) -> Row:
     if len(parts) < 2:
         raise InputError('--text takes a query and then its passages, as in --text "Who?" "One passage." "Another."')
     return {"query": parts[0], "candidates": {str(index): text for index, text in enumerate(parts[1:])}}
-
-
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
 
 
 def _lists(query: Candidates, chance: random.Random) -> Iterator[Row]:

@@ -41,6 +41,19 @@ def test_each_split_has_its_own_queries_and_dev_is_held_out_if_need_be(tmp_path,
     )
 
 
+@pytest.mark.parametrize(
+    "copy", ["What is a bank?", "what is A BANK? ", "What  is a\u00a0bank ?", "What is a bank\uff1f"]
+)
+def test_a_dev_query_is_not_trained_on_under_another_id_case_or_spacing(tmp_path, copy):
+    write_lines(tmp_path / "corpus.jsonl", [{"_id": id_, "text": f"Passage {id_}."} for id_ in "ab"])
+    texts = {"dev": "What is a bank?", "copy": copy, "other": "What is a fund?"}
+    write_lines(tmp_path / "queries.jsonl", [{"_id": id_, "text": text} for id_, text in texts.items()])
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels/dev.tsv").write_text("query-id\tcorpus-id\tscore\ndev\ta\t1\n")
+    (tmp_path / "qrels/train.tsv").write_text("query-id\tcorpus-id\tscore\ncopy\ta\t1\nother\tb\t1\n")
+    assert [query.id for query in read(dataset=tmp_path).queries["train"]] == ["other"]
+
+
 def test_without_queries_they_are_made_from_the_corpus_and_it_says_so(tmp_path, capsys):
     collection = read(corpus_file=write_beir(tmp_path) / "corpus.jsonl", max_eval_samples=40)
     assert "There are no queries" in capsys.readouterr().out
