@@ -13,8 +13,10 @@ import numpy as np
 from compression_core.batches import length
 from compression_core.cascade.options import CascadeOptions
 from compression_core.models.encoder_config import EncoderConfig
+from compression_core.pruning.flops import FlopCounter
 from compression_core.terminal import warn
 from slimline.candidates.candidate import SPEED_TIE, Candidate
+from slimline.candidates.cost import CostModel, int8_cost
 from slimline.candidates.route import Route, expected_acceleration
 from slimline.candidates.store import CandidateStore
 from slimline.cascade.graph import cascade_graph
@@ -30,11 +32,6 @@ from slimline.runtime.timing import Speed
 CASCADE_LOSES = "the cascade is not within the floor, so best/ is a single model"
 TIMED_POINTS = 5
 TIMED_TOKENS = 4000, 24_000  # the least and the most
-ELEMENTWISE_COST = {True: 400, False: 200}
-"""For each value of a token's state, a sublayer's norms, sums and scales take as long as so many multiplications.
-
-The key says whether those are in INT8. They were timed on AVX2.
-"""
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Stage:
     config: EncoderConfig
 
 
-def stage_costs(stages: Sequence[Stage], *, head_reads_cls: bool = True) -> tuple[list[float], str]:
+def stage_costs(stages: Sequence[Stage], costs: CostModel) -> tuple[list[float], str]:
     """Return each stage's cost, and its unit: layers where all are alike, and otherwise operations for a token."""
     configs = [stage.config for stage in stages]
     layers = {(c.hidden_size, c.head_size, *sizes) for c in configs for sizes in zip(c.heads, c.neurons, strict=True)}
@@ -52,13 +49,8 @@ def stage_costs(stages: Sequence[Stage], *, head_reads_cls: bool = True) -> tupl
         return [len(config.heads) for config in configs], "layers"
 
     def operations(stage: Stage) -> float:
-        config, details = stage.config, stage.candidate.details
-        shares = details.get("tokens", [1] * len(config.heads))[: config.cls_only_from(head_reads_cls)]
-        passes = 1 + 2 * sum(shares)  # the embeddings make one
-        return (
-            details["flops"] / 2
-            + passes * config.hidden_size * ELEMENTWISE_COST[stage.candidate.rounding_noise is not None]
-        )
+        own = costs.in_float() if stage.candidate.rounding_noise is None else costs
+        return own.total(stage.config, stage.candidate.details.get("tokens", ())) / costs.lengths.mean_length
 
     return [round(operations(stage)) for stage in stages], "operations"
 
@@ -125,10 +117,18 @@ class Cascade:
     def describe(self, evaluation: Evaluation) -> dict[str, Any]:
         """Return the report's `cascade`, but for what has to be timed."""
         route, sweep, count = self.route, self.sweep, len(self.stages)
-        costs, unit = stage_costs(self.stages, head_reads_cls=self.store.data.task.head.reads == "first")
-        paid = [sum(costs[stage] for stage in route.used if stage <= index) for index in range(count)]
-        counts = np.bincount(route.exits(sweep.confidences), minlength=count)
-        acceleration = expected_acceleration(paid, counts, costs[-1])
+        lengths = np.array([*map(length, self.store.scorer.features)])
+        flops = FlopCounter.for_lengths(lengths, self.store.data.task.head.reads == "first")
+        costs, unit = stage_costs(self.stages, CostModel(flops, self.store.options.serve_batch_size, int8_cost()))
+
+        def expected(paid: Sequence[float], exits: np.ndarray) -> float:
+            """Operations are paid by the token, and the rows that go on to a later stage are often the long ones."""
+            weights = np.bincount(exits, None if unit == "layers" else lengths, minlength=count)
+            return expected_acceleration(paid, weights, costs[-1])
+
+        chosen = route.exits(sweep.confidences)
+        acceleration = expected([sum(costs[s] for s in route.used if s <= index) for index in range(count)], chosen)
+        counts = np.bincount(chosen, minlength=count)
         exits = {value: sweep.exits(value) for value in sorted({*sweep.thresholds, self.threshold}, reverse=True)}
         return {
             "infer_mode": self.mode,
@@ -154,9 +154,7 @@ class Cascade:
                     "threshold": threshold,
                     "score": sweep.score(threshold, self.stages[-1].evaluation),
                     "early_exits": float(np.mean(exits[threshold] < count - 1)),
-                    "expected_acceleration": expected_acceleration(
-                        np.cumsum(costs).tolist(), np.bincount(exits[threshold], minlength=count), costs[-1]
-                    ),
+                    "expected_acceleration": expected(np.cumsum(costs).tolist(), exits[threshold]),
                 }
                 for threshold in exits
             ],

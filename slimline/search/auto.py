@@ -5,7 +5,7 @@
 3. For a single-label classifier or a tagger, distil narrow students, and make a cascade (`cascading.py`).
    For any other task, distil and prune in turn.
 
-It goes by modelled costs (`cost.py`), and reads the clock only through its plan (`plan.py`).
+It goes by modelled costs (`candidates/cost.py`), and reads the clock only through its plan (`plan.py`).
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ class Search:
         picks = not self.options.student and exporter.model.source.folder is not None
         self.short_list = short_list(store.data.task, exporter.model.config.weights) if picks else {}
         self.wants_cascade = isinstance(self.options, CascadeOptions)
+        self.is_supervised = bool(splits.supervised)
         self._written: Trial | None = None  # the model in best/
 
     def run(self) -> dict[str, Any]:
@@ -235,8 +236,7 @@ class Search:
         pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
         if not first and (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
             self._prune_towards(student, constants.AIM, budget.available / 2)
-        has_student, is_supervised = False, bool(steps.data.task.splits.supervised)
-        reach = constants.SUPERVISED_NEAR_MISS if is_supervised else constants.NEAR_MISS
+        has_student, reach = False, constants.SUPERVISED_NEAR_MISS if self.is_supervised else constants.NEAR_MISS
         while (base := self._nearest_the_goal(reach)) is not steps.unpruned:
             cost = steps.relative_cost(base)
             # After the training: its trial and, under a floor, a pruned model.
@@ -252,7 +252,7 @@ class Search:
                 distilled, has_student = self._step(functools.partial(steps.student, keep_flops, seconds)), True
             else:
                 distilled = self._step(functools.partial(steps.distil, base, seconds))
-                gains = is_supervised and distilled and distilled.candidate.score > base.candidate.score
+                gains = self.is_supervised and distilled and distilled.candidate.score > base.candidate.score
                 if distilled is None or not (gains or distilled.divergence <= constants.AIM * base.divergence):
                     break
             if distilled and (self.options.target_speedup or self.trials.meets_goal(distilled)):
@@ -265,7 +265,7 @@ class Search:
     def _first_student(self) -> Trial | None:
         """Train a pretrained student first, if it has a start at the task and labels could show that it is as good."""
         task, budget = self.steps.data.task, self.budget
-        has_start, can_gain = task.head.projection or task.students, task.splits.supervised or task.students
+        has_start, can_gain = task.head.projection or task.students, self.is_supervised or task.students
         may_pick = can_gain and task.splits.dev.labelled and self.short_list
         if not (has_start and (self.student or (may_pick and self._has_time("a student", lambda: budget.total / 10)))):
             return None
@@ -286,7 +286,6 @@ class Search:
 
         def place(trial: Trial) -> tuple[float, float]:
             """Supervised rows take a model away from the original, so its divergence then says little."""
-            is_supervised = self.steps.data.task.splits.supervised
-            return round(trial.cost, 3), trial.candidate.drop.bound if is_supervised else trial.divergence
+            return round(trial.cost, 3), trial.candidate.drop.bound if self.is_supervised else trial.divergence
 
         return min(near, key=place, default=self.steps.unpruned)

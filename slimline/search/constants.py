@@ -1,14 +1,5 @@
 """The search's constants, each with its reason. None changes the floor, which `evaluation/drop.py` keeps."""
 
-# The cost model, in the time of one float multiply-add in a large matmul. Fitted to 22 INT8 models on AVX2, to ±25%.
-INT8_COST = {False: 0.5, True: 0.25}  # of an integer one, without VNNI and, by its instruction count, with it
-WEIGHT_READING = 7.5  # reading a matrix, once a batch, takes as long as multiplying so many tokens by it
-NORM_COST = 95  # for each value of a hidden state: a sublayer's sum, norm and quantisation
-UNIT_COST = 55  # for each value that a head or a neuron gives: its dequantisation, activation and layout
-KEY_COST = 2.5  # for each value of each key that a token attends to
-CALL_COST = 4.4e6  # of starting a sublayer's operators, once a batch
-BATCH_1_WEIGHT = 0.2  # in the cost at any batch size, since most servers see single rows too
-
 # Pruning. A gain is a speed-up over the model that is pruned.
 FIRST_GAIN = 1.6  # when one point may be lost; far enough to show how sensitive the model is
 MIN_GAIN, MAX_GAIN = 1.08, 1.8  # over the fastest that passed: less is not worth a trial, and more is a blind guess

@@ -15,10 +15,10 @@ from compression_core.pruning.pruner import Pruner
 from compression_core.pruning.sublayers import Sublayer, sublayers
 from compression_core.pruning.surgery import with_cls_layers
 from compression_core.task import Feature
+from slimline.candidates.cost import CostModel
 from slimline.data.task_data import TaskData
 from slimline.evaluation.divergence import divergence, divergence_per_saliency
 from slimline.methods.prune import pruning_batches
-from slimline.search.cost import CostModel
 from slimline.search.frontier import Frontier
 
 PRICES = np.geomspace(1e-7, 30, 160)  # Lagrange multipliers: the divergence that the model's whole cost is worth

@@ -20,13 +20,12 @@ from compression_core.pruning.flops import FlopCounter
 from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say
 from slimline.candidates.candidate import ROUNDS, SIZE_TIE, SPEED_TIE, Candidate, within
+from slimline.candidates.cost import CostModel, int8_cost
 from slimline.cascade.assembly import Stage
 from slimline.export.exporter import ModelExporter
-from slimline.machine import describe_hardware
 from slimline.report.wording import describe_change, describe_model
 from slimline.runtime.timing import Speed
 from slimline.search import constants
-from slimline.search.cost import CostModel
 from slimline.search.plan import Plan
 from slimline.search.timer import Timer
 from slimline.selection.selector import UNCOMPRESSED, Selector
@@ -76,8 +75,7 @@ class Trials:
         self.steps_begun = 0
         self._restore()
         lengths = FlopCounter.for_lengths(np.array([*map(length, self.store.scorer.features)]), model.head_reads_cls)
-        int8_cost = plan.decide("cost of INT8", lambda: constants.INT8_COST[describe_hardware()["vnni"]])
-        self.costs = CostModel(lengths, self.options.serve_batch_size, int8_cost)
+        self.costs = CostModel(lengths, self.options.serve_batch_size, plan.decide("cost of INT8", int8_cost))
         baseline = CostModel(replace(lengths, head_reads_cls=False), self.options.serve_batch_size, 1.0)
         self._original_cost = baseline.total(model.config)
 
@@ -126,7 +124,7 @@ class Trials:
         if exporter.model is not self.unpruned_model:
             store.save_checkpoint(exporter.model, folder)
         evaluation = store.add(exporter, folder / ("model" if error is None else "quant_emb"), spec, error, trial=True)
-        candidate, costs = store.candidates[-1], self.costs if spec.inputs else replace(self.costs, matmul_cost=1.0)
+        candidate, costs = store.candidates[-1], self.costs if spec.inputs else self.costs.in_float()
         cost = costs.total(config, candidate.details.get("tokens", ())) / self._original_cost
         return Trial(candidate, made_by, cost, Stage(candidate, evaluation, config), spec, error)
 

@@ -13,8 +13,10 @@ from scipy.special import softmax
 
 from compression_core import Feature
 from compression_core.models.encoder_config import EncoderConfig
+from compression_core.pruning.flops import FlopCounter
+from slimline.candidates.cost import CostModel
 from slimline.candidates.route import Route, confidence, exit_stages, expected_acceleration
-from slimline.cascade.assembly import ELEMENTWISE_COST, stage_costs
+from slimline.cascade.assembly import stage_costs
 from slimline.cascade.difficulty import regularizer
 from slimline.cascade.sweep import fit_temperature, routed
 from slimline.evaluation.scorer import Evaluation
@@ -30,14 +32,15 @@ def test_a_late_exit_has_paid_for_every_stage(counts, acceleration, saving):
 
 
 def test_costs_are_layers_until_the_widths_differ():
-    def stage(layers, hidden=64):
+    def stage(layers, hidden=64, noise=None):
         config = EncoderConfig(hidden, 16, (hidden // 16,) * layers, (4 * hidden,) * layers)
-        return SimpleNamespace(config=config, candidate=SimpleNamespace(details={"flops": 5000}, rounding_noise=None))
+        return SimpleNamespace(config=config, candidate=SimpleNamespace(details={}, rounding_noise=noise))
 
-    assert stage_costs([stage(2), stage(12)]) == ([2, 12], "layers")
-    # The embeddings and the first layer's two sublayers see every token, and the last layer only [CLS].
-    expected = [2500 + 3 * hidden * ELEMENTWISE_COST[False] for hidden in (32, 64)]
-    assert stage_costs([stage(2, hidden=32), stage(2)]) == (expected, "operations")
+    costs = CostModel(FlopCounter(20, 24, True), 32, 0.25)
+    assert stage_costs([stage(2), stage(12)], costs) == ([2, 12], "layers")
+    (narrow, in_int8, in_float), unit = stage_costs([stage(2, 32, 0.1), stage(2, noise=0.1), stage(2)], costs)
+    assert unit == "operations"
+    assert narrow < in_int8 < in_float == round(costs.in_float().total(stage(2).config) / 20)
 
 
 def test_a_row_exits_only_strictly_above_the_threshold():

@@ -30,7 +30,7 @@ def use_timer(monkeypatch):
     use(FakeTimer)
     # In a tiny model, all but the matmuls would otherwise take the whole time.
     for name in ("CALL_COST", "NORM_COST", "UNIT_COST"):
-        monkeypatch.setattr(f"slimline.search.constants.{name}", 0.1)
+        monkeypatch.setattr(f"slimline.candidates.cost.{name}", 0.1)
     for name, value in {"LEAST_HIDDEN_SIZE": 16, "LEAST_STEPS": 8, "FULL_RATE_STEPS": 20, "SECOND_STUDENT": 8}.items():
         monkeypatch.setattr(f"slimline.search.constants.{name}", value)
     return use

@@ -81,7 +81,7 @@ def test_auto_keeps_a_cascade_that_wins(noisy, tmp_path):
 
 @slow
 def test_auto_makes_no_cascade_of_a_model_that_needs_none(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimline.search.constants.NORM_COST", 20)  # as in the timer, no model is next to free
+    monkeypatch.setattr("slimline.candidates.cost.NORM_COST", 20)  # as in the timer, no model is next to free
     report = compress("seq-cls", tmp_path, time_budget="110s", **trained)
     assert report["best"]["flops"] < report["original"]["flops"] / 5
     assert not any("stages" in model for model in report["candidates"])

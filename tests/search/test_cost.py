@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from compression_core.models.encoder_config import EncoderConfig
 from compression_core.pruning.flops import FlopCounter
-from slimline.search.cost import CostModel
+from slimline.candidates.cost import CostModel
 
 
 def test_batch_1_favours_fewer_layers_and_a_large_batch_fewer_tokens():
