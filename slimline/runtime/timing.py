@@ -14,7 +14,7 @@ from compression_core.batches import Batch, Runner, Signature, length
 from compression_core.task import Feature
 from slimline.console import progress
 
-SINGLES_A_TURN = 16  # that a model runs in a row, as a server would, with its weights in the cache
+ROWS_A_TURN = 16  # the least that a model runs on end, as a server would, with its weights in the cache
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Workload:
 def sample_workload(signature: Signature, features: Sequence[Feature], batch_size: int, tokens: int | None) -> Workload:
     """Return batches of about `tokens` tokens and single rows of half as many, spread over the lengths.
 
-    None takes them all.
+    None takes them all. Batches of one row are the single rows too, so that batch 1 has one figure.
     """
     ordered = sorted(features, key=length)
 
@@ -53,6 +53,8 @@ def sample_workload(signature: Signature, features: Sequence[Feature], batch_siz
         count = min(len(groups), max(least, round(share * len(groups))))
         return [signature.collate(groups[(2 * i + 1) * len(groups) // (2 * count)]) for i in range(count)]
 
+    if batch_size == 1:
+        return Workload(spread(1, tokens and tokens * 3 // 2, 8), ())
     return Workload(spread(batch_size, tokens, 2), spread(1, tokens and tokens // 2, 8))
 
 
@@ -64,7 +66,9 @@ def time_models(
     After three rounds, no more start once `enough` seconds have been measured.
     """
     batches, count = [*workload.batches, *workload.singles], len(workload.batches)
-    starts = [*range(count), *range(count, len(batches), SINGLES_A_TURN), len(batches)]
+    sequences = sum(len(batch.inputs["input_ids"]) for batch in workload.batches)
+    batches_a_turn, singles = math.ceil(ROWS_A_TURN * count / sequences), slice(count if workload.singles else 0, None)
+    starts = [*range(0, count, batches_a_turn), *range(count, len(batches), ROWS_A_TURN), len(batches)]
     turns, names = [range(*ends) for ends in itertools.pairwise(starts)], list(runners)
     seconds = np.zeros((len(names), rounds, len(batches)))
     for runner in runners.values():
@@ -82,10 +86,9 @@ def time_models(
     # Each time is first set against the others' in the same round, which removes the machine's drift.
     drift = np.exp(np.log(seconds).mean(axis=0))
     medians = np.median(seconds / drift, axis=1) * np.median(drift, axis=0)
-    sequences = sum(len(batch.inputs["input_ids"]) for batch in workload.batches)
     return {
         name: Speed(
-            float(ms[count:].mean()), float(1000 * sequences / ms[:count].sum()), float(np.percentile(ms[count:], 95))
+            float(ms[singles].mean()), float(1000 * sequences / ms[:count].sum()), float(np.percentile(ms[singles], 95))
         )
         for name, ms in zip(names, 1000 * medians, strict=True)
     }

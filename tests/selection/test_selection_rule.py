@@ -62,7 +62,7 @@ def test_models_take_turns_and_one_slow_moment_is_ignored(monkeypatch):
 
         return run
 
-    workload = sample_workload(SIGNATURE, [Feature(0, {"input_ids": [1]})] * 8, 4, None)
+    workload = sample_workload(SIGNATURE, [Feature(0, {"input_ids": [1]})] * 32, 16, None)
     speeds = time_models({"a": model("a", 0.01), "b": model("b", 0.0025)}, workload, 3)
     assert calls[2:6] == ["a", "b", "b", "a"]
     assert (speeds["a"].throughput, speeds["b"].throughput) == pytest.approx((100, 400))
@@ -71,6 +71,24 @@ def test_models_take_turns_and_one_slow_moment_is_ignored(monkeypatch):
     three_rounds = len(calls)
     assert time_models({"a": model("a", 0.01), "b": model("b", 0.0025)}, workload, 5, enough=0.1).keys() == {"a", "b"}
     assert len(calls) == 2 * three_rounds
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_small_batches_are_timed_with_the_weights_in_the_cache(monkeypatch, batch_size):
+    clock, latest = [0.0], [""]
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def model(name):
+        def run(inputs):
+            clock[0] += 0.001 * (len(inputs["input_ids"]) + (latest[0] != name))
+            latest[0] = name
+
+        return run
+
+    workload = sample_workload(SIGNATURE, [Feature(0, {"input_ids": [1]})] * 64, batch_size, None)
+    for speed in time_models({name: model(name) for name in "abc"}, workload, 1).values():
+        assert 940 < speed.throughput < 1000  # one row in 16 pays for the cache
+        assert batch_size > 1 or speed.throughput == pytest.approx(1000 / speed.latency_ms)
 
 
 def test_models_that_do_the_same_work_share_a_time_and_the_fastest_of_many_are_timed_again(monkeypatch):
