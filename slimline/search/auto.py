@@ -229,14 +229,16 @@ class Search:
     # Distilling and pruning in turn
 
     def _distil_and_prune(self) -> None:
-        steps, budget, base = self.steps, self.budget, self.steps.unpruned
-        first = self._first_student()
+        steps, budget, first = self.steps, self.budget, self._first_student()
+        has_student, reach = False, constants.SUPERVISED_NEAR_MISS if self.is_supervised else constants.NEAR_MISS
         is_ahead = first is not None and self.trials.meets_goal(first)
-        self._prune_towards(first if first and is_ahead else base, constants.AIM, is_ahead * budget.available / 2)
+        if first and is_ahead:
+            self._prune_towards(first, constants.AIM, budget.available / 2)
+        elif first is not self._nearest_the_goal(reach):  # training a near miss further gains far more than this
+            self._prune_towards(steps.unpruned, constants.AIM)
         pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
         if not first and (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
             self._prune_towards(student, constants.AIM, budget.available / 2)
-        has_student, reach = False, constants.SUPERVISED_NEAR_MISS if self.is_supervised else constants.NEAR_MISS
         while (base := self._nearest_the_goal(reach)) is not steps.unpruned:
             cost = steps.relative_cost(base)
             # After the training: its trial and, under a floor, a pruned model.

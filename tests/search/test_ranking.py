@@ -26,7 +26,10 @@ def test_a_pretrained_student_comes_first_and_answers_in_the_originals_space(tmp
     assert tool("predict", tmp_path / "out", "--text", "document", "a good film") == 2
 
 
-def test_a_rerankers_student_learns_the_judgements_and_beats_an_original_that_ignores_them(tmp_path):
+@pytest.fixture
+def judged(tmp_path):
+    """The options for a random reranker, its student, and judgements that are easy to learn."""
+
     def write(name, count):
         rows = [
             {"query": query, "positive": [f"great {query}"], "negative": [f"dull {query}", f"bad {query}", query]}
@@ -34,13 +37,28 @@ def test_a_rerankers_student_learns_the_judgements_and_beats_an_original_that_ig
         ]
         return write_lines(tmp_path / name, rows)
 
-    model = write_checkpoint(tmp_path / "model", labels="a", layers=3)
-    student = write_checkpoint(tmp_path / "student", labels="a", layers=1, seed=1)
     options = {"train_file": write("train.jsonl", 100), "dev_file": write("dev.jsonl", 60), "learning_rate": 2e-3}
-    options |= {"student": student, "time_budget": "170s", "threads": 1}
-    report = compress("rerank", tmp_path / "out", model_name_or_path=model, **options)
-    assert report["best"]["student"]["name"] == str(student)
+    options["model_name_or_path"] = write_checkpoint(tmp_path / "model", labels="a", layers=3)
+    options["student"] = write_checkpoint(tmp_path / "student", labels="a", layers=1, seed=1)
+    return options | {"time_budget": "170s", "threads": 1}
+
+
+def test_a_rerankers_student_learns_the_judgements_and_beats_an_original_that_ignores_them(judged, tmp_path):
+    report = compress("rerank", tmp_path / "out", **judged)
+    assert report["best"]["student"]["name"] == str(judged["student"])
     assert report["best"]["score"] > 95 > 80 > report["original"]["score"]
+
+
+def test_a_student_that_nearly_meets_the_floor_is_trained_on_before_the_original_is_pruned(
+    judged, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("slimline.search.auto.Search._first_student_seconds", lambda _: 0)
+    monkeypatch.setattr("slimline.search.constants.SUPERVISED_NEAR_MISS", 100)
+    report = compress("rerank", tmp_path / "out", **judged)
+    _, missed, trained_on, *_ = report["candidates"]
+    assert missed["drop_bound"] > 1
+    assert trained_on["made_by"].startswith(f"{missed['name']}, distilled")
+    assert "student" in report["best"]
 
 
 @pytest.mark.slow
