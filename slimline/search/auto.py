@@ -85,8 +85,9 @@ class Search:
             self._search_cascades(prunes=not reason)
         else:
             self._distil_and_prune()
-        out_of_time = self.budget.available < self.budget.total / 3
-        return reason or (NO_TIME if out_of_time else "no further step was likely to help")
+        if not reason and self.budget.available >= self.steps.pruning_seconds(self.steps.unpruned):
+            return "no further step was likely to help"
+        return reason or NO_TIME
 
     def _step(self, make: Callable[[], Trial | None]) -> Trial | None:
         """Take a step, say how its model did, and keep `best/` up to date."""

@@ -19,6 +19,8 @@ def test_a_pretrained_student_comes_first_and_answers_in_the_originals_space(tmp
     )
     made = report["candidates"][1]
     assert (made["heads"], "student" in made, "student" in report["best"]) == ([4], True, True)
+    assert report["best"]["neurons"] < made["neurons"] == [128]
+    assert f"{report['best']['neurons'][0]} of 128" in (tmp_path / "out/report.html").read_text()
     assert made["score"] > 0.6 * report["original"]["score"]
     (answer,) = predict(capsys, tmp_path / "out", "--text", "a good film")
     assert (len(answer["embedding"]), np.linalg.norm(answer["embedding"])) == (32, pytest.approx(1))
