@@ -70,7 +70,7 @@ def read_collection(options: RetrievalOptions, truncation_side: str) -> Collecti
         queries["dev"] = [Query(str(number), text) for number, (text, _) in enumerate(made, 1)]
         sources["dev"] = f"{layout.corpus[0]} (made into queries)"
         say("There are no queries, so some are made from spans of the passages. Real ones give a truer score.")
-    queries["train"] = unscored(queries)
+    queries["train"] = training_queries(queries)
     return Collection(passages, count, queries, sources)
 
 
@@ -92,7 +92,7 @@ def sample(items: Sequence[T], size: int | None, chance: random.Random) -> list[
     return [items[index] for index in sorted(chance.sample(range(len(items)), min(size or len(items), len(items))))]
 
 
-def unscored(queries: Mapping[str, Sequence[Any]]) -> list[Any]:
+def training_queries(queries: Mapping[str, Sequence[Any]]) -> list[Any]:
     """Return the training queries that no other split has, in any letter case or spacing."""
 
     def folded(query: Query) -> str:

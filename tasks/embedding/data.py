@@ -17,7 +17,7 @@ from compression_core.retrieval.collection import (
     character_limit,
     read_collection,
     read_for_scoring,
-    unscored,
+    training_queries,
 )
 from compression_core.retrieval.files import PASSAGE_NAMES, QUERY_NAMES, joined_text, text_columns
 from compression_core.retrieval.layout import Layout
@@ -52,7 +52,7 @@ def read_data(options: Any, settings: Mapping[str, Any], source: Source) -> Spli
     splits = {name: _split(collection.sources[name], queries, corpus, settings) for name, queries in scored.items()}
 
     spans = synthetic_queries(free, min(SPANS_A_PASSAGE * len(free), MOST_SPANS), sorted(taken), chance)
-    made = unscored(scored | {"train": [Query("", text, {id_: 1}) for text, id_ in spans]})
+    made = training_queries(scored | {"train": [Query("", text, {id_: 1}) for text, id_ in spans]})
     real = collection.queries["train"]
     real = real * max(min(int(REAL_TO_SYNTHETIC * len(made) / max(len(real), 1)), MOST_REPEATS), 1)
     prompt, places = _prompt(settings, "query"), {id_: place for place, id_ in enumerate(ids) if id_ in free}

@@ -20,7 +20,7 @@ from compression_core.retrieval.collection import (
     read_collection,
     read_for_scoring,
     sample,
-    unscored,
+    training_queries,
 )
 from compression_core.retrieval.layout import Layout
 from compression_core.retrieval.options import CORPUS_SIZE
@@ -51,7 +51,7 @@ def read_data(options: Any, settings: Mapping[str, Any]) -> Splits:
             )
     queries, sources = (_from_corpus if options.has_corpus else _from_files)(options, settings, chance)
     scored = {split: _split(sources[split], queries[split]) for split in queries.keys() - {"train"}}
-    unseen = unscored(queries)
+    unseen = training_queries(queries)
     pairs = [{"query": q.text, "candidates": {id_: text}} for q in unseen for id_, text in q.candidates.items()]
     train = Split(sources["train"], pairs, labelled=False).sample(options.max_train_samples, options.seed)
     lists = [row for query in unseen for row in _lists(query, chance)] if scored["dev"].labelled else []
