@@ -40,7 +40,9 @@ def test_costs_are_layers_until_the_widths_differ():
     assert stage_costs([stage(2), stage(12)], costs) == ([2, 12], "layers")
     (narrow, in_int8, in_float), unit = stage_costs([stage(2, 32, 0.1), stage(2, noise=0.1), stage(2)], costs)
     assert unit == "operations"
-    assert narrow < in_int8 < in_float == round(costs.in_float().total(stage(2).config) / 20)
+    assert narrow < in_int8 < in_float
+    # Units, calls and norms for a row of 20 tokens, whose last layer sees only [CLS].
+    assert in_float == (1_870_080 + 4_950_000 + 376_960) / 20
 
 
 def test_a_row_exits_only_strictly_above_the_threshold():
