@@ -109,9 +109,11 @@ def with_fallbacks(
     def within(limit: float, wanted: Scales, fallback: Scales) -> Scales:
         return fall_back(wanted, fallback, sensitivities, lambda scales: error_of(scales) <= limit)
 
-    # What even dynamic scales hurt stays float everywhere.
+    # What even dynamic scales hurt stays float everywhere. A float matmul takes as long as several in INT8,
+    # so there is none where static scales are as close as they would be allowed to be after it.
     tolerated = tolerated_error(data)
-    safe = within(tolerated, choices[DYNAMIC], {})
+    is_close = static_error and max(map(error_of, choices.values())) <= static_error(tolerated)
+    safe = choices[DYNAMIC] if is_close else within(tolerated, choices[DYNAMIC], {})
     if 2 * len(safe) < len(linears):
         warn(
             f"INT8 moves this model's logits so much that {len(linears) - len(safe)} of its {len(linears)} "

@@ -12,7 +12,7 @@ from compression_core.quantization.calibration import Ranges
 from compression_core.quantization.smoothing import capping_factors
 from compression_core.quantization.spec import ActivationScale, QuantizationSpec, quantize_tensor
 from slimline.export.exporter import ModelExporter
-from slimline.search.quantization import first_spec, spec_like
+from slimline.search.quantization import STATIC_ERROR, first_spec, spec_like
 
 LOUD = "layers.1.ffn_out"
 
@@ -67,6 +67,17 @@ def test_an_error_that_the_user_set_holds_for_static_scales_too(model):
     least = first_spec(*exporter_of(model), 1.0, static=False).error
     assert first_spec(*exporter_of(model), 1.0, static=True).error > (asked := 1.1 * least)
     assert first_spec(*exporter_of(model, max_logit_error=asked), asked, static=True).error <= asked
+
+
+def test_no_matmul_stays_float_for_an_error_that_static_scales_are_allowed(model):
+    dynamic, static = (first_spec(*exporter_of(model), 1.0, static=static).error for static in (False, True))
+    barely_missed = 0.99 * dynamic
+    assert barely_missed < static < STATIC_ERROR * barely_missed
+    found = first_spec(*exporter_of(model), barely_missed, static=True).spec
+    assert [scale.is_static for scale in found.inputs.values()] == [True] * 8
+    assert len(first_spec(*exporter_of(model), dynamic / 2, static=True).spec.inputs) < 8
+    asked = exporter_of(model, max_logit_error=barely_missed)
+    assert len(first_spec(*asked, barely_missed, static=True).spec.inputs) < 8
 
 
 def test_a_pruned_model_has_scales_of_its_own_and_the_same_matmuls_fall_back(model):
