@@ -170,3 +170,9 @@ class Task:
     program: str = ""  # how to run the task's script, for the report; a run fills it in
     # Small models that are trained for this task already, in order of preference, with the weights in their layers.
     students: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def can_route(self) -> bool:
+        """Whether it has one output, with a confidence that a cascade can route by. A tagger's is for each token."""
+        kind, *others = (output.kind for output in self.outputs)
+        return kind.has_confidence and not others and (kind.per_token or self.head.reads == "first")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say, warn
 from slimline.candidates.context import RunContext
 from slimline.candidates.store import CandidateStore
+from slimline.data.eval_samples import paced_rows, with_dev_rows
 from slimline.data.task_data import TaskData
 from slimline.evaluation.scorer import Scorer
 from slimline.export.exporter import Exporter, ModelExporter
@@ -26,6 +28,7 @@ from slimline.methods.strategy import run_strategy
 from slimline.methods.vocabulary import compare_with_uncut, cut_vocabulary, open_cut
 from slimline.request import Request
 from slimline.search.auto import Search
+from slimline.search.plan import Plan
 from slimline.selection.selector import Selector
 from slimline.storage.output_folder import export_folder
 from slimline.training import distributed
@@ -68,7 +71,12 @@ class Compression:
     def run(self, context: RunContext) -> dict[str, Any]:
         """Do what the options ask, write `best/` and the reports, and return the report."""
         request, options, model = self.request, self.options, self.model
-        store, uncut, vocabulary = CandidateStore(context, self.data, self.scorer), None, None
+        plan, uncut, vocabulary = Plan(request.search_plan), None, None
+        if model and request.paces_dev:
+            timed = functools.partial(context.journal.once, "dev rows", functools.partial(paced_rows, self.data, model))
+            self.data = with_dev_rows(self.data, int(plan.decide("dev rows", timed)))
+            self.scorer = Scorer.of(self.data)
+        store = CandidateStore(context, self.data, self.scorer)
         if process_count() > 1 and (request.cascade_stages or self.graph):
             warn("named stages and exported graphs run in one process, so the others only wait")
         if request.cascade_stages:
@@ -91,7 +99,7 @@ class Compression:
         selector = Selector(store, model.source if model else request.source, uncut, self.graph, request.source)
         selector.sections |= {"vocabulary": vocabulary} if vocabulary else {}
         if options.compresses and "auto" in options.stages and isinstance(exporter, ModelExporter):
-            return Search(selector, exporter, request.search_plan, request.student).run()
+            return Search(selector, exporter, plan, request.student).run()
         if options.compresses:
             run_strategy(store, exporter)
         return selector.select_by_the_floor()

@@ -11,7 +11,6 @@ from compression_core.data.labels import are_placeholders, label_key, shown
 from compression_core.errors import InputError
 from compression_core.models.source import Source, open_source
 from compression_core.options import Options
-from compression_core.task import Task
 from slimline.data.task_data import TaskData
 
 _PROBES = ["Plain words, CAPITALS, àccents, 中文 and 3.14!", ("One of a pair.", "The other one?")]
@@ -26,12 +25,6 @@ class NamedStage:
     trains: bool
 
 
-def can_route(task: Task) -> bool:
-    """Tell whether the task has one output, with a confidence. `auto` tries a cascade for such a tagger too."""
-    (kind, *others) = (output.kind for output in task.outputs)
-    return kind.has_confidence and not others and (kind.per_token or task.head.reads == "first")
-
-
 def default_length(options: Options, last: Source) -> int:
     """Return the model's own length. Named stages read the same token ids, so theirs is the shortest."""
     names = options.stage_names if isinstance(options, CascadeOptions) else ()
@@ -44,7 +37,7 @@ def open_stages(data: TaskData, last: Source) -> tuple[NamedStage, ...]:
     options, head = data.options, data.task.head
     if not isinstance(options, CascadeOptions):
         return ()
-    if not can_route(data.task) or data.task.outputs[0].per_position:
+    if not data.task.can_route or data.task.outputs[0].per_position:
         raise InputError(
             f"a cascade routes by the probability of one label, and this is {head.problem_type or 'another task'}; "
             "compress the model with --strategy auto instead"

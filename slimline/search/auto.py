@@ -40,11 +40,9 @@ MOST_CASCADES = 3  # a saved one can miss the floor by rounding, where its estim
 
 
 class Search:
-    def __init__(
-        self, selector: Selector, exporter: ModelExporter, decisions: dict[str, Any], student: Source | None
-    ) -> None:
-        """`decisions` are those of `--plan`, and `student` is the user's."""
-        store, timer, self.plan, self.student = selector.store, Timer(selector), Plan(decisions), student
+    def __init__(self, selector: Selector, exporter: ModelExporter, plan: Plan, student: Source | None) -> None:
+        """`student` is the user's."""
+        store, timer, self.plan, self.student = selector.store, Timer(selector), plan, student
         self.options, splits = store.options, store.data.task.splits
         self.trials = Trials(selector, timer, self.plan, exporter.model)
         test_share = store.scorer.share_of_first_run(len(splits.test) / len(splits.dev)) if splits.test else 0
@@ -237,9 +235,8 @@ class Search:
             self._prune_towards(first, constants.AIM, budget.available / 2)
         elif first is not self._nearest_the_goal(reach):  # training a near miss further gains far more than this
             self._prune_towards(steps.unpruned, constants.AIM)
-        pretrained = functools.partial(self._pretrained_student, lambda: budget.available / 2)
-        if not first and (self.student or self._affords_pretrained(1 / 2)) and (student := self._step(pretrained)):
-            self._prune_towards(student, constants.AIM, budget.available / 2)
+        if self.student and not first:
+            self._try_pretrained()
         while (base := self._nearest_the_goal(reach)) is not steps.unpruned:
             cost = steps.relative_cost(base)
             # After the training: its trial and, under a floor, a pruned model.
@@ -264,6 +261,13 @@ class Search:
                 reach = constants.NEAR_MISS
         if not is_ahead:
             self._prune_towards(steps.unpruned, constants.AIM)
+        # A student that is new to the task seldom meets the floor alone, so one of our choice gets only spare time.
+        if not (first or self.student) and self._affords_pretrained(1 / 2):
+            self._try_pretrained()
+
+    def _try_pretrained(self) -> None:
+        if student := self._step(lambda: self._pretrained_student(lambda: self.budget.available / 2)):
+            self._prune_towards(student, constants.AIM, self.budget.available / 2)
 
     def _first_student(self) -> Trial | None:
         """Train a pretrained student first, if it has a start at the task and labels could show that it is as good."""

@@ -20,7 +20,6 @@ from compression_core.outputs import softened
 from slimline.candidates.candidate import SPEED_TIE
 from slimline.candidates.route import exit_stages, row_confidences
 from slimline.cascade.assembly import Cascade, Stage
-from slimline.cascade.stages import can_route
 from slimline.cascade.sweep import Calibration, Sweep, thresholds_between
 from slimline.data.subwords import find_subwords
 from slimline.evaluation.rescaling import rescaled
@@ -37,7 +36,7 @@ def can_cascade(trials: Trials) -> bool:
     """A cascade's threshold is chosen from the scores of single rows, which a user's own score does not give."""
     store = trials.store
     tallies, windows = store.original.evaluation.tallies, len(store.scorer.features)
-    return can_route(store.data.task) and tallies is not None and windows <= MAX_WINDOWS * len(tallies)
+    return store.data.task.can_route and tallies is not None and windows <= MAX_WINDOWS * len(tallies)
 
 
 @dataclass(frozen=True)

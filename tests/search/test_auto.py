@@ -39,6 +39,16 @@ def test_it_prunes_and_then_distils_within_the_floor_and_the_budget(question_ans
     assert re.search(f"{pruned['name']} {described}", capsys.readouterr().out)
 
 
+@slow
+def test_a_student_that_is_new_to_the_task_comes_after_distillation(question_answering, tmp_path, monkeypatch):
+    student = write_checkpoint(tmp_path / "student", head=None, layers=1, hidden=16, heads=2, neurons=16)
+    monkeypatch.setattr("slimline.search.pretrained.SHORT_LIST", {str(student): 1500})
+    monkeypatch.setattr("slimline.search.constants.PRETRAINED_TOKENS", 1000)
+    report = compress("qa", tmp_path / "out", **question_answering, time_budget="300s", max_metric_drop=30)
+    trained = ["student" in model for model in report["candidates"] if "distilled" in model["made_by"]]
+    assert (trained[0], trained[-1]) == (False, True)
+
+
 def test_a_target_speed_takes_the_place_of_the_floor(trained, tmp_path, capsys):
     out = tmp_path / "out"
     report = compress("seq-cls", out, target_speedup=2, time_budget="45s", test_file=trained["dev_file"], **trained)
@@ -138,3 +148,18 @@ def test_dev_and_test_are_sampled_to_what_the_budget_has_time_for(trained, tmp_p
     assert status_of("seq-cls", output_dir=tmp_path / "out", dry_run=True, **trained | files, **options) == 0
     plan = json.loads((tmp_path / "out/plan.json").read_text())
     assert plan["dev"]["rows"] == plan["test"]["rows"] in rows
+
+
+@slow
+def test_a_task_with_no_cascade_scores_the_rows_that_its_pace_allows(question_answering, tmp_path, monkeypatch):
+    (dev := tmp_path / "dev.txt").write_text("\n".join(f"what\t{text}" for text in sentences(1600, seed=1)))
+    options = question_answering | {"dev_file": dev, "time_budget": "20s"}
+    monkeypatch.setattr("compression_core.options.FLOPS", 1.0)  # at which there is time for the least, 300 rows
+
+    def rows(name, batch_seconds, **more):
+        monkeypatch.setattr("timeit.repeat", lambda *_, **__: [batch_seconds])
+        status_of("qa", output_dir=tmp_path / name, **options, **more)
+        return json.loads((tmp_path / name / "report.json").read_text())["rows"]["dev"]
+
+    assert rows("slow", 100) == 300 < rows("middling", 0.5) < rows("fast", 0.01) == 1500
+    assert rows("planned", 0.01, plan=tmp_path / "slow/auto/plan.json") == 300
