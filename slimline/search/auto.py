@@ -127,7 +127,7 @@ class Search:
             return "INT8 lost too much, and there was no time for another try"
         return "scoring the original left no time to compress; give a longer --time_budget"
 
-    def _prune_towards(self, base: Trial, aim: float, reserved: float = 0.0) -> None:
+    def _prune_towards(self, base: Trial, aim: float, reserved: float = 0.0, *, finely: bool = False) -> None:
         """Prune `base` until a model is near that share of the allowed drop.
 
         The first may use the `reserved` seconds, and so may the second if the first misses.
@@ -139,7 +139,8 @@ class Search:
             seconds = functools.partial(self.steps.pruning_seconds, base)
             if bisection.is_over or not self._has_time(f"pruning {base.name}", seconds, spare):
                 return None
-            config = bisection.next_config(self.steps.profile(base))
+            least = constants.LAST_GAIN if finely else constants.MIN_GAIN
+            config = bisection.next_config(self.steps.profile(base), least)
             return self.steps.prune(base, config) if config else None
 
         while self._step(prune):
@@ -260,7 +261,7 @@ class Search:
             else:
                 reach = constants.NEAR_MISS
         if not is_ahead:
-            self._prune_towards(steps.unpruned, constants.AIM)
+            self._prune_towards(steps.unpruned, constants.AIM, finely=True)
         # A student that is new to the task seldom meets the floor alone, so one of our choice gets only spare time.
         if not (first or self.student) and self._affords_pretrained(1 / 2):
             self._try_pretrained()

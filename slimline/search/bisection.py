@@ -28,11 +28,11 @@ class Bisection:
         meets_goal = self.trials.meets_goal
         return meets_goal(self.latest) if self.target else bool(self.tried) and not meets_goal(self.base)
 
-    def next_config(self, profile: SensitivityProfile) -> PruningConfig | None:
-        """Return the next config, if it is new enough to be worth a trial."""
+    def next_config(self, profile: SensitivityProfile, least: float) -> PruningConfig | None:
+        """Return the next config, if it has at `least` that gain over the fastest that has passed."""
         gain = self._next_gain(profile)
         config = profile.least_divergent(gain)
-        return config if gain > self.passed and constants.MIN_GAIN * self.passed <= config.gain < self.failed else None
+        return config if gain > self.passed and least * self.passed <= config.gain < self.failed else None
 
     def _next_gain(self, profile: SensitivityProfile) -> float:
         passed, failed, bound = self.passed, self.failed, max(self.bounds[self.passed], 1e-6)

@@ -3,6 +3,7 @@
 # Pruning. A gain is a speed-up over the model that is pruned.
 FIRST_GAIN = 1.6  # when one point may be lost; far enough to show how sensitive the model is
 MIN_GAIN, MAX_GAIN = 1.08, 1.8  # over the fastest that passed: less is not worth a trial, and more is a blind guess
+LAST_GAIN = 1.03  # what is worth a trial at the end, when the time has no other use
 SALIENCY_FACTOR = 3.0  # divergence over saliency until it is measured; saliency sees only training text
 BOUND_EXPONENT = 1.4  # divergence grows as this power of the bound on the drop, which has a part for its doubt
 AIM = 0.92  # the share of the allowed drop that pruning aims at, so that most trials pass

@@ -49,6 +49,19 @@ def test_a_student_that_is_new_to_the_task_comes_after_distillation(question_ans
     assert (trained[0], trained[-1]) == (False, True)
 
 
+@slow
+def test_spare_time_goes_to_finer_steps_of_pruning(question_answering, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimline.search.constants.MIN_GAIN", 1.5)
+
+    def speedup(name):
+        options = {"time_budget": "300s", "max_metric_drop": 30, "student": "none", "max_train_samples": 30}
+        return compress("qa", tmp_path / name, **question_answering, **options)["best"]["speedup"]
+
+    fine = speedup("fine")
+    monkeypatch.setattr("slimline.search.constants.LAST_GAIN", 1.5)
+    assert fine > speedup("coarse")
+
+
 def test_a_target_speed_takes_the_place_of_the_floor(trained, tmp_path, capsys):
     out = tmp_path / "out"
     report = compress("seq-cls", out, target_speedup=2, time_budget="45s", test_file=trained["dev_file"], **trained)
