@@ -51,14 +51,14 @@ def test_a_student_that_is_new_to_the_task_comes_after_distillation(question_ans
 
 @slow
 def test_spare_time_goes_to_finer_steps_of_pruning(question_answering, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimline.search.constants.MIN_GAIN", 1.5)
+    monkeypatch.setattr("slimline.search.constants.MIN_GAIN", 9.0)  # more than any step gains
 
     def speedup(name):
         options = {"time_budget": "300s", "max_metric_drop": 30, "student": "none", "max_train_samples": 30}
         return compress("qa", tmp_path / name, **question_answering, **options)["best"]["speedup"]
 
     fine = speedup("fine")
-    monkeypatch.setattr("slimline.search.constants.LAST_GAIN", 1.5)
+    monkeypatch.setattr("slimline.search.constants.LAST_GAIN", 9.0)
     assert fine > speedup("coarse")
 
 
