@@ -15,7 +15,7 @@ from compression_core.quantization.spec import QuantizationSpec
 from compression_core.terminal import say, warn
 from slimline.candidates.context import RunContext
 from slimline.candidates.store import CandidateStore
-from slimline.data.eval_samples import paced_rows, with_dev_rows
+from slimline.data.eval_samples import affordable_rows, with_dev_rows
 from slimline.data.task_data import TaskData
 from slimline.evaluation.scorer import Scorer
 from slimline.export.exporter import Exporter, ModelExporter
@@ -72,9 +72,10 @@ class Compression:
         """Do what the options ask, write `best/` and the reports, and return the report."""
         request, options, model = self.request, self.options, self.model
         plan, uncut, vocabulary = Plan(request.search_plan), None, None
-        if model and request.paces_dev:
-            timed = functools.partial(context.journal.once, "dev rows", functools.partial(paced_rows, self.data, model))
-            self.data = with_dev_rows(self.data, int(plan.decide("dev rows", timed)))
+        if model and request.times_dev:
+            measure = functools.partial(affordable_rows, self.data, model)
+            rows = plan.decide("dev rows", lambda: context.journal.once("dev rows", measure))
+            self.data = with_dev_rows(self.data, int(rows))
             self.scorer = Scorer.of(self.data)
         store = CandidateStore(context, self.data, self.scorer)
         if process_count() > 1 and (request.cascade_stages or self.graph):

@@ -66,15 +66,15 @@ def run_from_files(build_task: Callable[[Any, Source], Task], options: Options, 
         source = replace(source, head_kind=None) if task.head.fresh else source
 
         if stages := open_stages(data, source):
-            data, fine_tunes, paces_dev = with_all_inputs(data, stages), any(stage.trains for stage in stages), False
+            data, fine_tunes, times_dev = with_all_inputs(data, stages), any(stage.trains for stage in stages), False
         else:
             untrained = not task.head.is_trained_in(source) and not options.input_infer_model_path
             if untrained and not task.head.fresh:
                 say(f"{source.name} has no trained head for this task, so it is fine-tuned first")
             fine_tunes = untrained or options.do_train
-            data, paces_dev = within_the_budget(data, source.encoder_config, fine_tunes)
+            data, times_dev = within_the_budget(data, source.encoder_config, fine_tunes)
         data, digest = without_overlap(data, fine_tunes), rows_digest(task.splits)
-        request = Request(data, source, digest, stopwatch, warnings, fine_tunes, stages, Path(script).parent, paces_dev)
+        request = Request(data, source, digest, stopwatch, warnings, fine_tunes, stages, Path(script).parent, times_dev)
         return run(request)
 
 

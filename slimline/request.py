@@ -36,7 +36,7 @@ class Request:
     fine_tunes: bool = False
     cascade_stages: Sequence[NamedStage] = ()  # if the user names them
     task_folder: Path | None = None  # an unfinished run does not resume once the code in it has changed
-    paces_dev: bool = False  # the run scores only as many of dev's rows as it finds that it has time for
+    times_dev: bool = False  # the run scores only as many of dev's rows as it finds that it has time for
     search_plan: dict[str, Any] = field(default_factory=dict)  # the decisions of `--plan`
     student: Source | None = None  # if the user names one
     # Only a PaddleNLP trainer sets these.

@@ -16,7 +16,7 @@ from paddle.nn import functional
 from compression_core.batches import Batch
 from compression_core.distillation import task_loss
 from compression_core.models.model import Model
-from compression_core.task import IGNORED, Feature, Row, Split
+from compression_core.task import IGNORED, Feature, Row
 from slimline.data.task_data import TaskData
 from slimline.storage.journal import Journal
 from slimline.training.loop import TaskLoss, train
@@ -52,12 +52,8 @@ def regularized(data: TaskData, hard: np.ndarray, weight: float, margin: float) 
 
     evaluator: Any = copy.copy(task.evaluator)
     evaluator.encode = encode
-    marked = with_training_rows(data, replace(task.splits.train, rows=_Marked(task.splits.train.rows, hard)))
+    marked = data.with_splits(train=replace(task.splits.train, rows=_Marked(task.splits.train.rows, hard)))
     return replace(marked, task=replace(marked.task, loss=loss, evaluator=evaluator))
-
-
-def with_training_rows(data: TaskData, split: Split) -> TaskData:
-    return replace(data, task=replace(data.task, splits=replace(data.task.splits, train=split)))
 
 
 def derive_difficulty(
@@ -84,7 +80,7 @@ def _mistakes(
 ) -> np.ndarray:
     """Return which of the `held_out` rows a model gets wrong, when it is trained on the others."""
     split, name, wrong = data.task.splits.train, data.task.outputs[0].name, np.zeros_like(held_out)
-    model, rest = new_model(seed), with_training_rows(data, split.subset(np.flatnonzero(~held_out).tolist()))
+    model, rest = new_model(seed), data.with_splits(train=split.subset(np.flatnonzero(~held_out).tolist()))
     rest = replace(rest, options=replace(data.options, seed=seed, dataloader_drop_last=False))
     train(TaskLoss(model, rest), FixedSteps(title, rest, journal))
     for rows in np.split(np.flatnonzero(held_out), range(_SCORED_ROWS, held_out.sum(), _SCORED_ROWS)):

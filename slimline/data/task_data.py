@@ -13,7 +13,7 @@ import numpy as np
 from compression_core.batches import Batch, Signature, length
 from compression_core.errors import InputError
 from compression_core.options import Options, suggestion
-from compression_core.task import IGNORED, Feature, Output, Task
+from compression_core.task import IGNORED, Feature, Output, Split, Task
 from slimline.data.joining import can_join, joined, runs_of
 from slimline.machine import process_count
 
@@ -51,6 +51,9 @@ class TaskData:
     @property
     def metric(self) -> str:
         return self.options.metric or self.task.metrics[0]
+
+    def with_splits(self, **splits: Split) -> TaskData:
+        return replace(self, task=replace(self.task, splits=replace(self.task.splits, **splits)))
 
     def _order(self, purpose: str) -> np.ndarray:
         random = np.random.default_rng([self.options.seed, zlib.crc32(purpose.encode())])

@@ -21,7 +21,7 @@ from compression_core.terminal import say, warn
 from slimline.candidates.candidate import choose, within
 from slimline.candidates.store import CandidateStore
 from slimline.cascade.assembly import CASCADE_LOSES, Cascade, Stage, with_speeds
-from slimline.cascade.difficulty import HARD, derive_difficulty, regularized, with_training_rows
+from slimline.cascade.difficulty import HARD, derive_difficulty, regularized
 from slimline.cascade.stages import NamedStage
 from slimline.cascade.sweep import Sweep
 from slimline.data.task_data import TaskData
@@ -108,7 +108,7 @@ class StageMaker:
         """Less than an epoch is drawn beforehand, so that difficulty is derived only for rows that are trained on."""
         options, steps = self.options, self.data.training_steps
         train = self.data.task.splits.train.sample(steps * self.data.step_rows, options.seed)
-        data = with_training_rows(self.data, train)
+        data = self.data.with_splits(train=train)
         if len(train) < len(self.data.task.splits.train):
             data = replace(data, options=replace(options, max_steps=steps))
         if not (first and options.dar_weight):

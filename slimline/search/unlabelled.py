@@ -45,7 +45,7 @@ def hold_out(store: CandidateStore, most_rows: int) -> TaskData:
         return data
     say(f"{count:,} training rows look like dev's to the original, and are held out to help judge each model")
     store.unlabelled = DropEstimator(scorer, found, seed, store.estimator.scale)
-    return replace(data, task=replace(data.task, splits=replace(data.task.splits, train=train.subset(rest))))
+    return data.with_splits(train=train.subset(rest))
 
 
 def _margins(scorer: Scorer, evaluation: Evaluation) -> np.ndarray:
