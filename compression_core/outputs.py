@@ -213,6 +213,7 @@ class Position(Class):
     """Logits [batch, length] under a softmax over the positions, and the index of one as the target."""
 
     name, per_position, has_confidence, rescaling = "position", True, False, "span"
+    error_tolerance = 2.0  # most of an error is at positions that are far from being chosen
     calibrated = OutputKind.calibrated
 
     def loss(self, logits: Tensor, targets: np.ndarray, mask: np.ndarray) -> Tensor:

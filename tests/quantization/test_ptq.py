@@ -109,3 +109,8 @@ def test_the_estimated_sensitivity_of_a_matmul_is_near_the_measured_one(model):
 def test_the_tolerance_follows_the_floor(model):
     default, loose = (tolerated_error(make_data(model, **options)) for options in ({}, {"max_metric_drop": 4.0}))
     assert loose == 2 * default
+
+
+def test_an_answers_positions_tolerate_twice_the_error_of_a_class(model, tmp_path):
+    question_answering = tiny_model(tmp_path / "qa", head="QuestionAnswering")
+    assert tolerated_error(make_data(question_answering)) == 2 * tolerated_error(make_data(model))
