@@ -16,10 +16,10 @@ COUNTED_TOKENS = 100_000  # for the embedding matrix; enough to tell which two t
 # Students, as shares of the original's FLOPs. Each stage of a cascade should cost about a third of the next.
 STUDENT_FLOPS = {"small": 0.08, "medium": 0.25}
 # So many times what making and trying a student takes must be left, for a second round and a second student to pay.
-SECOND_ROUND, SECOND_STUDENT = 5, 30
+SECOND_ROUND, SECOND_STUDENT = 5, 60
 FIRST_ROUND_SHARE = 0.45  # of a student's training; once pruned, it takes more steps in the same time
 LEAST_HIDDEN_SIZE = 128  # below it, the embeddings lose too much
-PRETRAINED_TOKENS = 2_000_000  # after 500,000, a pretrained student was still behind an untrained one of the original's
+PRETRAINED_TOKENS = 6_000_000  # after a third as many, a pretrained student is still behind the original's own
 
 # Distillation
 STEP_TOKENS = 1000  # enough for the matmuls to outweigh the optimiser
